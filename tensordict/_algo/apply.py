@@ -1,0 +1,121 @@
+"""Calling a function on each leaf, and building a checked container from the results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from tensordict._algo import coerce, walk
+from tensordict._core import build, errors
+from tensordict._core.keys import as_key
+from tensordict._core.node import Entry, Node, Reason
+from tensordict._core.nontensor import NonTensorNode
+from tensordict._core.types import NO_DEFAULT, IsLeaf, KeyPath, Names, NoDefault, Shape, Value
+from tensordict._core.unbatched import UnbatchedTensor
+
+# The entry of another container beside a leaf, or the default that stands in for it.
+Others: TypeAlias = Sequence[Value]
+
+
+class Application:
+    """One call of `apply`. The class attributes are the defaults of its options."""
+
+    shape: Shape | None = None
+    device: torch.device | NoDefault | None = NO_DEFAULT
+    names: Names | NoDefault = NO_DEFAULT
+    default: Value = NO_DEFAULT
+    filter_empty: bool | None = None
+    call_on_nested: bool = False
+    is_leaf: IsLeaf | None = None
+    pass_key: bool = False
+    nested_keys: bool = False
+    keep_values: bool = True
+    checked: bool = True
+    reason: Reason = Reason.REBUILD
+
+    def __init__(self, fn: Callable[..., Value]) -> None:
+        self.fn = fn
+
+    def run(self, node: Node, others: Others = (), path: KeyPath = ()) -> Node | None:
+        """The result for one container, or None if it is filtered out."""
+        store = node if node._source_ is None else node._source_
+        if store._is_non_tensor_:
+            return coerce.shallow_copy(node)
+        if store._members_ is not None and self.shape is None:
+            result = self._members(store, others, path)
+        else:
+            result = self._entries(store, others, path)
+        if result is None or store is node:
+            return result
+        return node._wrap_(result, self.reason)
+
+    def _entries(self, node: Node, others: Others, path: KeyPath) -> Node | None:
+        shape = node._shape_ if self.shape is None else self.shape
+        device = node._device_ if self.device is NO_DEFAULT else self.device
+        names = node._names_ if self.shape is None else None
+        if self.names is not NO_DEFAULT:
+            names = self.names and (self.names + (None,) * len(shape))[: len(shape)]
+        entries: dict[str, Entry] = {}
+        result = build.dense(entries, shape, device, names)
+        fn, source = self.fn, node._read_all_()
+        plain = not (others or self.pass_key or self.is_leaf)
+        for key, entry in source.items():
+            if plain and type(entry) is Tensor:
+                value = fn(entry)
+            else:
+                value = self._entry(entry, others, (*path, key))
+            if type(value) is Tensor and device is None and coerce.starts_with(value, shape):
+                entries[key] = value
+            elif value is not None:
+                trusted = not self.checked and isinstance(value, (Tensor, Node))
+                entries[key] = value if trusted else coerce.admit(result, key, value)
+        if not entries and (self.filter_empty or (self.filter_empty is None and source)):
+            return None
+        return result
+
+    def _entry(self, entry: Entry, others: Others, path: KeyPath) -> Value:
+        if isinstance(entry, Node):
+            called = (self.call_on_nested and len(path) == 1) or (self.is_leaf and self.is_leaf(type(entry)))
+            if isinstance(entry, NonTensorNode) and not called:
+                return entry._copy_() if self.keep_values else None
+            if not called:
+                return self.run(entry, [self._beside(other, path) for other in others], path)
+        elif isinstance(entry, UnbatchedTensor) and self.shape is not None:
+            return entry
+        operands = [self._beside(other, path) for other in others]
+        if self.pass_key:
+            return self.fn(as_key(path) if self.nested_keys else path[-1], entry, *operands)
+        return self.fn(entry, *operands)
+
+    def _beside(self, other: Value, path: KeyPath) -> Value:
+        if isinstance(other, Node):
+            entry = other._entries_.get(path[-1])
+        else:
+            entry = other.get(path[-1]) if isinstance(other, dict) else None
+        if entry is not None:
+            return entry
+        if self.default is NO_DEFAULT:
+            keys = other._keys_() if isinstance(other, Node) else ()
+            raise errors.missing_key(path[-1], "the other container", keys, path[:-1])
+        return self.default
+
+    def _members(self, node: Node, others: Others, path: KeyPath) -> Node | None:
+        members, dim, given = node._members_ or [], node._stack_dim_, self.names
+        names = node._names_ if given is NO_DEFAULT else given
+        if given is not NO_DEFAULT:
+            self.names = given and given[:dim] + given[dim + 1 :]
+        results = [
+            self.run(m, [walk.member_part(o, node, i) if isinstance(o, Node) else o for o in others], path)
+            for i, m in enumerate(members)
+        ]
+        self.names = given
+        if members and all(result is None for result in results):
+            return None
+        parts = [
+            build.dense({}, member._shape_, member._device_, None) if result is None else result
+            for member, result in zip(members, results, strict=True)
+        ]
+        return build.lazy(parts, dim, names[dim] if names and dim < len(names) else None)

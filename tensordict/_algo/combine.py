@@ -1,0 +1,271 @@
+"""Stacking and concatenating containers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensordict._algo import combine_values
+from tensordict._algo.nesting import check_nesting
+from tensordict._algo.walk import entry_shape
+from tensordict._core import build, nontensor, transitions
+from tensordict._core.errors import DimensionError, KeyMismatchError, show_key
+from tensordict._core.layout import as_dim
+from tensordict._core.leaves import nested_like
+from tensordict._core.node import Entry, N, Node
+from tensordict._core.nontensor import clone_tensor
+from tensordict._core.types import KeyPath, Names
+from tensordict._core.unbatched import UnbatchedTensor
+
+# One entry of each container. The first decides on the kind, and the others are checked against
+# it by whatever joins them, so that no loop has to look at each one first.
+Column = list[Any]
+
+
+def stack(nodes: Sequence[N], dim: int, lazy_if_needed: bool = False) -> N:
+    """Stack along a new batch dimension. `lazy_if_needed` stacks unlike containers lazily."""
+    dim = as_dim(dim, _first(nodes, "stack")._shape_, 1)
+    return _stack(list(nodes), dim, (), lazy_if_needed)  # type: ignore[return-value]  # It keeps the class.
+
+
+def cat(nodes: Sequence[N], dim: int) -> N:
+    """Concatenate along a batch dimension."""
+    dim = as_dim(dim, _first(nodes, "concatenate")._shape_)
+    return _cat(list(nodes), dim, ())  # type: ignore[return-value]  # It keeps the class.
+
+
+def lazy_stack(nodes: Sequence[N], dim: int, name: str | None = None, strict: bool = False) -> N:
+    """Stack without copying. Typed containers give their class around a lazy stack."""
+    first = _first(nodes, "stack")
+    dim = as_dim(dim, first._shape_, 1)
+    if first._is_non_tensor_:
+        return stack(nodes, dim)
+    if first._is_tensorclass_ or (
+        first._source_ is not None and all(type(node) is type(first) for node in nodes)
+    ):
+        return first._wrap_(lazy_stack(_sources(list(nodes), ()), dim, name, strict))
+    stacked = build.lazy([], dim, name)
+    for node in nodes:
+        check_member(stacked, first, node, strict)
+    return build.lazy(list(nodes), dim, name)  # type: ignore[return-value]  # It has the same interface.
+
+
+def check_member(stacked: Node, first: Node, member: object, strict: bool = False) -> None:
+    """Raise unless `member` may join `first` in a lazy stack."""
+    if not isinstance(member, Node) or member._is_non_tensor_:
+        raise TypeError(f"A lazy stack holds containers, but got a {type(member).__name__}.")
+    if len(member._shape_) != len(first._shape_) or (strict and member._shape_ != first._shape_):
+        raise _unlike_batches("stack", (), first, member)
+    check_nesting(stacked, "member", member)
+
+
+def _stack(nodes: Column, dim: int, path: KeyPath, lazy_if_needed: bool) -> Node:
+    first: Node = nodes[0]
+    if first._source_ is not None:
+        inner = _stack(_sources(nodes, path), dim, path, lazy_if_needed)
+        return first._wrap_(inner)
+    if first._is_non_tensor_:
+        return combine_values.stack(nodes, dim, path)
+    if first._members_ is not None and _alike_stacks(nodes):
+        own_dim = first._stack_dim_
+        members = [
+            _stack(list(column), dim - (dim > own_dim), path, lazy_if_needed)
+            for column in zip(*[node._members_ for node in nodes], strict=True)
+        ]
+        return _restack(first, members, own_dim + (dim <= own_dim))
+    if lazy_if_needed and not _stackable(nodes):
+        return lazy_stack(nodes, dim)
+    shape, device, names = first._shape_, first._device_, first._names_
+    for node in nodes:
+        if not isinstance(node, Node) or node._shape_ != shape:
+            raise _unlike_batches("stack", path, first, node)
+        if node._device_ != device:
+            device = None
+    entries: dict[str, Entry] = {}
+    for key, column in _columns(nodes, path).items():
+        if isinstance(column[0], Node):
+            entries[key] = _stack(column, dim, (*path, key), lazy_if_needed)
+        else:
+            entries[key] = _join_tensors(torch.stack, column, dim, path, key)
+    shape = (*shape[:dim], len(nodes), *shape[dim:])
+    names = names and (*names[:dim], None, *names[dim:])
+    return _finish(entries, shape, device, names)
+
+
+def _cat(nodes: Column, dim: int, path: KeyPath) -> Node:
+    first: Node = nodes[0]
+    if first._source_ is not None:
+        return first._wrap_(_cat(_sources(nodes, path), dim, path))
+    if first._is_non_tensor_:
+        return combine_values.cat(nodes, dim, path)
+    if first._members_ is not None and _alike_stacks(nodes, dim != first._stack_dim_):
+        own_dim, groups = first._stack_dim_, [node._members_ for node in nodes]
+        if dim == own_dim:
+            members = [member._map_(clone_tensor) for group in groups for member in group]
+        else:
+            columns = zip(*groups, strict=True)
+            members = [_cat(list(column), dim - (dim > own_dim), path) for column in columns]
+        return _restack(first, members, own_dim)
+    before, after, device = first._shape_[:dim], first._shape_[dim + 1 :], first._device_
+    total = 0
+    for node in nodes:
+        shape = node._shape_ if isinstance(node, Node) else ()
+        if len(shape) <= dim or shape[:dim] != before or shape[dim + 1 :] != after:
+            raise _unlike_batches("concatenate", path, first, node)
+        if node._device_ != device:
+            device = None
+        total += shape[dim]
+    entries: dict[str, Entry] = {}
+    for key, column in _columns(nodes, path).items():
+        if isinstance(column[0], Node):
+            entries[key] = _cat(column, dim, (*path, key))
+        else:
+            entries[key] = _join_tensors(torch.cat, column, dim, path, key)
+    return _finish(entries, (*before, total, *after), device, first._names_)
+
+
+def _finish(
+    entries: dict[str, Entry], shape: tuple[int, ...], device: torch.device | None, names: Names
+) -> Node:
+    for key, entry in entries.items():
+        if type(entry) is UnbatchedTensor:
+            entries[key] = UnbatchedTensor(entry, shape)
+    return build.dense(entries, shape, device, names)
+
+
+def _join_tensors(
+    join: Callable[[Column, int], Tensor], column: Column, dim: int, path: KeyPath, key: str
+) -> Tensor:
+    first: Tensor = column[0]
+    if type(first) is UnbatchedTensor:
+        return _first_unbatched(column, (*path, key))
+    try:
+        if first.is_nested and join is torch.cat and dim == 0:
+            return nested_like(first, [row for tensor in column for row in tensor.unbind()])
+        return join(column, dim)
+    except (RuntimeError, TypeError) as error:
+        found = list(dict.fromkeys(f"{type(e).__name__}{list(entry_shape(e))}" for e in column))
+        raise RuntimeError(
+            f"Cannot join the entries at key {show_key((*path, key))}, which are {found}: {error}\n"
+            "For entries of different shapes, use lazy_stack() or pad_sequence()."
+        ) from error
+
+
+def _first_unbatched(column: Column, path: KeyPath) -> Tensor:
+    first: Tensor = column[0]
+    if not torch.compiler.is_compiling() and any(t.data_ptr() != first.data_ptr() for t in column):
+        transitions.warn(
+            UserWarning,
+            f"The UnbatchedTensor entries at key {show_key(path)} have different storages, and "
+            "only the first is kept. Store plain tensors to keep them all.",
+        )
+    return first
+
+
+def _columns(nodes: Column, path: KeyPath) -> dict[str, Column]:
+    tables: list[Mapping[str, Entry]] = [node._read_all_() for node in nodes]
+    first = tables[0]
+    count = len(first)
+    for table in tables:
+        if len(table) != count:
+            raise _unlike_keys(first, table, path)
+    try:
+        return {key: [table[key] for table in tables] for key in first}
+    except KeyError:
+        other = next(table for table in tables if table.keys() != first.keys())
+        raise _unlike_keys(first, other, path) from None
+
+
+def _sources(nodes: Column, path: KeyPath) -> Column:
+    """Unwrap containers that will be joined under the class of the first."""
+    kind = type(nodes[0])
+    sources = [node._source_ for node in nodes if type(node) is kind]
+    if len(sources) == len(nodes):
+        return _with_none_values(nodes, sources) if kind._is_tensorclass_ else sources
+    for node in nodes:
+        if not isinstance(node, Node) or (
+            kind._is_tensorclass_ and node._is_tensorclass_ and type(node) is not kind
+        ):
+            raise TypeError(
+                f"Cannot join a {kind.__name__} and a {type(node).__name__}{_at(path)}. Give "
+                "them one class, or convert them with to_tensordict()."
+            )
+    return [node if node._source_ is None else node._source_ for node in nodes]
+
+
+def _with_none_values(nodes: Column, sources: Column) -> Column:
+    """Where a non-tensor field is None in some tensorclasses, make None their value."""
+    keys = sources[0]._keys_()
+    if all([source._keys_() == keys for source in sources]):
+        return sources
+    described = {k: source._describe_(k) for source in sources for k in source._keys_()}
+    optional = [k for k, entry in described.items() if getattr(entry, "_is_non_tensor_", False)]
+    completed = []
+    for node, source in zip(nodes, sources, strict=True):
+        unset = [key for key in optional if key in node._unset_fields_()]
+        if unset:
+            nones = {key: nontensor.single(None, source._shape_) for key in unset}
+            entries = {**source._read_all_(), **nones}
+            source = build.dense(entries, source._shape_, source._device_, source._names_)
+        completed.append(source)
+    return completed
+
+
+def _stackable(nodes: Column) -> bool:
+    """Whether this level can be dense: the same batch size, keys and tensor shapes."""
+    if not all(isinstance(node, Node) and node._members_ is None for node in nodes):
+        return False
+    outlines = [_outline(node) for node in nodes]
+    return all(outline == outlines[0] for outline in outlines)
+
+
+def _outline(node: Node) -> object:
+    described = [(key, node._describe_(key)) for key in node._keys_()]
+    shapes = {key: None if isinstance(e, Node) else entry_shape(e) for key, e in described}
+    return node._shape_, shapes
+
+
+def _alike_stacks(nodes: Column, same_count: bool = True) -> bool:
+    dim, count = nodes[0]._stack_dim_, len(nodes[0]._members_)
+    return all(
+        isinstance(node, Node)
+        and node._members_ is not None
+        and node._stack_dim_ == dim
+        and (not same_count or len(node._members_) == count)
+        for node in nodes
+    )
+
+
+def _restack(model: Node, members: list[Node], dim: int) -> Node:
+    return build.lazy(members, dim, model._names_[model._stack_dim_] if model._names_ else None)
+
+
+def _first(nodes: Sequence[Node], verb: str) -> Node:
+    if len(nodes) == 0:
+        raise DimensionError(f"Cannot {verb} an empty list of containers.")
+    if not isinstance(nodes[0], Node):
+        raise TypeError(f"Can only {verb} containers, but got a {type(nodes[0]).__name__}.")
+    return nodes[0]
+
+
+def _at(path: KeyPath) -> str:
+    return f" at key {show_key(path)}" if path else ""
+
+
+def _unlike_batches(verb: str, path: KeyPath, first: Node, other: object) -> Exception:
+    if not isinstance(other, Node):
+        return TypeError(f"Cannot {verb} a container and a {type(other).__name__}{_at(path)}.")
+    return DimensionError(
+        f"Cannot {verb} containers{_at(path)} with batch sizes {list(first._shape_)} and "
+        f"{list(other._shape_)}."
+    )
+
+
+def _unlike_keys(first: Mapping[str, Entry], other: Mapping[str, Entry], path: KeyPath) -> KeyError:
+    return KeyMismatchError(
+        f"Cannot join containers with different keys{_at(path)}: only some have "
+        f"{sorted(set(first) ^ set(other))}. Set them everywhere, or use lazy_stack()."
+    )

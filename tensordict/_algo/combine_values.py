@@ -1,0 +1,76 @@
+"""Stacking and concatenating non-tensor entries."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from tensordict._core import nontensor
+from tensordict._core.cells import interchangeable
+from tensordict._core.errors import show_key
+from tensordict._core.index import is_traced
+from tensordict._core.nontensor import NonTensorNode
+from tensordict._core.options import CAPTURE_NON_TENSOR_STACK
+from tensordict._core.types import KeyPath
+
+
+def stack(column: Sequence[object], dim: int, path: KeyPath = ()) -> NonTensorNode:
+    """Give each entry its own row. Equal `MetaData` stays one value."""
+    entries = _checked(column, path, None)
+    first = entries[0]
+    shape = (*first._shape_[:dim], len(entries), *first._shape_[dim:])
+    may_merge = CAPTURE_NON_TENSOR_STACK.value or all(e._is_metadata_ for e in entries)
+    if may_merge and _one_value(entries):
+        return nontensor.resized(first, shape)
+    if not first._shape_ and not is_traced():
+        return nontensor.per_row([entry._first_() for entry in entries], shape)
+    result = nontensor.join(entries, lambda slots: torch.stack(slots, dim))
+    varying = {dim}
+    for entry in entries:
+        if not entry._cells_.uniform:
+            own = range(len(entry._shape_)) if entry._varying_ is None else entry._varying_
+            varying.update(old + (old >= dim) for old in own)
+    result._varying_ = tuple(sorted(varying))
+    return result
+
+
+def cat(column: Sequence[object], dim: int, path: KeyPath = ()) -> NonTensorNode:
+    """Keep one value if all entries have the same, else one for each row."""
+    entries = _checked(column, path, dim)
+    if _one_value(entries):
+        shape = entries[0]._shape_
+        total = sum([entry._shape_[dim] for entry in entries])
+        return nontensor.resized(entries[0], (*shape[:dim], total, *shape[dim + 1 :]))
+    return nontensor.join(entries, lambda slots: torch.cat(slots, dim))
+
+
+def _one_value(entries: Sequence[NonTensorNode]) -> bool:
+    first = entries[0]
+    return all(
+        entry._is_single_()
+        and (
+            (entry._cells_.uniform and entry._cells_.pool is first._cells_.pool)
+            or interchangeable(entry._first_(), first._first_())
+        )
+        for entry in entries
+    )
+
+
+def _checked(column: Sequence[object], path: KeyPath, free_dim: int | None) -> list[NonTensorNode]:
+    """Check the kinds. Trailing dimensions that disagree become lists within the values."""
+    entries = [entry for entry in column if isinstance(entry, NonTensorNode)]
+    if len(entries) != len(column):
+        place = f" at key {show_key(path)}" if path else ""
+        kinds = sorted({type(entry).__name__ for entry in column})
+        raise RuntimeError(f"Cannot join non-tensor values and other entries{place}: {kinds}.")
+    first = entries[0]._shape_
+    if all([entry._shape_ == first for entry in entries]):
+        return entries
+    ndim = 0
+    while all(
+        ndim < len(e._shape_) and (ndim == free_dim or e._shape_[ndim] == first[ndim])
+        for e in entries
+    ):
+        ndim += 1
+    return [nontensor.folded(entry, ndim) for entry in entries]

@@ -1,0 +1,420 @@
+"""Writing into existing storage: whole entries, or the rows that an index selects."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensordict._algo import coerce, shapes, stacked, walk
+from tensordict._core import build, errors, nontensor
+from tensordict._core.errors import DimensionError, show_key
+from tensordict._core.index import BatchIndex, Item, check_bounds, normalize
+from tensordict._core.keys import KeyTree
+from tensordict._core.layout import broadcasts_to, numel
+from tensordict._core.node import Entry, EntryInfo, Node, Plan, Reason, Route
+from tensordict._core.nontensor import NonTensorNode
+from tensordict._core.types import KeyPath, Shape, Value
+from tensordict._core.unbatched import UnbatchedTensor
+
+
+class Missing(enum.Enum):
+    """What to do with a key that the destination lacks."""
+
+    CREATE = enum.auto()  # Add it, with zeros or None in the other rows.
+    RAISE = enum.auto()
+    SKIP = enum.auto()
+
+
+def write(
+    node: Node,
+    index: Item | None,
+    value: Value,
+    missing: Missing,
+    keys: KeyTree | None = None,
+    non_blocking: bool = False,
+) -> None:
+    """Validate a write, then make it. `index` is normalised, or None for whole entries."""
+    writer = RowWriter([], missing, non_blocking)
+    if index is not None and not index.basic:
+        check_bounds(index, node._shape_)
+    writer.container(node, index, value, (), keys)
+    if writer.skipped and not writer.matched:
+        raise walk.not_found(node, writer.skipped)
+    node._commit_(writer.plan)
+
+
+def nested_under(path: KeyPath, value: Value) -> dict[Any, Value]:
+    """A source for `write` that holds one value."""
+    return {path[0] if len(path) == 1 else path: value}
+
+
+class RowWriter:
+    """Collects validated in-place writes."""
+
+    __slots__ = ("matched", "missing", "non_blocking", "plan", "skipped")
+
+    def __init__(self, plan: Plan, missing: Missing, non_blocking: bool = False) -> None:
+        self.plan = plan
+        self.missing = missing
+        self.non_blocking = non_blocking
+        self.matched = False
+        self.skipped: KeyPath = ()
+
+    def container(
+        self,
+        node: Node,
+        index: BatchIndex | None,
+        value: Value,
+        path: KeyPath,
+        keys: KeyTree | None = None,
+    ) -> None:
+        """Write a container, a dict, or one tensor or number for every tensor entry."""
+        target = node._shape_ if index is None else index.shape + node._shape_[index.ndim :]
+        if isinstance(node, NonTensorNode):
+            self.plan.append((node._assign_, index, _as_values(value, target, target, path)))
+        elif node._members_ is not None:
+            self._members(node, index, value, target, path, keys)
+        elif isinstance(value, Node) and not value._is_non_tensor_:
+            given = value._shape_
+            if given != target:
+                _check_batch(given, target, path)
+            self._entries(node, index, value._read_all_(), given, target, path, keys)
+            if value._source_ is not None and keys is None:
+                self._clear_unset(node, index, value, target, path)
+        elif isinstance(value, Mapping):
+            self._entries(node, index, coerce.grouped(value), None, target, path, keys)
+        else:
+            self._fill(node, index, value, target, path)
+
+    def _entries(
+        self,
+        node: Node,
+        index: BatchIndex | None,
+        items: Mapping[str, Value],
+        given: Shape | None,
+        target: Shape,
+        path: KeyPath,
+        keys: KeyTree | None,
+    ) -> None:
+        """`given` is the batch size of the source, which a dict does not have."""
+        present, describe, write_entry = node._keys_(), node._describe_, node._write_
+        head, skip = ((), 0) if index is None else (index.shape, index.ndim)
+        for key, value in items.items():
+            if keys is not None and key not in keys:
+                continue
+            if key not in present:
+                self._absent(node, key, index, value, given, target, path)
+                continue
+            existing = describe(key)
+            if (
+                type(existing) is Tensor
+                and type(value) is Tensor
+                and not (existing.is_nested or value.is_nested or existing.requires_grad)
+                and value.dtype is existing.dtype
+                and value.shape == head + tuple(existing.shape)[skip:]
+                and (existing.is_cpu and value.is_cpu)
+            ):
+                self.matched = True
+                self.plan.append((write_entry, key, index, value))
+            else:
+                self.entry(node, key, index, value, given, (*path, key), keys and keys[key])
+
+    def entry(
+        self,
+        node: Node,
+        key: str,
+        index: BatchIndex | None,
+        value: Value,
+        given: Shape | None,
+        path: KeyPath,
+        keys: KeyTree | None = None,
+    ) -> None:
+        """Write into one existing entry."""
+        existing = node._describe_(key)
+        target = node._shape_ if index is None else index.shape + node._shape_[index.ndim :]
+        child = walk.as_child(existing)
+        if child is not None:
+            return self.container(child, index, value, path, keys)
+        self.matched = True
+        if isinstance(existing, UnbatchedTensor):
+            if index is None:
+                self.plan.append((node._write_, key, None, self._tensor(existing, None, value, (), path)))
+        elif isinstance(existing, Node) or not walk.is_tensor(existing):
+            shape = walk.entry_shape(existing)
+            full = shape if index is None else index.shape + shape[index.ndim :]
+            values = _as_values(value, target if given is None else given, full, path, len(target))
+            if values._shape_[len(target) :] != full[len(target) :] and not values._is_single_():
+                self.plan.append((_fold, node, key))
+            self.plan.append((node._write_, key, index, values))
+        else:
+            tensor = self._tensor(existing, index, value, (given or ())[: len(target)], path, len(target))
+            self.plan.append((node._write_, key, index, tensor))
+        return None
+
+    def _tensor(
+        self,
+        existing: Tensor | EntryInfo,
+        index: BatchIndex | None,
+        value: Value,
+        given: Shape,
+        path: KeyPath,
+        batch_ndim: int = 0,
+    ) -> Tensor:
+        """Convert and check a value for a tensor entry, so that the write cannot fail."""
+        tensor = _as_tensor(value, existing.dtype, path)
+        if isinstance(existing, Tensor):
+            if existing.requires_grad and existing.is_leaf and torch.is_grad_enabled():
+                raise RuntimeError(
+                    f"Key {show_key(path)} is a leaf that requires grad, so it cannot be written "
+                    "in place. Write under torch.no_grad(), or replace the entry with set()."
+                )
+            if existing.is_nested:
+                return tensor
+        shape = tuple(existing.shape)
+        full = shape if index is None else index.shape + shape[index.ndim :]
+        found = walk.entry_shape(tensor)
+        while len(found) > len(full) and found[0] == 1:
+            tensor, found = tensor[0], found[1:]
+        # With too few dimensions, torch would spread the rows over the features.
+        askew = numel(given) > 1 and len(found) - len(given) < len(full) - batch_ndim
+        if askew or not broadcasts_to(found, full):
+            raise DimensionError(
+                f"Cannot write a value of shape {list(found)} at key {show_key(path)}: expected "
+                f"shape {list(full)}."
+            )
+        # A copy to the host must have ended before it is copied again.
+        later = self.non_blocking and tensor.is_cpu
+        return tensor.to(existing.device or tensor.device, existing.dtype, later)
+
+    def _absent(
+        self,
+        node: Node,
+        key: str,
+        index: BatchIndex | None,
+        value: Value,
+        given: Shape | None,
+        target: Shape,
+        path: KeyPath,
+    ) -> None:
+        if self.missing is Missing.SKIP:
+            self.skipped = (*path, key)
+            return
+        if self.missing is Missing.RAISE:
+            raise errors.missing_key(key, type(node).__name__, node._keys_(), path)
+        route = Route.MERGE if given is None else Route.ADOPT
+        rows = build.dense({}, target if given is None else given, node._device_, None)
+        entry = node._wrap_(rows, Reason.SHELL)._admit_(key, value, route)
+        if entry is not None:
+            self._create(node, key, index, entry, rows._shape_, target, (*path, key))
+
+    def _create(
+        self,
+        node: Node,
+        key: str,
+        index: BatchIndex | None,
+        entry: Entry,
+        given: Shape,
+        target: Shape,
+        path: KeyPath,
+    ) -> None:
+        blank = _blank(entry, given, target, node._shape_, torch.device("meta"))
+        node._check_changes_({key: blank})
+        # Checked against a stand-in without storage, as the entry does not exist yet.
+        stand_in = build.dense({key: blank}, node._shape_, None, None)
+        RowWriter([], Missing.RAISE).entry(stand_in, key, index, entry, given, path)
+        self.matched = True
+        self.plan.append((_allocate, node, key, entry, given, target))
+        self.plan.append((_write_new, node, key, index, entry, given, path))
+
+    def _clear_unset(
+        self, node: Node, index: BatchIndex | None, value: Node, target: Shape, path: KeyPath
+    ) -> None:
+        """A field that is None in the new rows must not keep its old value there."""
+        for key in value._unset_fields_():
+            if key not in node._keys_() or numel(target) == 0:
+                continue
+            existing = node._describe_(key)
+            if walk.is_tensor(existing) or walk.as_child(existing) is not None:
+                raise KeyError(
+                    f"Field {show_key((*path, key))} is None in the value but set in the "
+                    "destination, whose rows cannot be None one by one. Give the field a value, "
+                    "or write value.to_tensordict() to keep what is there."
+                )
+            self.plan.append((node._write_, key, index, nontensor.single(None, ())))
+
+    def _fill(
+        self, node: Node, index: BatchIndex | None, value: Value, target: Shape, path: KeyPath
+    ) -> None:
+        if not isinstance(value, (Tensor, *coerce.NUMBERS)) and coerce.as_numbers(value) is None:
+            place = f" at key {show_key(path)}" if path else ""
+            raise TypeError(
+                f"Expected a container, a dict, a tensor or a number to write{place}, but got a "
+                f"{type(value).__name__}."
+            )
+        for key in node._keys_():
+            existing = node._describe_(key)
+            if walk.is_tensor(existing) or walk.as_child(existing) is not None:
+                self.entry(node, key, index, value, None, (*path, key))
+
+    def _members(
+        self,
+        node: Node,
+        index: BatchIndex | None,
+        value: Value,
+        target: Shape,
+        path: KeyPath,
+        keys: KeyTree | None,
+    ) -> None:
+        members = walk.members_of(node)
+        selection = stacked.select_members(node, index)
+        if selection is not None and selection.new_dim is None:
+            member = members[selection.positions[0]]
+            return self.container(member, _rest(member, selection.rest), value, path, keys)
+        value = _spread(value, target, path)
+        if selection is not None:
+            dim = selection.new_dim or 0
+            places = [(i, selection.rest, (*[slice(None)] * dim, n)) for n, i in enumerate(selection.positions)]
+        elif index is not None and numel(target):
+            shape, traced = stacked.elements(node, index.as_op())
+            grid = torch.ones(shape, device="cpu").nonzero().tolist()
+            places = [(i, at, tuple(row)) for (i, at), row in zip(traced, grid, strict=True)]
+        else:
+            places = []
+        for position, rest, row in places:
+            member = members[position]
+            self.container(member, _rest(member, rest), _part(value, row), path, keys)
+        return None
+
+
+def _rest(member: Node, rest: tuple[Item, ...]) -> BatchIndex | None:
+    return normalize(rest, member._shape_) if rest else None
+
+
+def _spread(value: Value, target: Shape, path: KeyPath) -> Value:
+    """Give a value the batch size `target`, so that it can be dealt out to members."""
+    if isinstance(value, Mapping) and not isinstance(value, Node):
+        items = coerce.grouped(value).items()
+        return {key: _spread_item(item, target, (*path, key)) for key, item in items}
+    if not isinstance(value, Node) or value._shape_[: len(target)] == target:
+        return value
+    _check_batch(value._shape_, target, path)
+    if value._shape_ == target[: len(value._shape_)]:
+        shapes_ = [walk.entry_shape(leaf) for leaf in walk.tensors(value)]
+        if shapes_ and all(shape[: len(target)] == target for shape in shapes_):
+            return coerce.fit_child(build.dense({}, target, None, None), "value", value)
+    return value._transform_(shapes.expand(value._shape_, target))
+
+
+def _spread_item(item: Value, target: Shape, path: KeyPath) -> Value:
+    if isinstance(item, coerce.NUMBERS) or (isinstance(item, Tensor) and item.ndim == 0):
+        return item
+    if isinstance(item, (Mapping, Node)) and not isinstance(item, NonTensorNode):
+        return _spread(item, target, path)
+    return coerce.admit(build.dense({}, target, None, None), path[-1], item)
+
+
+def _part(value: Value, row: tuple[Item, ...]) -> Value:
+    if isinstance(value, Node):
+        return value._index_(normalize(row, value._shape_))
+    if isinstance(value, dict):
+        return {key: _part(item, row) for key, item in value.items()}
+    batched = isinstance(value, Tensor) and value.ndim and not isinstance(value, UnbatchedTensor)
+    return value[row] if batched else value
+
+
+def _check_batch(given: Shape, target: Shape, path: KeyPath) -> None:
+    shared = min(len(given), len(target))
+    if given[:shared] != target[:shared] and not broadcasts_to(given, target):
+        place = f" at key {show_key(path)}" if path else ""
+        raise DimensionError(
+            f"Cannot write a container with batch size {list(given)}{place}: the destination has "
+            f"batch size {list(target)}."
+        )
+
+
+def _as_tensor(value: Value, dtype: torch.dtype | None, path: KeyPath) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    plain = value._plain_() if isinstance(value, NonTensorNode) else value
+    tensor = coerce.as_numbers(plain)
+    if tensor is None:
+        raise TypeError(f"Key {show_key(path)} holds a tensor, but got a {type(plain).__name__}.")
+    if dtype is torch.float64 and isinstance(plain, (float, list, tuple)) and tensor.dtype is not dtype:
+        return torch.as_tensor(plain, dtype=dtype)  # The default dtype would round it.
+    return tensor
+
+
+def _as_values(
+    value: Value, given: Shape, full: Shape, path: KeyPath, batch_ndim: int | None = None
+) -> NonTensorNode:
+    """Convert and check a value for a non-tensor entry whose selection has shape `full`."""
+    if isinstance(value, Tensor) and tuple(value.shape) == given:
+        value = nontensor.per_row(value.flatten().tolist(), given)
+    elif isinstance(value, list) and full:
+        value = coerce.from_list(value)
+    if not isinstance(value, NonTensorNode):
+        return nontensor.single(value, ())
+    if value._is_single_() or value._shape_ == full:
+        return value
+    batch = full[:batch_ndim]
+    if value._shape_[: len(batch)] != batch and not broadcasts_to(value._shape_, full):
+        value = nontensor.folded(value, len(given))
+    else:
+        value = nontensor.folded(value, len(batch))
+    if not broadcasts_to(value._shape_, batch):
+        raise DimensionError(
+            f"Cannot write values of shape {list(value._shape_)} at key {show_key(path)}: "
+            f"expected shape {list(full)}."
+        )
+    return value
+
+
+def _fold(node: Node, key: str) -> None:
+    """Let the rows of a non-tensor entry hold lists of any length."""
+    entry = node._read_(key)
+    if isinstance(entry, NonTensorNode) and len(entry._shape_) > len(node._shape_):
+        node._bind_(key, nontensor.folded(entry, len(node._shape_)))
+
+
+def _features(shape: Shape, given: Shape, target: Shape) -> Shape:
+    """The dimensions of a new entry that follow the batch size."""
+    covers_target = len(given) > len(target) or shape[: len(target)] == target
+    return shape[len(target) if covers_target else len(given) :]
+
+
+def _blank(
+    entry: Entry, given: Shape, target: Shape, batch: Shape, device: torch.device | None
+) -> Entry:
+    """A full-size entry of zeros, or of None, that the rows of `entry` fit into."""
+    if isinstance(entry, NonTensorNode):
+        return nontensor.single(None, batch)
+    if isinstance(entry, UnbatchedTensor):
+        return UnbatchedTensor(entry, batch)
+    shape = batch + _features(walk.entry_shape(entry), given, target)
+    if isinstance(entry, Tensor):
+        return torch.zeros(shape, dtype=entry.dtype, device=device or entry.device)
+    below = target + shape[len(batch) :]
+    entries = {k: _blank(e, entry._shape_, below, shape, device) for k, e in entry._read_all_().items()}
+    return entry._wrap_(build.dense(entries, shape, None, None), Reason.SHELL)
+
+
+def _allocate(node: Node, key: str, entry: Entry, given: Shape, target: Shape) -> None:
+    if key in node._keys_():  # Several rows of one member may ask for it.
+        return
+    if isinstance(entry, Node) or isinstance(entry, UnbatchedTensor):
+        blank = _blank(entry, given, target, node._shape_, node._device_)
+        node._bind_(key, coerce.admit(node, key, blank))
+    else:
+        node._allocate_(key, node._shape_ + _features(tuple(entry.shape), given, target), entry)
+
+
+def _write_new(
+    node: Node, key: str, index: BatchIndex | None, entry: Entry, given: Shape, path: KeyPath
+) -> None:
+    writer = RowWriter([], Missing.RAISE)
+    writer.entry(node, key, index, entry, given, path)
+    Node._commit_(node, writer.plan)

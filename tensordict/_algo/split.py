@@ -1,0 +1,77 @@
+"""Cutting a container into views along one batch dimension."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from tensordict._core import build
+from tensordict._core.errors import DimensionError
+from tensordict._core.index import along
+from tensordict._core.layout import as_dim, tidy_names
+from tensordict._core.node import Entry, N, Node, index_entry
+
+
+def unbind(node: N, dim: int) -> tuple[N, ...]:
+    """One container for each position along `dim`."""
+    return tuple(_cut(node, as_dim(dim, node._shape_), None))
+
+
+def split(node: N, sizes: int | Sequence[int], dim: int) -> tuple[N, ...]:
+    """Pieces of one size, with a shorter last one, or of the listed sizes."""
+    dim = as_dim(dim, node._shape_)
+    total = node._shape_[dim]
+    if isinstance(sizes, (list, tuple)):
+        if sum(sizes) != total or min(sizes, default=0) < 0:
+            raise DimensionError(
+                f"The sizes {list(sizes)} must add up to {total}, the size of dimension {dim}."
+            )
+        return tuple(_cut(node, dim, list(sizes)))
+    assert not isinstance(sizes, Sequence)
+    if total == 0:
+        return tuple(_cut(node, dim, [0]))
+    if sizes <= 0:
+        raise DimensionError(f"The size of a piece must be positive, but got {sizes}.")
+    rest = total % sizes
+    return tuple(_cut(node, dim, [sizes] * (total // sizes) + ([rest] if rest else [])))
+
+
+def _cut(node: N, dim: int, sizes: list[int] | None) -> list[N]:
+    """Split into `sizes`, or unbind if there are none."""
+    if node._source_ is not None:
+        wrap = node._wrap_
+        return [wrap(piece) for piece in _cut(node._source_, dim, sizes)]
+    entries = node._entries_
+    if type(entries) is not dict:
+        return _by_index(node, node._shape_, dim, sizes)  # type: ignore[return-value]  # It keeps the class.
+    shape, device, names = node._shape_, node._device_, node._names_
+    before, after = shape[:dim], shape[dim + 1 :]
+    if sizes is None:
+        shapes = [before + after] * shape[dim]
+        names = names and tidy_names(names[:dim] + names[dim + 1 :])
+    else:
+        shapes = [(*before, size, *after) for size in sizes]
+    tables: list[dict[str, Entry]] = [{} for _ in shapes]
+    for key, entry in entries.items():
+        pieces: Sequence[Entry]
+        if type(entry) is Tensor and not entry.is_nested:
+            pieces = entry.unbind(dim) if sizes is None else entry.split_with_sizes(sizes, dim)
+        elif isinstance(entry, Node):
+            pieces = _cut(entry, dim, sizes)
+        else:
+            pieces = _by_index(entry, shape, dim, sizes)
+        for table, piece in zip(tables, pieces):  # noqa: B905  The check would cost a tenth more.
+            table[key] = piece
+    dense = build.dense
+    return [dense(table, size, device, names) for table, size in zip(tables, shapes)]  # type: ignore[misc]  # noqa: B905  As above.
+
+
+def _by_index(entry: Entry, shape: tuple[int, ...], dim: int, sizes: list[int] | None) -> list[Entry]:
+    if sizes is None:
+        return [index_entry(entry, along(dim, row, shape)) for row in range(shape[dim])]
+    pieces, start = [], 0
+    for size in sizes:
+        pieces.append(index_entry(entry, along(dim, slice(start, start + size), shape)))
+        start += size
+    return pieces

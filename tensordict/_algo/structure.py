@@ -1,0 +1,183 @@
+"""Containers with other keys around the same leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from tensordict._algo import coerce, walk
+from tensordict._core import build, nontensor
+from tensordict._core.errors import show_key
+from tensordict._core.keys import KeyTree, key_tree
+from tensordict._core.node import Entry, N, Node, Reason, bare
+from tensordict._core.nontensor import NonTensorNode
+from tensordict._core.types import IsLeaf, KeyPath
+
+
+def like(node: Node, entries: dict[str, Entry]) -> Node:
+    """A dense container with the layout of `node`."""
+    return build.dense(entries, node._shape_, node._device_, node._names_)
+
+
+def each_member(node: Node, change: Callable[[Node], Node]) -> Node:
+    """A lazy stack of what `change` makes of each member of one."""
+    dim, names = node._stack_dim_, node._names_
+    return build.lazy([change(m) for m in node._members_ or ()], dim, names[dim] if names else None)
+
+
+def select(node: N, keys: KeyTree, strict: bool, prefix: KeyPath = ()) -> N:
+    """Keep these keys."""
+    if node._members_ is not None:
+        return node._wrap_(each_member(node, lambda m: select(m, keys, strict, prefix)))
+    entries: dict[str, Entry] = {}
+    present = node._entries_
+    for key, below in keys.items():
+        entry = present.get(key)
+        if below is not None and entry is not None:
+            child = walk.as_child(entry)
+            if child is None and strict:
+                raise walk.leaf_in_the_way((*prefix, key), (*prefix, key, next(iter(below))))
+            entry = None if child is None else select(child, below, strict, (*prefix, key))
+        if entry is not None:
+            entries[key] = entry
+        elif strict and key not in node._unset_fields_():
+            raise walk.not_found(node, (key,), prefix)
+    return node._wrap_(build.dense(entries, node._shape_, node._device_, node._names_))
+
+
+def exclude(node: N, keys: KeyTree) -> N:
+    """Drop these keys, where they exist."""
+    if node._members_ is not None:
+        return node._wrap_(each_member(node, lambda member: exclude(member, keys)))
+    entries: dict[str, Entry] = {}
+    for key in node._keys_():
+        if key not in keys:
+            entries[key] = node._read_(key)
+        elif (below := keys[key]) is not None:
+            child = walk.child_of(node, key)
+            entries[key] = node._read_(key) if child is None else exclude(child, below)
+    return node._wrap_(like(node, entries))
+
+
+def filtered(node: N, keep: Callable[[Entry], bool], reason: Reason = Reason.REBUILD) -> N:
+    """Keep, at every level, the entries that pass. A child is judged after its own entries."""
+    if node._members_ is not None:
+        return node._wrap_(each_member(node, lambda m: filtered(m, keep, reason)), reason)
+    entries: dict[str, Entry] = {}
+    for key, entry in node._read_all_().items():
+        child = walk.as_child(entry)
+        result = entry if child is None else filtered(child, keep, reason)
+        if keep(result):
+            entries[key] = result
+    return node._wrap_(like(node, entries), reason)
+
+
+def without_empty(node: N) -> N:
+    """Drop the nested containers that hold nothing."""
+    return filtered(node, lambda entry: not (isinstance(entry, Node) and walk.is_empty(entry)))
+
+
+def skeleton(node: N, keep_values: bool) -> N:
+    """The nested containers without their tensors, and with or without non-tensor values."""
+    if isinstance(node, NonTensorNode):
+        return node._copy_()
+    if node._members_ is not None:
+        return node._wrap_(each_member(node, lambda m: skeleton(m, keep_values)), Reason.SHELL)
+    entries: dict[str, Entry] = {}
+    for key in node._keys_():
+        described = node._describe_(key)
+        if walk.as_child(described) is not None or (keep_values and not walk.is_tensor(described)):
+            entry = node._read_(key)
+            assert isinstance(entry, Node)
+            entries[key] = skeleton(entry, keep_values)
+    return node._wrap_(like(node, entries), Reason.SHELL)
+
+
+def flatten_keys(node: Node, separator: str, is_leaf: IsLeaf | None) -> Node:
+    """Join the parts of each nested key."""
+    if node._members_ is not None:
+        return each_member(node, lambda member: flatten_keys(member, separator, is_leaf))
+    entries: dict[str, Entry] = {}
+    _flatten_into(entries, node, "", separator, is_leaf)
+    return build.dense(entries, node._shape_, node._device_, node._names_)
+
+
+def _flatten_into(
+    entries: dict[str, Entry], node: Node, prefix: str, separator: str, is_leaf: IsLeaf | None
+) -> None:
+    for key, entry in node._read_all_().items():
+        name = prefix + key
+        if isinstance(entry, Node) and not (entry._is_non_tensor_ or (is_leaf and is_leaf(type(entry)))):
+            _flatten_into(entries, entry, name + separator, separator, is_leaf)
+        elif name in entries:
+            raise KeyError(f"Two entries would both be flattened to {name!r}. Use another separator.")
+        else:
+            entries[name] = entry
+
+
+def unflatten_keys(node: Node, separator: str) -> Node:
+    """Split each key of the top level into a nested key."""
+    if node._members_ is not None:
+        return each_member(node, lambda member: unflatten_keys(member, separator))
+    return assemble(node, [(tuple(k.split(separator)), e) for k, e in node._read_all_().items()])
+
+
+def rename(node: Node, mapping: Mapping[KeyPath, KeyPath], strict: bool) -> Node:
+    """Move entries to new keys, all at once, so that keys may be swapped."""
+    if node._members_ is not None:
+        return each_member(node, lambda member: rename(member, mapping, strict))
+    moves = {old: new for old, new in mapping.items() if strict or walk.has(node, old)}
+    staying = exclude(bare(node), key_tree(moves))._read_all_()
+    placed: list[tuple[KeyPath, Entry]] = []
+    for key in node._keys_():
+        if key in staying:
+            placed.append(((key,), staying[key]))
+        placed += [(new, walk.fetch(node, old)) for old, new in moves.items() if old[0] == key]
+    for old in moves:
+        walk.holder_of(node, old)
+    return assemble(node, placed)
+
+
+def assemble(model: Node, placed: list[tuple[KeyPath, Entry]]) -> Node:
+    """Build a tree with the layout of `model` from entries and their paths."""
+    root = like(model, {})
+    branches = {path[:length] for path, _ in placed for length in range(1, len(path))}
+    # An entry that other paths lead through goes first, as a copy that can take them.
+    ahead = [item for item in placed if item[0] in branches]
+    ahead.sort(key=lambda item: len(item[0]))
+    for path, entry in ahead + [item for item in placed if item[0] not in branches]:
+        holder = root
+        for depth, part in enumerate(path[:-1]):
+            if part not in holder._keys_():
+                holder._bind_(part, like(holder, {}))
+            child = walk.child_of(holder, part)
+            if child is None:
+                raise walk.leaf_in_the_way(path[: depth + 1], path)
+            holder = child
+        if path[-1] in holder._keys_():
+            raise KeyError(f"Two entries would both have the key {show_key(path)}.")
+        if path in branches and isinstance(entry, Node):
+            entry = coerce.shallow_copy(entry)
+        holder._bind_(path[-1], coerce.admit(holder, path[-1], entry, len(path) - 1))
+    return root
+
+
+def reallocated(node: N, shape: tuple[int, ...], skip: int, make: Callable[..., Entry]) -> N:
+    """The same tree with `shape` in place of the first `skip` dimensions and new tensors.
+
+    Args:
+        node: The model.
+        shape: The new batch size.
+        skip: The number of batch dimensions that it replaces.
+        make: Takes a tensor and the full shape of its replacement.
+    """
+    batch = shape + node._shape_[skip:]
+    entries: dict[str, Entry] = {}
+    for key, entry in node._read_all_().items():
+        if isinstance(entry, NonTensorNode):
+            one = entry._is_single_()
+            entries[key] = nontensor.resized(entry, batch) if one else nontensor.single(None, batch)
+        elif isinstance(entry, Node):
+            entries[key] = reallocated(entry, shape, skip, make)
+        else:
+            entries[key] = make(entry, shape + tuple(entry.shape[skip:]))
+    return node._wrap_(build.dense(entries, batch, node._device_, None))

@@ -1,0 +1,75 @@
+"""What `keys()`, `values()` and `items()` return."""
+
+from __future__ import annotations
+
+from collections.abc import ItemsView, Iterator, KeysView, ValuesView
+from typing import Any
+
+from tensordict._algo import walk
+from tensordict._core.keys import as_key, unravel_key_to_tuple
+from tensordict._core.node import Node
+from tensordict._core.types import IsLeaf, KeyPath, Value
+
+
+class Listing:
+    """The entries of a container that match the arguments of `keys()`."""
+
+    def __init__(
+        self, node: Node, nested: bool, leaves_only: bool, is_leaf: IsLeaf | None, sort: bool
+    ) -> None:
+        self.node = node
+        self.nested = nested
+        self.leaves_only = leaves_only
+        self.is_leaf = is_leaf
+        self.sort = sort
+
+    def found(self, children_first: bool = False) -> list[tuple[KeyPath, Node]]:
+        """The path and the holder of each."""
+        found = list(walk.walk(self.node, self.nested, self.leaves_only, self.is_leaf, children_first))
+        return sorted(found, key=lambda item: ".".join(item[0])) if self.sort else found
+
+    def __len__(self) -> int:
+        return len(self.found() if self.nested or self.leaves_only else self.node._keys_())
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({[as_key(path) for path, _ in self.found()]})"
+
+
+# Any: a key is a string or a tuple, depending on the arguments, as the overloads of keys() say.
+class TensorDictKeys(Listing, KeysView[Any]):
+    """A live, set-like view of keys. Any spelling of a nested key can be looked up in it."""
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.nested or self.leaves_only or self.sort:
+            return iter([as_key(path) for path, _ in self.found(children_first=True)])
+        return iter(list(self.node._keys_()))
+
+    def __contains__(self, key: object) -> bool:
+        path = unravel_key_to_tuple(key)
+        holder = walk.owner_of(self.node, path) if self.nested or len(path) == 1 else None
+        if not path or holder is None or path[-1] not in holder._keys_():
+            return False
+        is_leaf = self.is_leaf or walk.is_leaf_nontensor
+        return not self.leaves_only or is_leaf(walk.kind_of(holder._describe_(path[-1])))
+
+
+class TensorDictItems(Listing, ItemsView[Any, Value]):
+    """A live view of keys and entries, which are read one at a time."""
+
+    def __iter__(self) -> Iterator[tuple[Any, Value]]:
+        for path, holder in self.found():
+            yield as_key(path), holder._read_(path[-1])
+
+    def __contains__(self, item: object) -> bool:
+        return isinstance(item, tuple) and any(item[0] == k and item[1] is v for k, v in self)
+
+
+class TensorDictValues(Listing, ValuesView[Value]):
+    """A live view of entries, which are read one at a time."""
+
+    def __iter__(self) -> Iterator[Value]:
+        for path, holder in self.found():
+            yield holder._read_(path[-1])
+
+    def __contains__(self, value: object) -> bool:
+        return any(value is entry for entry in self)

@@ -1,0 +1,1 @@
+"""Keys, layouts, indices and the `Node` primitives that everything else is written against."""

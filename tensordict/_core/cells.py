@@ -1,0 +1,136 @@
+"""Storage for Python objects that behaves as a tensor's storage does.
+
+Each batch element has a slot. An operation is applied to a tensor of slot numbers, so that a
+value follows its row, and the result is a view exactly when torch's is.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensordict._core.index import is_traced
+from tensordict._core.layout import numel
+from tensordict._core.types import Shape, Value
+
+_IMMUTABLE = frozenset([str, bytes, int, float, bool, complex, type(None)])
+
+
+class Pool:
+    """A list of values in a box. Compiled code passes the box on and so never guards on them."""
+
+    __slots__ = ("items", "lent", "parts", "size")
+
+    def __init__(self, items: list[Value], size: int, parts: Sequence[Pool] = ()) -> None:
+        self.items = items
+        self.size = size
+        self.parts = parts  # Pools to join on first use.
+        self.lent = False  # Whether other cells read it, so that a write must copy it first.
+
+    def values(self) -> list[Value]:
+        """The list."""
+        if self.parts:
+            self.items, self.parts = [v for part in self.parts for v in part.values()], ()
+        return self.items
+
+
+class Cells:
+    """The slots that a non-tensor entry shares with its views.
+
+    Attributes:
+        uniform: Whether all slots hold the one value in the pool.
+        borrowed: Whether `slots` holds arbitrary places in a pool that belongs to others. This is
+            how traced code selects values without reading them.
+        on_write: Called after each write, by whoever mirrors the values elsewhere.
+    """
+
+    __slots__ = ("borrowed", "on_write", "pool", "shape", "slots", "uniform")
+
+    def __init__(self, pool: Pool, shape: Shape, uniform: bool, slots: Tensor | None = None) -> None:
+        self.pool = pool
+        self.shape = shape
+        self.uniform = uniform
+        self.slots = slots
+        self.borrowed = slots is not None
+        self.on_write: Callable[[], None] | None = None
+
+    def grid(self) -> Tensor:
+        """The slot numbers. They mean nothing, and touch no memory, while the cells are uniform."""
+        if not self.borrowed and is_traced():
+            return torch.arange(numel(self.shape), device="cpu").view(self.shape)
+        if self.slots is None:
+            if self.uniform:
+                self.slots = torch.empty(self.shape, dtype=torch.int64, device="cpu")
+            else:
+                self.slots = torch.arange(numel(self.shape), device="cpu").view(self.shape)
+        return self.slots
+
+    def make_writable(self) -> None:
+        """Give each element a slot of its own, in a pool that nothing else reads."""
+        if not (self.uniform or self.borrowed or self.pool.lent):
+            return
+        values, count = self.pool.values(), numel(self.shape)
+        if self.uniform:
+            values = values * count
+        else:
+            values = [values[slot] for slot in self.grid().flatten().tolist()]
+        if self.slots is not None:
+            # In place, for the views; through NumPy, which ignores inference mode.
+            self.slots.numpy()[...] = np.arange(count).reshape(self.shape)
+        self.pool, self.uniform, self.borrowed = Pool(values, count), False, False
+
+
+def same_value(first: Value, second: Value) -> bool:
+    """Compare two arbitrary objects. Those that cannot be compared count as different."""
+    if first is second:
+        return True
+    if isinstance(first, (Tensor, np.ndarray)) or isinstance(second, (Tensor, np.ndarray)):
+        comparable = type(first) is type(second) and first.shape == second.shape
+        return comparable and bool((first == second).all())
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(same_value(first[k], second[k]) for k in first)
+    if isinstance(first, (list, tuple)) and type(first) is type(second):
+        return len(first) == len(second) and all(map(same_value, first, second))
+    try:
+        return bool(first == second)
+    except (RuntimeError, ValueError, TypeError):
+        return False
+
+
+def interchangeable(first: Value, second: Value) -> bool:
+    """Say whether one value can stand for both. `1` equals `True`, and yet cannot."""
+    return type(first) is type(second) and same_value(first, second)
+
+
+def cloned(value: Value) -> Value:
+    """A deep copy, or the object itself if it is immutable or cannot be copied."""
+    if type(value) in _IMMUTABLE:
+        return value
+    try:
+        return copy.deepcopy(value)
+    except (TypeError, RuntimeError):  # A file, a lock, a tensor inside a graph.
+        return value
+
+
+def nest(values: list[Value], shape: Shape) -> Value:
+    """Arrange a flat list as nested lists, one level for each dimension."""
+    if len(shape) <= 1:
+        return values if shape else values[0]
+    step = numel(shape[1:])
+    return [nest(values[row * step : (row + 1) * step], shape[1:]) for row in range(shape[0])]
+
+
+def unnest(rows: Sequence[Value], max_ndim: int = 32) -> tuple[list[Value], Shape]:
+    """Undo `nest`, descending for as long as all items are lists of one length."""
+    values, shape = list(rows), [len(rows)]
+    while len(shape) < max_ndim and values and isinstance(values[0], list):
+        length = len(values[0])
+        if not all(isinstance(row, list) and len(row) == length for row in values):
+            break
+        shape.append(length)
+        values = [value for row in values for value in row]
+    return values, tuple(shape)

@@ -1,0 +1,49 @@
+"""The `with` form of operations: what to do when the block ends."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from tensordict._core.node import N, Node
+
+Finish: TypeAlias = Callable[[bool], None]
+"""Ends a block. It is told whether the block ran without an exception."""
+
+# Any: each operation passes on its own arguments.
+Undo: TypeAlias = tuple[Callable[..., Finish | None], weakref.ref[Node], tuple[Any, ...]]
+
+_put = object.__setattr__  # A typed container refuses attributes that are not fields.
+
+
+def reversible(result: N, origin: Node, begin: Callable[..., Finish | None], *args: object) -> N:
+    """Let `result` be used in a `with` block, which calls `begin(result, origin, *args)`.
+
+    The origin is held weakly, or every result would keep the tensors it was made from alive.
+    """
+    _put(result, "_undo_", (begin, weakref.ref(origin), args))
+    return result
+
+
+def enter(node: Node) -> None:
+    """Start a block on the result of the last reversible operation."""
+    finish = None
+    if node._undo_ is not None:
+        begin, reference, args = node._undo_
+        origin = reference()
+        if origin is not None:
+            finish = begin(node, origin, *args)
+        _put(node, "_undo_", None)
+    _put(node, "_open_blocks_", (*node._open_blocks_, finish or _do_nothing))
+
+
+def leave(node: Node, succeeded: bool) -> None:
+    """End the innermost block."""
+    finish = node._open_blocks_[-1]
+    _put(node, "_open_blocks_", node._open_blocks_[:-1])
+    finish(succeeded)
+
+
+def _do_nothing(succeeded: bool) -> None:
+    pass

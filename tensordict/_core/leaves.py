@@ -1,0 +1,74 @@
+"""Batch operations on the tensors that cannot simply be handed to torch: unbatched and nested."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tensordict._core.batchop import BatchOp
+from tensordict._core.layout import numel
+from tensordict._core.types import Shape
+from tensordict._core.unbatched import UnbatchedTensor
+
+
+def shape_of(tensor: Tensor) -> Shape:
+    """The shape of any tensor, with -1 for a dimension whose size varies between rows."""
+    if not tensor.is_nested:
+        return tuple(tensor.shape)
+    if tensor.layout is torch.jagged:
+        return tuple([size if isinstance(size, int) else -1 for size in tensor.shape])
+    return (tensor.size(0), *common_shape([tuple(row.shape) for row in tensor.unbind()]))
+
+
+def common_shape(shapes: Sequence[Shape]) -> Shape:
+    """The sizes that shapes agree on, and -1 elsewhere. Differing ranks give `(-1,)`."""
+    if any(len(shape) != len(shapes[0]) for shape in shapes):
+        return (-1,)
+    columns = zip(*shapes, strict=True)
+    return tuple([sizes[0] if all(n == sizes[0] for n in sizes) else -1 for sizes in columns])
+
+
+def transform_leaf(tensor: Tensor, op: BatchOp) -> Tensor:
+    """Apply a batch operation to any tensor."""
+    if isinstance(tensor, UnbatchedTensor):
+        return UnbatchedTensor(tensor, op.shape + tensor._batch_shape_[op.ndim :])
+    if tensor.is_nested:
+        return _transform_nested(tensor, op)
+    return op.leaf(tensor, op.shape)
+
+
+def nested_like(model: Tensor, rows: Sequence[Tensor]) -> Tensor:
+    """Copy rows into a nested tensor with the layout, and the ragged dimension, of `model`."""
+    if model.layout is not torch.jagged:
+        return torch.nested.as_nested_tensor(list(rows), dtype=model.dtype, device=model.device)
+    ragged = shape_of(model).index(-1)
+    values = torch.cat(list(rows), ragged - 1) if rows else model.values().narrow(ragged - 1, 0, 0)
+    lengths = [row.shape[ragged - 1] for row in rows]
+    offsets = torch.tensor([0, *lengths], device=model.device).cumsum(0)
+    return torch.nested.nested_tensor_from_jagged(
+        values,
+        offsets,
+        jagged_dim=ragged,
+        min_seqlen=min(lengths, default=0),
+        max_seqlen=max(lengths, default=0),
+    )
+
+
+def _transform_nested(tensor: Tensor, op: BatchOp) -> Tensor:
+    """Apply the operation to row numbers, then gather those rows."""
+    rows = tensor.unbind()
+    batch = shape_of(tensor)[: op.ndim]
+    if op.ndim <= 1:
+        numbers = op.leaf(torch.arange(numel(batch), device="cpu").view(batch), op.shape)
+        if op.ndim == 1 and numbers.ndim == 0:
+            return rows[int(numbers)]
+        if op.ndim == 1 and numbers.ndim == 1:
+            return nested_like(tensor, [rows[number] for number in numbers.tolist()])
+        if op.ndim == 0 and not op.shape:
+            return tensor
+    raise RuntimeError(
+        f"A nested tensor has one batch dimension, so it cannot go from batch size {list(batch)} "
+        f"to {list(op.shape)}. Pad it first with to_padded_tensor()."
+    )

@@ -1,0 +1,63 @@
+"""Locking a tree, so that its keys and the objects behind them cannot change."""
+
+from __future__ import annotations
+
+import weakref
+
+from torch.compiler import is_compiling
+
+from tensordict._core.node import N, Node, bare
+
+
+def children(node: Node) -> list[Node]:
+    """The containers directly below this one: the members of a lazy stack, else its entries."""
+    if node._members_ is not None:
+        return node._members_
+    described = [node._describe_(key) for key in node._keys_()]
+    return [child for child in described if isinstance(child, Node) and not child._is_non_tensor_]
+
+
+def lock(node: N, holder: Node | None = None) -> N:
+    """Lock a container and all below it. `holder` is the parent that locks it."""
+    store = bare(node)
+    store._locked_ = True
+    if holder is not None and not is_compiling():
+        others = [ref for ref in store._lock_holders_ if ref() is not None and ref() is not holder]
+        store._lock_holders_ = (*others, weakref.ref(holder))
+    for child in children(store):
+        lock(child, store)
+    return node
+
+
+def unlock(node: N) -> N:
+    """Unlock a container and all below it, unless another locked container holds any of them."""
+    tree = _descendants(bare(node))
+    if not is_compiling():
+        _check_holders(tree)
+    for store in tree:
+        store._locked_ = False
+        if store._backing_ is not None:
+            store._backing_ = None
+    return node
+
+
+def _descendants(store: Node) -> list[Node]:
+    found = [store]
+    for child in children(store):
+        found += _descendants(bare(child))
+    return found
+
+
+def _check_holders(tree: list[Node]) -> None:
+    inside = {id(store) for store in tree}
+    for store in tree:
+        for ref in store._lock_holders_:
+            holder = ref()
+            if holder is None or not holder._locked_ or id(holder) in inside:
+                continue
+            if any(bare(child) is store for child in children(holder)):
+                raise RuntimeError(
+                    "Cannot unlock a tensordict that is part of a locked graph: a locked "
+                    f"container with keys {list(holder._keys_())} holds it, or one of its "
+                    "children. Unlock that container, or work on a copy()."
+                )

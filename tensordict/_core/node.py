@@ -1,0 +1,277 @@
+"""`Node`: the primitives that a container supplies, and the traversals built on them.
+
+Names with one underscore at each end belong to the library. Users subclass the typed containers
+and may hide any public name with a field, or define private helpers such as `_read`.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+
+from tensordict._core import build, errors
+from tensordict._core.batchop import BatchOp, follow_names
+from tensordict._core.index import BatchIndex
+from tensordict._core.leaves import transform_leaf
+from tensordict._core.types import CastFilter, Names, Shape, Value
+
+if TYPE_CHECKING:
+    import weakref
+
+    from tensordict._core.backing import Backing
+    from tensordict._core.context import Undo
+
+Entry: TypeAlias = "Tensor | Node"
+Changes: TypeAlias = "Mapping[str, Entry | None]"
+"""New entries by key. None removes the key."""
+
+Plan: TypeAlias = list[tuple[Any, ...]]
+"""Validated writes, each a function followed by its arguments, to be run in order."""
+
+N = TypeVar("N", bound="Node")
+
+
+class EntryInfo(NamedTuple):
+    """What is known of an entry without reading it. A non-tensor entry has no dtype."""
+
+    shape: Shape
+    dtype: torch.dtype | None
+    device: torch.device | None = None
+    kind: type = Tensor
+
+
+class Reason(enum.Enum):
+    """Why a typed container is made around existing entries. It decides on `__post_init__`."""
+
+    INGEST = enum.auto()  # The data comes from outside.
+    REBUILD = enum.auto()  # An operation made it from another instance.
+    SHELL = enum.auto()  # It is still to be filled, or is an exact stand-in.
+
+
+class Route(enum.Enum):
+    """How a value reaches a container. Typed containers convert and check accordingly."""
+
+    SET = enum.auto()  # The constructor, an assignment or `set`.
+    MERGE = enum.auto()  # An item of a dict.
+    ADOPT = enum.auto()  # An entry of another container, or a method that takes any key.
+
+
+class Node:
+    """A tree of entries that share their leading dimensions.
+
+    A backend implements the primitives. They take one-level keys and entries that are already
+    validated, and never check the lock.
+    """
+
+    _shape_: Shape
+    _device_: torch.device | None
+    _names_: Names
+    _locked_: bool = False
+
+    # The container that a wrapper stands for.
+    _source_: Node | None = None
+    # The containers that a lazy stack is made of. Algorithms recurse into them.
+    _members_: list[Node] | None = None
+    _stack_dim_: int = 0
+    _is_non_tensor_: bool = False
+    _is_tensorclass_: bool = False
+    _cast_filter_: CastFilter | None = None
+
+    # Rarely set, so that they cost an ordinary instance nothing.
+    _backing_: Backing | None = None
+    _lock_holders_: tuple[weakref.ref[Node], ...] = ()
+    _parent_: weakref.ref[Node] | None = None
+    _undo_: Undo | None = None
+    _open_blocks_: tuple[Callable[[bool], None], ...] = ()
+
+    if TYPE_CHECKING:
+        _entries_: Mapping[str, Entry]
+    else:
+
+        @property
+        def _entries_(self):
+            """The entries as a mapping. The dense container puts its own dict in this place."""
+            return EntryView(self)
+
+    # Primitives.
+
+    def _keys_(self) -> Collection[str]:
+        """The keys, in order."""
+        raise NotImplementedError
+
+    def _read_(self, key: str, index: BatchIndex | None = None) -> Entry:
+        """An existing entry, or the rows of it that `index` selects."""
+        raise NotImplementedError
+
+    def _describe_(self, key: str) -> Entry | EntryInfo:
+        """An existing entry if it costs nothing to get, as a child must. Else facts about it."""
+        return self._read_(key)
+
+    def _bind_(self, key: str, entry: Entry) -> None:
+        """Add or replace an entry."""
+        raise NotImplementedError
+
+    def _write_(self, key: str, index: BatchIndex | None, value: Entry) -> None:
+        """Copy into an existing tensor or non-tensor entry, or into some of its rows.
+
+        A tensor has the entry's dtype and broadcasts to the selection.
+        """
+        raise NotImplementedError
+
+    def _delete_(self, key: str) -> None:
+        """Remove an existing entry."""
+        raise NotImplementedError
+
+    def _allocate_(self, key: str, shape: Shape, like: Tensor) -> None:
+        """Add a tensor of zeros."""
+        device = self._device_ or like.device
+        self._bind_(key, torch.zeros(shape, dtype=like.dtype, device=device))
+
+    def _set_layout_(self, shape: Shape, device: torch.device | None, names: Names) -> None:
+        """Record a new layout for this level."""
+        self._shape_, self._device_, self._names_ = shape, device, names
+
+    # Hooks, for backends that can do better than one entry at a time.
+
+    def _read_all_(self, index: BatchIndex | None = None) -> Mapping[str, Entry]:
+        """Every entry, leaving none out. The caller must not change the mapping."""
+        return {key: self._read_(key, index) for key in self._keys_()}
+
+    def _change_(self, changes: Changes) -> None:
+        """Bind and delete several entries."""
+        for key, entry in changes.items():
+            if entry is not None:
+                self._bind_(key, entry)
+            elif key in self._keys_():
+                self._delete_(key)
+
+    def _modify_(self, key: str, change: Callable[[Tensor], object]) -> None:
+        """Run an in-place function on a tensor entry, and keep what it did."""
+        tensor = self._read_(key)
+        assert isinstance(tensor, Tensor)
+        change(tensor)
+        self._write_(key, None, tensor)
+
+    def _commit_(self, plan: Plan) -> None:
+        """Carry out the writes of one call."""
+        for step in plan:
+            step[0](*step[1:])
+
+    # Hooks for wrappers.
+
+    def _wrap_(self, source: Node, reason: Reason = Reason.REBUILD) -> Self:
+        """Give a finished result the class that operations on this container return."""
+        return source  # type: ignore[return-value]  # Unwrapped containers share one interface.
+
+    @classmethod
+    def _ingest_(cls, source: Node) -> Self:
+        """Give data from outside, such as a file, the class that was asked for."""
+        return source  # type: ignore[return-value]  # As above.
+
+    def _admit_(self, key: str, value: Value, route: Route) -> Entry | None:
+        """Convert a value to an entry that fits this container. None removes the key."""
+        raise NotImplementedError
+
+    def _check_changes_(self, changes: Changes) -> None:
+        """Raise unless these entries may be bound or removed."""
+        if self._locked_:
+            raise errors.locked(changes)
+
+    def _unset_fields_(self) -> list[str]:
+        """The declared fields that have no entry and read as None."""
+        return []
+
+    def _hidden_keys_(self) -> Collection[str]:
+        """The keys to leave out of a repr."""
+        return ()
+
+    def _present_(self, key: str, entry: Entry | None, default: Value) -> Value:
+        """What `get` returns for an entry, or for none."""
+        return default if entry is None else entry
+
+    # Traversals. Each returns a container in memory.
+
+    def _index_(self, index: BatchIndex) -> Self:
+        """Select rows."""
+        names = self._names_
+        return build.dense(  # type: ignore[return-value]  # As in `_wrap_`.
+            self._read_all_(index),  # type: ignore[arg-type]  # An indexed read is a new dict.
+            index.shape + self._shape_[index.ndim :],
+            self._device_,
+            names and follow_names(names, index.ndim, index.dims),
+        )
+
+    def _transform_(self, op: BatchOp) -> Self:
+        """Apply a batch operation."""
+        leaf, shape = op.leaf, op.shape
+        entries: dict[str, Entry] = {}
+        for key, entry in self._read_all_().items():
+            if type(entry) is Tensor and not entry.is_nested:
+                entries[key] = leaf(entry, shape)
+            elif isinstance(entry, Node):
+                entries[key] = entry._transform_(op)
+            else:
+                entries[key] = transform_leaf(entry, op)
+        names = follow_names(self._names_, op.ndim, op.dims) if op.keeps_names else None
+        return build.dense(entries, shape + self._shape_[op.ndim :], self._device_, names)  # type: ignore[return-value]  # As in `_wrap_`.
+
+    def _map_(
+        self, fn: Callable[[Tensor], Tensor], views: bool = False, device: torch.device | None = None
+    ) -> Self:
+        """Replace each tensor with one of the same leading shape, unchecked.
+
+        Args:
+            fn: Makes the new tensor.
+            views: Whether `fn` returns views, so that non-tensor values must be shared as well.
+            device: The device of the result, if `fn` changes it.
+        """
+        entries: dict[str, Entry] = {}
+        for key, entry in self._read_all_().items():
+            if type(entry) is Tensor or not isinstance(entry, Node):
+                entries[key] = fn(entry)
+            else:
+                entries[key] = entry._map_(fn, views, device)
+        return build.dense(entries, self._shape_, device or self._device_, self._names_)  # type: ignore[return-value]  # As in `_wrap_`.
+
+
+class EntryView(Mapping[str, Entry]):
+    """The entries of a container that reads them on demand."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    def __getitem__(self, key: str) -> Entry:
+        if key not in self.node._keys_():
+            raise KeyError(key)
+        return self.node._read_(key)
+
+    def get(self, key: str, default: Value = None, /) -> Value:
+        # The inherited method would take a KeyError of the backend for a missing key.
+        return self.node._read_(key) if key in self.node._keys_() else default
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.node._keys_()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.node._keys_())
+
+    def __len__(self) -> int:
+        return len(self.node._keys_())
+
+
+def index_entry(entry: Entry, index: BatchIndex) -> Entry:
+    """Select rows of any entry."""
+    if isinstance(entry, Node):
+        return entry._index_(index)
+    return transform_leaf(entry, index.as_op())
+
+
+def bare(node: Node) -> Node:
+    """The container that holds the entries, below any wrappers."""
+    while node._source_ is not None:
+        node = node._source_
+    return node
