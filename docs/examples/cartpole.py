@@ -1,0 +1,127 @@
+"""Learn to balance a pole from recorded episodes of random play.
+
+The steps go into a nested TensorClass, are saved, and are read back memory-mapped, a batch at a
+time. The policy is trained offline: it learns how long the pole stays up after each action.
+"""
+
+from __future__ import annotations
+
+import copy
+import tempfile
+from collections.abc import Callable
+from typing import TypeAlias
+
+import gymnasium as gym
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+import tensordict
+from tensordict import TensorClass
+
+EPISODES = 600
+UPDATES = 2400
+BATCH_SIZE = 256
+DISCOUNT = 0.95
+
+
+class Outcome(TensorClass):
+    """What came of an action."""
+
+    obs: Tensor
+    reward: Tensor
+    fell: Tensor
+
+
+class Step(TensorClass):
+    """One step of an episode, or a batch of them."""
+
+    obs: Tensor
+    action: Tensor
+    next: Outcome
+
+
+Actor: TypeAlias = Callable[[Tensor], Tensor]
+
+
+class Policy(nn.Module):
+    """Estimates the worth of each action, and takes the better one."""
+
+    scale: Tensor
+
+    def __init__(self, scale: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("scale", scale)
+        self.layers = nn.Sequential(
+            nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 2)
+        )
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """The worth of pushing left and of pushing right."""
+        worth: Tensor = self.layers(obs / self.scale)
+        return worth
+
+    def act(self, obs: Tensor) -> Tensor:
+        """The better action."""
+        with torch.no_grad():
+            return self.forward(obs).argmax(-1)
+
+
+def play(actor: Actor, seed: int) -> Step:
+    """Play one episode, and return its steps as a batch."""
+    steps: list[Step] = []
+    with gym.make("CartPole-v1") as env:
+        obs = torch.tensor(env.reset(seed=seed)[0])
+        over = False
+        while not over:
+            action = actor(obs)
+            seen, reward, fell, timed_out, _ = env.step(int(action))
+            outcome = Outcome(
+                obs=torch.tensor(seen), reward=torch.tensor(float(reward)), fell=torch.tensor(fell)
+            )
+            steps.append(Step(obs=obs, action=action, next=outcome))
+            obs, over = outcome.obs, fell or timed_out
+    return tensordict.stack(steps)
+
+
+def mean_return(policy: Policy, episodes: int = 10) -> float:
+    """The mean reward of whole episodes, from starts that were not recorded."""
+    played = [play(policy.act, EPISODES + number) for number in range(episodes)]
+    return float(tensordict.cat(played).next.reward.sum()) / episodes
+
+
+def train(policy: Policy, data: Step) -> None:
+    """Fit the policy by Q-learning against a copy of itself that lags behind."""
+    optimizer = torch.optim.Adam(policy.parameters(), lr=2e-3)
+    lagging = copy.deepcopy(policy)
+    for update in tqdm(range(UPDATES), desc="training", unit="batch"):
+        batch = data[torch.randint(len(data), (BATCH_SIZE,))]  # Reads these rows only.
+        with torch.no_grad():
+            future = lagging.forward(batch.next.obs).amax(-1) * ~batch.next.fell
+            target = (1 - DISCOUNT) * batch.next.reward + DISCOUNT * future
+        worth = policy.forward(batch.obs).gather(-1, batch.action.unsqueeze(-1)).squeeze(-1)
+        optimizer.zero_grad()
+        torch.autograd.backward(nn.functional.mse_loss(worth, target))
+        optimizer.step()
+        if update % 40 == 0:
+            lagging.load_state_dict(policy.state_dict())
+
+
+def main() -> None:
+    """Record, save, open, train and compare."""
+    torch.manual_seed(0)
+    torch.set_num_threads(1)  # The network is too small to gain from more.
+    episodes = [play(lambda obs: torch.randint(2, ()), seed) for seed in range(EPISODES)]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        tensordict.cat(episodes).memmap(folder)
+        data = Step.load_memmap(folder)
+        print(f"Saved {EPISODES} episodes and opened them memory-mapped:\n{data}")
+
+        policy = Policy(scale=data.obs.std(0))
+        print(f"Mean return before training: {mean_return(policy):.1f}", flush=True)
+        train(policy, data)
+        print(f"Mean return after training: {mean_return(policy):.1f} (the most possible is 500)")
+
+
+if __name__ == "__main__":
+    main()
