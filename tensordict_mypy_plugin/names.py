@@ -1,0 +1,34 @@
+"""Every name of the library, of torch and of typing that the plugin depends on."""
+
+from typing import Final
+
+TENSOR_CLASS: Final = "_tensordict_stubs.tensor_class.TensorClass"
+TYPED_TENSORDICT: Final = "_tensordict_stubs.typed_tensordict.TypedTensorDict"
+DECORATOR: Final = "_tensordict_stubs.decorator.tensorclass"
+REPLACEABLE_MEMBERS: Final = "_tensordict_stubs.tensor_class.ReplaceableMembers"
+COLLECTION: Final = "tensordict._ops.collection.TensorCollection"
+NON_TENSOR: Final = "tensordict._core.nontensor.NonTensorNode"
+DISPATCH: Final = "tensordict.nn._dispatch.dispatch"
+
+ROOTS: Final = (TENSOR_CLASS, TYPED_TENSORDICT)
+LIBRARY_PREFIXES: Final = ("tensordict.", "_tensordict_stubs.")
+
+# Most names that mypy asks about are in these packages, which define no container.
+FOREIGN_PREFIXES: Final = ("builtins.", "typing.", "torch.", "numpy.")
+
+CAST_FLAGS: Final = frozenset({"autocast", "nocast", "tensor_only"})
+FLAGS: Final = {
+    TENSOR_CLASS: CAST_FLAGS | {"frozen", "shadow", "strict", "skip_post_init_on_rebuild"},
+    TYPED_TENSORDICT: CAST_FLAGS | {"frozen", "shadow", "strict"},
+}
+# Options that a class may set by keyword only.
+KEYWORD_OPTIONS: Final = {
+    TENSOR_CLASS: frozenset({"kw_only", "cast_filter"}),
+    TYPED_TENSORDICT: frozenset[str](),
+}
+
+TENSOR: Final = "torch._tensor.Tensor"
+_TORCH: Final = "torch._C._VariableFunctions."
+TORCH_JOINS: Final = frozenset(_TORCH + name for name in ("stack", "cat", "concat", "concatenate"))
+
+NOT_REQUIRED: Final = frozenset({"typing.NotRequired", "typing_extensions.NotRequired"})

@@ -1,0 +1,127 @@
+"""What the plugin knows of a typed container: its root, its flags and its fields."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Final, NamedTuple
+
+from mypy.expandtype import expand_self_type, expand_type_by_instance
+from mypy.maptype import map_instance_to_supertype
+from mypy.nodes import TypeInfo, Var
+from mypy.plugin import CheckerPluginInterface, ClassDefContext
+from mypy.plugins.common import add_attribute_to_class
+from mypy.subtypes import find_member
+from mypy.types import (
+    CallableType,
+    Instance,
+    LiteralType,
+    NoneType,
+    ProperType,
+    Type,
+    TypeVarType,
+    flatten_nested_unions,
+    get_proper_type,
+    get_proper_types,
+)
+
+from tensordict_mypy_plugin import internals, names
+
+# The flags are kept in the type of a member that no program can spell. Unlike `metadata`, members
+# are compared by the daemon, which so notices when a flag changes.
+_FLAGS_MEMBER: Final = "__tensordict-flags"
+
+
+class Field(NamedTuple):
+    """A field, with the type arguments of the instance filled in."""
+
+    name: str
+    type: Type
+    may_be_absent: bool
+    """Whether a valid instance may lack the key, so that `get` returns its default."""
+
+    @property
+    def accepted_type(self) -> Type:
+        """What may be written to the field. `PerRow` says so in its `__set__`."""
+        declared = get_proper_type(self.type)
+        if isinstance(declared, Instance) and declared.type.get("__set__"):
+            setter = get_proper_type(find_member("__set__", declared, declared))
+            if isinstance(setter, CallableType) and setter.arg_types:
+                return setter.arg_types[-1]
+        return self.type
+
+
+def root_of(info: TypeInfo) -> str | None:
+    """The name of the typed container that a class derives from, if any."""
+    return next((base.fullname for base in info.mro if base.fullname in names.ROOTS), None)
+
+
+def is_library(info: TypeInfo) -> bool:
+    """Whether a class belongs to tensordict rather than to its user."""
+    return info.fullname.startswith(names.LIBRARY_PREFIXES)
+
+
+def as_instance(typ: Type) -> Instance | None:
+    """A type as an instance of a class. A type variable stands for its bound."""
+    proper = get_proper_type(typ)
+    if isinstance(proper, TypeVarType):
+        proper = get_proper_type(proper.upper_bound)
+    return proper if isinstance(proper, Instance) else None
+
+
+def derives_from(typ: Type, base: str) -> bool:
+    """Whether the values of a type are instances of the class with that qualified name."""
+    instance = as_instance(typ)
+    return instance is not None and instance.type.has_base(base)
+
+
+def store_flags(ctx: ClassDefContext, flags: Iterable[str]) -> None:
+    """Record the flags of the class being defined."""
+    text = LiteralType(" ".join(sorted(flags)), ctx.api.named_type("builtins.str"))
+    add_attribute_to_class(
+        ctx.api, ctx.cls, _FLAGS_MEMBER, text, is_classvar=True, overwrite_existing=True
+    )
+
+
+def flags_of(info: TypeInfo) -> set[str]:
+    """The flags of a class, the inherited ones included."""
+    symbol = info.get(_FLAGS_MEMBER)
+    text = get_proper_type(symbol.type) if symbol else None
+    return set(str(text.value).split()) if isinstance(text, LiteralType) else set()
+
+
+def fields_of(api: CheckerPluginInterface, instance: Instance) -> dict[str, Field]:
+    """The fields of a typed container. Any other class has none."""
+    info = instance.type
+    root = root_of(info)
+    # A base that mypy cannot see may declare any field.
+    if root is None or info.fallback_to_any:
+        return {}
+    internals.depend_on_class(api, info)
+    fields = {}
+    for attribute in info.metadata.get("dataclass", {}).get("attributes", ()):
+        symbol = info.get(attribute["name"])
+        is_argument_only = attribute["alias"] is not None or attribute["is_init_var"]
+        if is_argument_only or symbol is None or not isinstance(symbol.node, Var):
+            continue
+        var = symbol.node
+        if var.type is not None:
+            owner = map_instance_to_supertype(instance, var.info)
+            typ = expand_type_by_instance(expand_self_type(var, var.type, instance), owner)
+            # A tensorclass stores its defaults. A TypedTensorDict leaves the key out.
+            absent = root == names.TYPED_TENSORDICT and attribute["has_default"]
+            fields[var.name] = Field(var.name, typ, absent)
+    return fields
+
+
+def is_plain(typ: Type) -> bool:
+    """Whether a field of this type can hold something other than a tensor or a container."""
+    return any(
+        not (derives_from(item, names.TENSOR) or derives_from(item, names.COLLECTION))
+        for item in alternatives(typ)
+    )
+
+
+def alternatives(typ: Type) -> list[ProperType]:
+    """The members of a union but None, or else the type alone."""
+    items = get_proper_types(flatten_nested_unions([typ]))
+    return [item for item in items if not isinstance(item, NoneType)]
