@@ -34,6 +34,7 @@ class Application:
     nested_keys: bool = False
     keep_values: bool = True
     checked: bool = True
+    keeps_class: bool = True
     reason: Reason = Reason.REBUILD
 
     def __init__(self, fn: Callable[..., Value]) -> None:
@@ -48,9 +49,9 @@ class Application:
             result = self._members(store, others, path)
         else:
             result = self._entries(store, others, path)
-        if result is None or store is node:
-            return result
-        return node._wrap_(result, self.reason)
+        return (
+            node._wrap_(result, self.reason) if result is not None and self.keeps_class else result
+        )
 
     def _entries(self, node: Node, others: Others, path: KeyPath) -> Node | None:
         shape = node._shape_ if self.shape is None else self.shape
@@ -78,7 +79,9 @@ class Application:
 
     def _entry(self, entry: Entry, others: Others, path: KeyPath) -> Value:
         if isinstance(entry, Node):
-            called = (self.call_on_nested and len(path) == 1) or (self.is_leaf and self.is_leaf(type(entry)))
+            called = (self.call_on_nested and len(path) == 1) or (
+                self.is_leaf and self.is_leaf(type(entry))
+            )
             if isinstance(entry, NonTensorNode) and not called:
                 return entry._copy_() if self.keep_values else None
             if not called:
@@ -108,7 +111,11 @@ class Application:
         if given is not NO_DEFAULT:
             self.names = given and given[:dim] + given[dim + 1 :]
         results = [
-            self.run(m, [walk.member_part(o, node, i) if isinstance(o, Node) else o for o in others], path)
+            self.run(
+                m,
+                [walk.member_part(o, node, i) if isinstance(o, Node) else o for o in others],
+                path,
+            )
             for i, m in enumerate(members)
         ]
         self.names = given

@@ -38,7 +38,9 @@ def set_entry(
     node._commit_(plan)
 
 
-def plan_set(plan: Plan, node: Node, path: KeyPath, value: Value, route: Route, at: int = 0) -> None:
+def plan_set(
+    plan: Plan, node: Node, path: KeyPath, value: Value, route: Route, at: int = 0
+) -> None:
     """Validate the binding of `value` at the parts of `path` from `at` on."""
     key = path[at]
     if at + 1 < len(path) and at == 0 and len(path) - 1 + level(bare(node)) > errors.MAX_DEPTH:
@@ -97,7 +99,9 @@ def plan_delete(plan: Plan, node: Node, path: KeyPath) -> bool:
 def delete(node: Node, path: KeyPath) -> None:
     """Remove an existing entry."""
     plan: Plan = []
-    if not plan_delete(plan, node, path) and not (len(path) == 1 and path[0] in node._unset_fields_()):
+    if not plan_delete(plan, node, path) and not (
+        len(path) == 1 and path[0] in node._unset_fields_()
+    ):
         raise walk.not_found(node, path)
     node._commit_(plan)
 
@@ -105,7 +109,16 @@ def delete(node: Node, path: KeyPath) -> None:
 class Update:
     """One call of `update`: merges a dict or a container into a container."""
 
-    __slots__ = ("clone", "ignore_lock", "inplace", "is_leaf", "non_blocking", "plan", "resizes")
+    __slots__ = (
+        "clone",
+        "dict_route",
+        "ignore_lock",
+        "inplace",
+        "is_leaf",
+        "non_blocking",
+        "plan",
+        "resizes",
+    )
 
     def __init__(
         self,
@@ -117,6 +130,7 @@ class Update:
         ignore_lock: bool = False,
     ) -> None:
         self.plan: Plan = []
+        self.dict_route = Route.MERGE
         self.clone = clone
         self.inplace = inplace
         self.non_blocking = non_blocking
@@ -124,7 +138,9 @@ class Update:
         self.resizes = resizes
         self.ignore_lock = ignore_lock
 
-    def run(self, node: Node, source: Node | Mapping[Any, Value], keys: KeyTree | None = None) -> None:
+    def run(
+        self, node: Node, source: Node | Mapping[Any, Value], keys: KeyTree | None = None
+    ) -> None:
         """Validate the whole update, then make it."""
         if node._is_non_tensor_:
             RowWriter(self.plan, Missing.RAISE).container(node, None, source, ())
@@ -153,7 +169,7 @@ class Update:
                 and not (self.inplace or self.clone)
             )
         elif isinstance(source, Mapping):
-            items, route, trusted = coerce.grouped(source), Route.MERGE, False
+            items, route, trusted = coerce.grouped(source), self.dict_route, False
         else:
             raise TypeError(f"Expected a container or a dict, but got a {type(source).__name__}.")
         changes: dict[str, Entry | None] = {}
@@ -176,7 +192,9 @@ class Update:
         path: KeyPath,
         changes: dict[str, Entry | None],
     ) -> None:
-        branch = not value._is_non_tensor_ if isinstance(value, Node) else isinstance(value, Mapping)
+        branch = (
+            not value._is_non_tensor_ if isinstance(value, Node) else isinstance(value, Mapping)
+        )
         if branch and not (self.is_leaf and self.is_leaf(type(value))):
             child = walk.child_of(node, key)
             if child is not None:
@@ -213,7 +231,9 @@ class Update:
             raise DimensionError(f"{problem} Pass update_batch_size=True to take it over.")
         left = [p for p, _ in walk.walk(node, leaves_only=True) if not walk.has(source, p)]
         if left:
-            raise DimensionError(f"{problem} The source must replace {errors.show_key(left[0])} too.")
+            raise DimensionError(
+                f"{problem} The source must replace {errors.show_key(left[0])} too."
+            )
         if self.clone:
             source = source._map_(clone_tensor)
         plan_overwrite(self.plan, node, coerce.shallow_copy(source), not self.ignore_lock)
@@ -250,7 +270,9 @@ def overwrite(node: Node, result: Node, check: bool = True) -> None:
 def _overwrite_members(plan: Plan, node: Node, result: Node, check: bool) -> None:
     members, dim = node._members_ or [], node._stack_dim_
     if len(result._shape_) <= dim:
-        raise DimensionError(f"A lazy stack along dimension {dim} cannot have batch size {list(result._shape_)}.")
+        raise DimensionError(
+            f"A lazy stack along dimension {dim} cannot have batch size {list(result._shape_)}."
+        )
     parts = [bare(walk.member_part(bare(result), node, i)) for i in range(result._shape_[dim])]
     if len(parts) == len(members):
         for member, part in zip(members, parts, strict=True):
@@ -298,3 +320,21 @@ def _deal(entry: Entry, node: Node) -> list[Entry]:
     """Cut an entry into one part for each member of a lazy stack."""
     shape, count = node._shape_, len(node._members_ or ())
     return [index_entry(entry, along(node._stack_dim_, row, shape)) for row in range(count)]
+
+
+def plan_move(plan: Plan, node: Node, old: KeyPath, new: KeyPath) -> None:
+    """Add the renaming of an existing entry. One key may lead through the other."""
+    if node._members_ is not None:
+        for member in walk.members_of(node):
+            plan_move(plan, member, old, new)
+        return
+    entry = walk.fetch(node, old)
+    if new[: len(old)] == old:
+        holder = walk.holder_of(node, old)
+        plan_set(
+            plan, node, old, coerce.admit(holder, old[-1], {new[len(old) :]: entry}), Route.ADOPT
+        )
+        return
+    plan_set(plan, node, new, entry, Route.ADOPT)
+    if old[: len(new)] != new:
+        plan_delete(plan, node, old)

@@ -22,7 +22,7 @@ from tensordict._core.leaves import shape_of
 from tensordict._core.node import Entry, N, Node
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.options import LIST_TO_STACK
-from tensordict._core.types import Shape, Value
+from tensordict._core.types import DeviceLike, Shape, Value
 from tensordict._core.unbatched import UnbatchedTensor
 
 NUMBERS = (int, float, complex, np.number, np.bool_)
@@ -142,7 +142,9 @@ def _from_sequence(items: Sequence[Value]) -> Tensor | None:
         first = first[0]
     if isinstance(first, (Tensor, np.ndarray)):
         rows = [item if isinstance(item, Tensor) else as_numbers(item) for item in items]
-        same = [row for row in rows if row is not None and row.shape == getattr(rows[0], "shape", 0)]
+        same = [
+            row for row in rows if row is not None and row.shape == getattr(rows[0], "shape", 0)
+        ]
         return torch.stack(same) if len(same) == len(rows) else None
     if not isinstance(first, (*NUMBERS, list, tuple)):
         return None
@@ -228,3 +230,14 @@ def _child_from(node: Node, key: str, source: Mapping[Any, Value], depth: int) -
     child = build.dense({}, node._shape_, node._device_, node._names_)
     fill(child, source, depth + 1)
     return child
+
+
+def sent_ahead(source: Mapping[Any, Value], device: DeviceLike) -> dict[Any, Value]:
+    """Queue the copies of a dict's tensors to a device."""
+
+    def send(value: Value) -> Value:
+        if isinstance(value, Tensor):
+            return value.to(device, non_blocking=True)
+        return sent_ahead(value, device) if type(value) is dict else value
+
+    return {key: send(value) for key, value in source.items()}

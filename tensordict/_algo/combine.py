@@ -27,26 +27,26 @@ Column = list[Any]
 
 def stack(nodes: Sequence[N], dim: int, lazy_if_needed: bool = False) -> N:
     """Stack along a new batch dimension. `lazy_if_needed` stacks unlike containers lazily."""
-    dim = as_dim(dim, _first(nodes, "stack")._shape_, 1)
+    dim = as_dim(dim, first_of(nodes, "stack")._shape_, 1)
     return _stack(list(nodes), dim, (), lazy_if_needed)  # type: ignore[return-value]  # It keeps the class.
 
 
 def cat(nodes: Sequence[N], dim: int) -> N:
     """Concatenate along a batch dimension."""
-    dim = as_dim(dim, _first(nodes, "concatenate")._shape_)
+    dim = as_dim(dim, first_of(nodes, "concatenate")._shape_)
     return _cat(list(nodes), dim, ())  # type: ignore[return-value]  # It keeps the class.
 
 
 def lazy_stack(nodes: Sequence[N], dim: int, name: str | None = None, strict: bool = False) -> N:
     """Stack without copying. Typed containers give their class around a lazy stack."""
-    first = _first(nodes, "stack")
+    first = first_of(nodes, "stack")
     dim = as_dim(dim, first._shape_, 1)
     if first._is_non_tensor_:
         return stack(nodes, dim)
     if first._is_tensorclass_ or (
         first._source_ is not None and all(type(node) is type(first) for node in nodes)
     ):
-        return first._wrap_(lazy_stack(_sources(list(nodes), ()), dim, name, strict))
+        return first._wrap_(lazy_stack(sources_of(list(nodes), ()), dim, name, strict))
     stacked = build.lazy([], dim, name)
     for node in nodes:
         check_member(stacked, first, node, strict)
@@ -65,7 +65,7 @@ def check_member(stacked: Node, first: Node, member: object, strict: bool = Fals
 def _stack(nodes: Column, dim: int, path: KeyPath, lazy_if_needed: bool) -> Node:
     first: Node = nodes[0]
     if first._source_ is not None:
-        inner = _stack(_sources(nodes, path), dim, path, lazy_if_needed)
+        inner = _stack(sources_of(nodes, path), dim, path, lazy_if_needed)
         return first._wrap_(inner)
     if first._is_non_tensor_:
         return combine_values.stack(nodes, dim, path)
@@ -85,20 +85,20 @@ def _stack(nodes: Column, dim: int, path: KeyPath, lazy_if_needed: bool) -> Node
         if node._device_ != device:
             device = None
     entries: dict[str, Entry] = {}
-    for key, column in _columns(nodes, path).items():
+    for key, column in columns_of(nodes, path).items():
         if isinstance(column[0], Node):
             entries[key] = _stack(column, dim, (*path, key), lazy_if_needed)
         else:
             entries[key] = _join_tensors(torch.stack, column, dim, path, key)
     shape = (*shape[:dim], len(nodes), *shape[dim:])
     names = names and (*names[:dim], None, *names[dim:])
-    return _finish(entries, shape, device, names)
+    return first._wrap_(_finish(entries, shape, device, names))
 
 
 def _cat(nodes: Column, dim: int, path: KeyPath) -> Node:
     first: Node = nodes[0]
     if first._source_ is not None:
-        return first._wrap_(_cat(_sources(nodes, path), dim, path))
+        return first._wrap_(_cat(sources_of(nodes, path), dim, path))
     if first._is_non_tensor_:
         return combine_values.cat(nodes, dim, path)
     if first._members_ is not None and _alike_stacks(nodes, dim != first._stack_dim_):
@@ -119,12 +119,12 @@ def _cat(nodes: Column, dim: int, path: KeyPath) -> Node:
             device = None
         total += shape[dim]
     entries: dict[str, Entry] = {}
-    for key, column in _columns(nodes, path).items():
+    for key, column in columns_of(nodes, path).items():
         if isinstance(column[0], Node):
             entries[key] = _cat(column, dim, (*path, key))
         else:
             entries[key] = _join_tensors(torch.cat, column, dim, path, key)
-    return _finish(entries, (*before, total, *after), device, first._names_)
+    return first._wrap_(_finish(entries, (*before, total, *after), device, first._names_))
 
 
 def _finish(
@@ -165,7 +165,8 @@ def _first_unbatched(column: Column, path: KeyPath) -> Tensor:
     return first
 
 
-def _columns(nodes: Column, path: KeyPath) -> dict[str, Column]:
+def columns_of(nodes: Column, path: KeyPath) -> dict[str, Column]:
+    """The entries of containers with the same keys, by key."""
     tables: list[Mapping[str, Entry]] = [node._read_all_() for node in nodes]
     first = tables[0]
     count = len(first)
@@ -179,7 +180,7 @@ def _columns(nodes: Column, path: KeyPath) -> dict[str, Column]:
         raise _unlike_keys(first, other, path) from None
 
 
-def _sources(nodes: Column, path: KeyPath) -> Column:
+def sources_of(nodes: Column, path: KeyPath) -> Column:
     """Unwrap containers that will be joined under the class of the first."""
     kind = type(nodes[0])
     sources = [node._source_ for node in nodes if type(node) is kind]
@@ -243,7 +244,8 @@ def _restack(model: Node, members: list[Node], dim: int) -> Node:
     return build.lazy(members, dim, model._names_[model._stack_dim_] if model._names_ else None)
 
 
-def _first(nodes: Sequence[Node], verb: str) -> Node:
+def first_of(nodes: Sequence[Node], verb: str) -> Node:
+    """The first of the containers to join."""
     if len(nodes) == 0:
         raise DimensionError(f"Cannot {verb} an empty list of containers.")
     if not isinstance(nodes[0], Node):

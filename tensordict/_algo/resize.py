@@ -22,6 +22,13 @@ def set_batch_size(node: Node, shape: Shape) -> None:
     node._commit_(plan)
 
 
+def recheck(node: Node, shape: Shape) -> None:
+    """Give a new tree, whose tensors may no longer fit its batch size, the batch size `shape`."""
+    if node._members_ is None:
+        set_batch_size(node, ())
+    set_batch_size(node, shape)
+
+
 def plan_batch_size(plan: Plan, node: Node, shape: Shape, prefix: KeyPath = ()) -> None:
     """Validate a new batch size. Children keep a longer one that starts with it."""
     if shape == node._shape_:

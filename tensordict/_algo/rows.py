@@ -15,6 +15,7 @@ from tensordict._core.errors import DimensionError, show_key
 from tensordict._core.index import BatchIndex, Item, check_bounds, normalize
 from tensordict._core.keys import KeyTree
 from tensordict._core.layout import broadcasts_to, numel
+from tensordict._core.leaves import written_rows
 from tensordict._core.node import Entry, EntryInfo, Node, Plan, Reason, Route
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import KeyPath, Shape, Value
@@ -31,13 +32,13 @@ class Missing(enum.Enum):
 
 def write(
     node: Node,
-    index: Item | None,
+    index: BatchIndex | None,
     value: Value,
     missing: Missing,
     keys: KeyTree | None = None,
     non_blocking: bool = False,
 ) -> None:
-    """Validate a write, then make it. `index` is normalised, or None for whole entries."""
+    """Validate a write, then make it. Without an index it writes whole entries."""
     writer = RowWriter([], missing, non_blocking)
     if index is not None and not index.basic:
         check_bounds(index, node._shape_)
@@ -45,6 +46,29 @@ def write(
     if writer.skipped and not writer.matched:
         raise walk.not_found(node, writer.skipped)
     node._commit_(writer.plan)
+
+
+def write_entry(
+    holder: Node, path: KeyPath, index: BatchIndex, value: Value, non_blocking: bool = False
+) -> None:
+    """Write rows of one entry of `holder`, with an index that may reach beyond the batch."""
+    key = path[-1]
+    writer = RowWriter([], Missing.RAISE, non_blocking)
+    check_bounds(index, walk.entry_shape(holder._describe_(key)))
+    if holder._members_ is None:
+        writer.entry(holder, key, index, value, None, path)
+    else:
+        writer.container(holder, index, {key: value}, path[:-1])
+    holder._commit_(writer.plan)
+
+
+def cloned(source: Value) -> Value:
+    """A source for `write` that shares no memory with the destination."""
+    if isinstance(source, Node):
+        return source._map_(nontensor.clone_tensor)
+    if isinstance(source, Mapping):
+        return {key: cloned(value) for key, value in source.items()}
+    return source.clone() if isinstance(source, Tensor) else source
 
 
 def nested_under(path: KeyPath, value: Value) -> dict[Any, Value]:
@@ -101,7 +125,7 @@ class RowWriter:
         keys: KeyTree | None,
     ) -> None:
         """`given` is the batch size of the source, which a dict does not have."""
-        present, describe, write_entry = node._keys_(), node._describe_, node._write_
+        present, describe, write_rows = node._keys_(), node._describe_, node._write_
         head, skip = ((), 0) if index is None else (index.shape, index.ndim)
         for key, value in items.items():
             if keys is not None and key not in keys:
@@ -119,7 +143,7 @@ class RowWriter:
                 and (existing.is_cpu and value.is_cpu)
             ):
                 self.matched = True
-                self.plan.append((write_entry, key, index, value))
+                self.plan.append((write_rows, key, index, value))
             else:
                 self.entry(node, key, index, value, given, (*path, key), keys and keys[key])
 
@@ -142,16 +166,21 @@ class RowWriter:
         self.matched = True
         if isinstance(existing, UnbatchedTensor):
             if index is None:
-                self.plan.append((node._write_, key, None, self._tensor(existing, None, value, (), path)))
+                self.plan.append(
+                    (node._write_, key, None, self._tensor(existing, None, value, (), path))
+                )
         elif isinstance(existing, Node) or not walk.is_tensor(existing):
             shape = walk.entry_shape(existing)
             full = shape if index is None else index.shape + shape[index.ndim :]
             values = _as_values(value, target if given is None else given, full, path, len(target))
+            node._check_write_(key, index, values)
             if values._shape_[len(target) :] != full[len(target) :] and not values._is_single_():
                 self.plan.append((_fold, node, key))
             self.plan.append((node._write_, key, index, values))
         else:
-            tensor = self._tensor(existing, index, value, (given or ())[: len(target)], path, len(target))
+            tensor = self._tensor(
+                existing, index, value, (given or ())[: len(target)], path, len(target)
+            )
             self.plan.append((node._write_, key, index, tensor))
         return None
 
@@ -173,6 +202,9 @@ class RowWriter:
                     "in place. Write under torch.no_grad(), or replace the entry with set()."
                 )
             if existing.is_nested:
+                for row, new in written_rows(existing, index, tensor):
+                    if new.ndim and new.shape != row.shape:
+                        raise _wrong_shape(path, tuple(new.shape), tuple(row.shape))
                 return tensor
         shape = tuple(existing.shape)
         full = shape if index is None else index.shape + shape[index.ndim :]
@@ -182,10 +214,7 @@ class RowWriter:
         # With too few dimensions, torch would spread the rows over the features.
         askew = numel(given) > 1 and len(found) - len(given) < len(full) - batch_ndim
         if askew or not broadcasts_to(found, full):
-            raise DimensionError(
-                f"Cannot write a value of shape {list(found)} at key {show_key(path)}: expected "
-                f"shape {list(full)}."
-            )
+            raise _wrong_shape(path, found, full)
         # A copy to the host must have ended before it is copied again.
         later = self.non_blocking and tensor.is_cpu
         return tensor.to(existing.device or tensor.device, existing.dtype, later)
@@ -223,6 +252,8 @@ class RowWriter:
     ) -> None:
         blank = _blank(entry, given, target, node._shape_, torch.device("meta"))
         node._check_changes_({key: blank})
+        if isinstance(entry, NonTensorNode):
+            node._check_write_(key, index, entry)
         # Checked against a stand-in without storage, as the entry does not exist yet.
         stand_in = build.dense({key: blank}, node._shape_, None, None)
         RowWriter([], Missing.RAISE).entry(stand_in, key, index, entry, given, path)
@@ -244,7 +275,9 @@ class RowWriter:
                     "destination, whose rows cannot be None one by one. Give the field a value, "
                     "or write value.to_tensordict() to keep what is there."
                 )
-            self.plan.append((node._write_, key, index, nontensor.single(None, ())))
+            nothing = nontensor.single(None, ())
+            node._check_write_(key, index, nothing)
+            self.plan.append((node._write_, key, index, nothing))
 
     def _fill(
         self, node: Node, index: BatchIndex | None, value: Value, target: Shape, path: KeyPath
@@ -277,7 +310,10 @@ class RowWriter:
         value = _spread(value, target, path)
         if selection is not None:
             dim = selection.new_dim or 0
-            places = [(i, selection.rest, (*[slice(None)] * dim, n)) for n, i in enumerate(selection.positions)]
+            places = [
+                (i, selection.rest, (*[slice(None)] * dim, n))
+                for n, i in enumerate(selection.positions)
+            ]
         elif index is not None and numel(target):
             shape, traced = stacked.elements(node, index.as_op())
             grid = torch.ones(shape, device="cpu").nonzero().tolist()
@@ -336,6 +372,13 @@ def _check_batch(given: Shape, target: Shape, path: KeyPath) -> None:
         )
 
 
+def _wrong_shape(path: KeyPath, found: Shape, expected: Shape) -> DimensionError:
+    return DimensionError(
+        f"Cannot write a value of shape {list(found)} at key {show_key(path)}: expected shape "
+        f"{list(expected)}."
+    )
+
+
 def _as_tensor(value: Value, dtype: torch.dtype | None, path: KeyPath) -> Tensor:
     if isinstance(value, Tensor):
         return value
@@ -343,7 +386,11 @@ def _as_tensor(value: Value, dtype: torch.dtype | None, path: KeyPath) -> Tensor
     tensor = coerce.as_numbers(plain)
     if tensor is None:
         raise TypeError(f"Key {show_key(path)} holds a tensor, but got a {type(plain).__name__}.")
-    if dtype is torch.float64 and isinstance(plain, (float, list, tuple)) and tensor.dtype is not dtype:
+    if (
+        dtype is torch.float64
+        and isinstance(plain, (float, list, tuple))
+        and tensor.dtype is not dtype
+    ):
         return torch.as_tensor(plain, dtype=dtype)  # The default dtype would round it.
     return tensor
 
@@ -366,10 +413,7 @@ def _as_values(
     else:
         value = nontensor.folded(value, len(batch))
     if not broadcasts_to(value._shape_, batch):
-        raise DimensionError(
-            f"Cannot write values of shape {list(value._shape_)} at key {show_key(path)}: "
-            f"expected shape {list(full)}."
-        )
+        raise _wrong_shape(path, value._shape_, full)
     return value
 
 
@@ -398,7 +442,9 @@ def _blank(
     if isinstance(entry, Tensor):
         return torch.zeros(shape, dtype=entry.dtype, device=device or entry.device)
     below = target + shape[len(batch) :]
-    entries = {k: _blank(e, entry._shape_, below, shape, device) for k, e in entry._read_all_().items()}
+    entries = {
+        k: _blank(e, entry._shape_, below, shape, device) for k, e in entry._read_all_().items()
+    }
     return entry._wrap_(build.dense(entries, shape, None, None), Reason.SHELL)
 
 

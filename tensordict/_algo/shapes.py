@@ -65,7 +65,9 @@ def permute(old: Shape, dims: Sequence[int]) -> BatchOp:
     order = tuple([as_dim(dim, old) for dim in dims])
     ndim = len(order)
     if sorted(order) != list(range(ndim)):
-        raise DimensionError(f"Expected a permutation of {list(range(ndim))}, but got {list(dims)}.")
+        raise DimensionError(
+            f"Expected a permutation of {list(range(ndim))}, but got {list(dims)}."
+        )
     shape = tuple([old[dim] for dim in order])
     return BatchOp(ndim, shape, order, lambda t, _: t.permute((*order, *range(ndim, t.ndim))))
 
@@ -126,16 +128,32 @@ def flip(old: Shape, dims: Sequence[int]) -> BatchOp:
     """Reverse dimensions."""
     flipped = tuple([as_dim(dim, old) for dim in dims])
     ndim = max(flipped, default=-1) + 1
-    return BatchOp(ndim, old[:ndim], tuple(range(ndim)), lambda t, _: t.flip(flipped), flipped, True)
+    return BatchOp(
+        ndim, old[:ndim], tuple(range(ndim)), lambda t, _: t.flip(flipped), flipped, True
+    )
 
 
 def roll(old: Shape, shifts: Shape, dims: Sequence[int]) -> BatchOp:
     """Shift dimensions, wrapping round."""
     rolled = tuple([as_dim(dim, old) for dim in dims])
     if len(shifts) != len(rolled) or not rolled:
-        raise DimensionError(f"Expected one shift for each of {list(dims)}, but got {list(shifts)}.")
+        raise DimensionError(
+            f"Expected one shift for each of {list(dims)}, but got {list(shifts)}."
+        )
     ndim = max(rolled) + 1
-    return BatchOp(ndim, old[:ndim], tuple(range(ndim)), lambda t, _: t.roll(shifts, rolled), rolled, True)
+    return BatchOp(
+        ndim, old[:ndim], tuple(range(ndim)), lambda t, _: t.roll(shifts, rolled), rolled, True
+    )
+
+
+def roll_flat(old: Shape, shifts: Shape) -> BatchOp:
+    """Shift the elements of the whole batch, in order, wrapping round."""
+    ndim, every = len(old), tuple(range(len(old)))
+
+    def leaf(tensor: Tensor, _: Shape) -> Tensor:
+        return tensor.reshape((numel(old), *tensor.shape[ndim:])).roll(shifts, 0).view(tensor.shape)
+
+    return BatchOp(ndim, old, every, leaf, every, copies=True)
 
 
 def gather(old: Shape, dim: int, index: Tensor) -> BatchOp:

@@ -64,10 +64,13 @@ def _cut(node: N, dim: int, sizes: list[int] | None) -> list[N]:
         for table, piece in zip(tables, pieces):  # noqa: B905  The check would cost a tenth more.
             table[key] = piece
     dense = build.dense
-    return [dense(table, size, device, names) for table, size in zip(tables, shapes)]  # type: ignore[misc]  # noqa: B905  As above.
+    made = [dense(table, size, device, names) for table, size in zip(tables, shapes, strict=True)]
+    return made if not made or type(made[0]) is type(node) else [node._wrap_(p) for p in made]  # type: ignore[return-value]  # As above.
 
 
-def _by_index(entry: Entry, shape: tuple[int, ...], dim: int, sizes: list[int] | None) -> list[Entry]:
+def _by_index(
+    entry: Entry, shape: tuple[int, ...], dim: int, sizes: list[int] | None
+) -> list[Entry]:
     if sizes is None:
         return [index_entry(entry, along(dim, row, shape)) for row in range(shape[dim])]
     pieces, start = [], 0

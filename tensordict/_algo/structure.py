@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+from torch import Tensor
+
 from tensordict._algo import coerce, walk
 from tensordict._core import build, nontensor
 from tensordict._core.errors import show_key
 from tensordict._core.keys import KeyTree, key_tree
 from tensordict._core.node import Entry, N, Node, Reason, bare
 from tensordict._core.nontensor import NonTensorNode
-from tensordict._core.types import IsLeaf, KeyPath
+from tensordict._core.types import IsLeaf, KeyPath, Shape
 
 
 def like(node: Node, entries: dict[str, Entry]) -> Node:
@@ -24,10 +26,14 @@ def each_member(node: Node, change: Callable[[Node], Node]) -> Node:
     return build.lazy([change(m) for m in node._members_ or ()], dim, names[dim] if names else None)
 
 
-def select(node: N, keys: KeyTree, strict: bool, prefix: KeyPath = ()) -> N:
+def select(
+    node: N, keys: KeyTree, strict: bool, reason: Reason = Reason.REBUILD, prefix: KeyPath = ()
+) -> N:
     """Keep these keys."""
     if node._members_ is not None:
-        return node._wrap_(each_member(node, lambda m: select(m, keys, strict, prefix)))
+        return node._wrap_(
+            each_member(node, lambda m: select(m, keys, strict, reason, prefix)), reason
+        )
     entries: dict[str, Entry] = {}
     present = node._entries_
     for key, below in keys.items():
@@ -36,12 +42,12 @@ def select(node: N, keys: KeyTree, strict: bool, prefix: KeyPath = ()) -> N:
             child = walk.as_child(entry)
             if child is None and strict:
                 raise walk.leaf_in_the_way((*prefix, key), (*prefix, key, next(iter(below))))
-            entry = None if child is None else select(child, below, strict, (*prefix, key))
+            entry = None if child is None else select(child, below, strict, reason, (*prefix, key))
         if entry is not None:
             entries[key] = entry
         elif strict and key not in node._unset_fields_():
             raise walk.not_found(node, (key,), prefix)
-    return node._wrap_(build.dense(entries, node._shape_, node._device_, node._names_))
+    return node._wrap_(build.dense(entries, node._shape_, node._device_, node._names_), reason)
 
 
 def exclude(node: N, keys: KeyTree) -> N:
@@ -106,10 +112,14 @@ def _flatten_into(
 ) -> None:
     for key, entry in node._read_all_().items():
         name = prefix + key
-        if isinstance(entry, Node) and not (entry._is_non_tensor_ or (is_leaf and is_leaf(type(entry)))):
+        if isinstance(entry, Node) and not (
+            entry._is_non_tensor_ or (is_leaf and is_leaf(type(entry)))
+        ):
             _flatten_into(entries, entry, name + separator, separator, is_leaf)
         elif name in entries:
-            raise KeyError(f"Two entries would both be flattened to {name!r}. Use another separator.")
+            raise KeyError(
+                f"Two entries would both be flattened to {name!r}. Use another separator."
+            )
         else:
             entries[name] = entry
 
@@ -125,7 +135,9 @@ def rename(node: Node, mapping: Mapping[KeyPath, KeyPath], strict: bool) -> Node
     """Move entries to new keys, all at once, so that keys may be swapped."""
     if node._members_ is not None:
         return each_member(node, lambda member: rename(member, mapping, strict))
-    moves = {old: new for old, new in mapping.items() if strict or walk.has(node, old)}
+    moves = {
+        old: new for old, new in mapping.items() if old != new and (strict or walk.has(node, old))
+    }
     staying = exclude(bare(node), key_tree(moves))._read_all_()
     placed: list[tuple[KeyPath, Entry]] = []
     for key in node._keys_():
@@ -161,23 +173,45 @@ def assemble(model: Node, placed: list[tuple[KeyPath, Entry]]) -> Node:
     return root
 
 
-def reallocated(node: N, shape: tuple[int, ...], skip: int, make: Callable[..., Entry]) -> N:
-    """The same tree with `shape` in place of the first `skip` dimensions and new tensors.
+def densified(node: N, fn: Callable[[Tensor], Tensor]) -> N:
+    """Read a tree into dense containers, passing each tensor through `fn`."""
+    if node._is_non_tensor_:
+        return node
+    entries: dict[str, Entry] = {
+        key: densified(entry, fn) if isinstance(entry, Node) else fn(entry)
+        for key, entry in node._read_all_().items()
+    }
+    return node._wrap_(like(node, entries))
 
-    Args:
-        node: The model.
-        shape: The new batch size.
-        skip: The number of batch dimensions that it replaces.
-        make: Takes a tensor and the full shape of its replacement.
+
+def reallocated(
+    node: N,
+    shape: Shape,
+    skip: int,
+    make: Callable[[Tensor, Shape, int], Tensor] | None,
+    reason: Reason,
+    empty_lazy: bool = False,
+) -> N:
+    """The same tree with `shape` in place of the first `skip` dimensions.
+
+    `make(tensor, shape, skip)` gives each new tensor. Without it the tensors are left out.
     """
     batch = shape + node._shape_[skip:]
+    if isinstance(node, NonTensorNode):
+        blank = (
+            nontensor.resized(node, batch) if node._is_single_() else nontensor.single(None, batch)
+        )
+        return blank._copy_()  # type: ignore[return-value]  # The labels share one interface.
+    if node._members_ is not None and node._stack_dim_ >= skip:
+        members = [reallocated(m, shape, skip, make, reason, empty_lazy) for m in node._members_]
+        return node._wrap_(build.lazy(members, node._stack_dim_ - skip + len(shape), None), reason)
+    if node._members_ is not None and empty_lazy and batch:
+        members = [build.dense({}, batch[1:], node._device_, None) for _ in range(batch[0])]
+        return node._wrap_(build.lazy(members, 0, None), Reason.SHELL)
     entries: dict[str, Entry] = {}
     for key, entry in node._read_all_().items():
-        if isinstance(entry, NonTensorNode):
-            one = entry._is_single_()
-            entries[key] = nontensor.resized(entry, batch) if one else nontensor.single(None, batch)
-        elif isinstance(entry, Node):
-            entries[key] = reallocated(entry, shape, skip, make)
-        else:
-            entries[key] = make(entry, shape + tuple(entry.shape[skip:]))
-    return node._wrap_(build.dense(entries, batch, node._device_, None))
+        if isinstance(entry, Node):
+            entries[key] = reallocated(entry, shape, skip, make, reason, empty_lazy)
+        elif make is not None:
+            entries[key] = make(entry, shape, skip)
+    return node._wrap_(build.dense(entries, batch, node._device_, None), reason)

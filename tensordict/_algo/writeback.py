@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from tensordict._algo import rows, walk
-from tensordict._algo.assign import Update
+from tensordict._algo.assign import Update, overwrite
 from tensordict._algo.coerce import shallow_copy
 from tensordict._algo.structure import each_member
 from tensordict._core import build, errors, locking
@@ -30,6 +30,11 @@ def through(result: Node, origin: Node, inverse: Callable[..., Node], *args: obj
             Update().run(origin, restored)
 
     return finish
+
+
+def in_place(node: Node, origin: Node, inverse: Callable[..., Node], *args: object) -> Finish:
+    """Undo a change that was made in place, however the block ends."""
+    return lambda succeeded: overwrite(node, inverse(bare(node), *args))
 
 
 def restore_lock(node: Node, origin: Node, was_locked: bool) -> Finish:
@@ -61,7 +66,11 @@ def cast_back(result: Node, origin: Node) -> Finish | None:
 
 
 def _changes(
-    now: Node, before: Node | None, origin: Node | None, versions: dict[int, int], home: torch.device | None
+    now: Node,
+    before: Node | None,
+    origin: Node | None,
+    versions: dict[int, int],
+    home: torch.device | None,
 ) -> Node:
     """The entries of `now` to write back. Untouched ones stay out, so that no cast rounds them."""
     if now._members_ is not None and before is not None and origin is not None:

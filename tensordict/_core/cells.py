@@ -37,6 +37,10 @@ class Pool:
             self.items, self.parts = [v for part in self.parts for v in part.values()], ()
         return self.items
 
+    def is_mapped(self) -> bool:
+        """Whether it is read inside vmap, where one element stands for many rows."""
+        return any([part.is_mapped() for part in self.parts])
+
 
 class Cells:
     """The slots that a non-tensor entry shares with its views.
@@ -50,7 +54,9 @@ class Cells:
 
     __slots__ = ("borrowed", "on_write", "pool", "shape", "slots", "uniform")
 
-    def __init__(self, pool: Pool, shape: Shape, uniform: bool, slots: Tensor | None = None) -> None:
+    def __init__(
+        self, pool: Pool, shape: Shape, uniform: bool, slots: Tensor | None = None
+    ) -> None:
         self.pool = pool
         self.shape = shape
         self.uniform = uniform

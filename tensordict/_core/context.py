@@ -26,6 +26,13 @@ def reversible(result: N, origin: Node, begin: Callable[..., Finish | None], *ar
     return result
 
 
+def irreversible(node: N) -> N:
+    """Mark an operation that changed nothing, so that a block on it undoes no earlier one."""
+    if node._undo_ is not None:
+        _put(node, "_undo_", None)
+    return node
+
+
 def enter(node: Node) -> None:
     """Start a block on the result of the last reversible operation."""
     finish = None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tensordict._core.batchop import BatchOp
+from tensordict._core.index import BatchIndex
 from tensordict._core.layout import numel
 from tensordict._core.types import Shape
 from tensordict._core.unbatched import UnbatchedTensor
@@ -37,6 +38,39 @@ def transform_leaf(tensor: Tensor, op: BatchOp) -> Tensor:
     if tensor.is_nested:
         return _transform_nested(tensor, op)
     return op.leaf(tensor, op.shape)
+
+
+def write_leaf(tensor: Tensor, index: BatchIndex | None, value: Tensor) -> None:
+    """Copy `value` into any tensor, or into some of its rows."""
+    if tensor.is_nested:
+        _write_nested(tensor, index, value)
+    elif index is None:
+        if value is not tensor:
+            tensor.copy_(value)
+    else:
+        tensor[index.at if index.basic or not tensor.is_cpu else index.on(tensor.device)] = value
+
+
+def written_rows(
+    tensor: Tensor, index: BatchIndex | None, value: Tensor
+) -> list[tuple[Tensor, Tensor]]:
+    """Pair the rows of a nested tensor that an index selects with their new values."""
+    rows = tensor.unbind()
+    picked = torch.arange(len(rows), device="cpu")
+    if index is not None:
+        picked = picked[index.on(picked.device)]
+    one_value = picked.ndim == 0 or value.ndim == 0
+    values = [value] * picked.numel() if one_value else value.unbind()
+    if len(values) != picked.numel():
+        raise RuntimeError(
+            f"Expected {picked.numel()} rows for a nested tensor, but got {len(values)}."
+        )
+    return [(rows[row], new) for row, new in zip(picked.flatten().tolist(), values, strict=True)]
+
+
+def _write_nested(tensor: Tensor, index: BatchIndex | None, value: Tensor) -> None:
+    for row, new in written_rows(tensor, index, value):
+        row.copy_(new)
 
 
 def nested_like(model: Tensor, rows: Sequence[Tensor]) -> Tensor:

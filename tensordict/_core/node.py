@@ -156,6 +156,10 @@ class Node:
         change(tensor)
         self._write_(key, None, tensor)
 
+    def _take_(self, key: str) -> Entry:
+        """An existing entry, in a form that outlives its removal."""
+        return self._read_(key)
+
     def _commit_(self, plan: Plan) -> None:
         """Carry out the writes of one call."""
         for step in plan:
@@ -181,6 +185,9 @@ class Node:
         if self._locked_:
             raise errors.locked(changes)
 
+    def _check_write_(self, key: str, index: BatchIndex | None, values: Node) -> None:
+        """Raise unless these non-tensor values may be written in place."""
+
     def _unset_fields_(self) -> list[str]:
         """The declared fields that have no entry and read as None."""
         return []
@@ -193,7 +200,7 @@ class Node:
         """What `get` returns for an entry, or for none."""
         return default if entry is None else entry
 
-    # Traversals. Each returns a container in memory.
+    # Traversals. But for `_subscript_`, each returns a container in memory.
 
     def _index_(self, index: BatchIndex) -> Self:
         """Select rows."""
@@ -204,6 +211,10 @@ class Node:
             self._device_,
             names and follow_names(names, index.ndim, index.dims),
         )
+
+    def _subscript_(self, index: BatchIndex) -> Self:
+        """What brackets return. A backend may give a view that writes through."""
+        return self._index_(index)
 
     def _transform_(self, op: BatchOp) -> Self:
         """Apply a batch operation."""
@@ -220,7 +231,10 @@ class Node:
         return build.dense(entries, shape + self._shape_[op.ndim :], self._device_, names)  # type: ignore[return-value]  # As in `_wrap_`.
 
     def _map_(
-        self, fn: Callable[[Tensor], Tensor], views: bool = False, device: torch.device | None = None
+        self,
+        fn: Callable[[Tensor], Tensor],
+        views: bool = False,
+        device: torch.device | None = None,
     ) -> Self:
         """Replace each tensor with one of the same leading shape, unchecked.
 

@@ -55,9 +55,13 @@ class NonTensorNode(Node):
 
     # Reading.
 
+    def _is_mapped_(self) -> bool:
+        """Whether it lies inside vmap, where it has no value to read."""
+        return self._cells_.borrowed and self._cells_.pool.is_mapped()
+
     def _is_single_(self) -> bool:
         """Whether it reads as one value."""
-        if self._is_per_row_:
+        if self._is_per_row_ or self._is_mapped_():
             return False
         if self._cells_.uniform or not self._shape_:
             return True
@@ -72,6 +76,11 @@ class NonTensorNode(Node):
 
     def _flat_(self) -> list[Value]:
         """The value of each element, in a new list."""
+        if self._is_mapped_():
+            raise RuntimeError(
+                "Inside vmap, a per-row value can be passed on but not read, as the function "
+                "runs once for all rows."
+            )
         cells, where = self._cells_, self._where_
         values = cells.pool.values()
         if cells.uniform:
@@ -84,6 +93,8 @@ class NonTensorNode(Node):
 
     def _plain_(self) -> Value:
         """The one value, or nested lists of them."""
+        if self._is_mapped_():
+            return self
         return self._first_() if self._is_single_() else nest(self._flat_(), self._shape_)
 
     def _slots_(self) -> Tensor:
@@ -124,7 +135,10 @@ class NonTensorNode(Node):
         return result
 
     def _map_(
-        self, fn: Callable[[Tensor], Tensor], views: bool = False, device: torch.device | None = None
+        self,
+        fn: Callable[[Tensor], Tensor],
+        views: bool = False,
+        device: torch.device | None = None,
     ) -> Self:
         if views and device is None:
             return self

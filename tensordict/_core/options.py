@@ -29,8 +29,11 @@ class Switch(Generic[T]):
     def set(self) -> Self:
         """Change the setting until `unset()` is called."""
         self._previous.append(self._setting.value)
-        self._setting.value = self.mode
+        self._setting.value = self._value()
         return self
+
+    def _value(self) -> T:
+        return self.mode
 
     def unset(self) -> None:
         """Restore the value from before `set()`."""

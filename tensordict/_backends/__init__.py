@@ -1,0 +1,1 @@
+"""Containers whose data stays in a file or on a server."""

@@ -1,0 +1,1 @@
+"""Private names of PyPI's tensordict that other libraries use. Nothing else here calls them."""

@@ -1,0 +1,1 @@
+"""The containers that live in memory, and their ties to torch."""

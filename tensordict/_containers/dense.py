@@ -1,0 +1,227 @@
+"""`TensorDict`: entries in a dict, in memory."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from tensordict._algo import assign, coerce
+from tensordict._algo.linked import unwrap
+from tensordict._containers.base import TensorDictBase
+from tensordict._core import build, locking
+from tensordict._core.batchop import BatchOp
+from tensordict._core.index import BatchIndex
+from tensordict._core.keys import as_path
+from tensordict._core.layout import as_device, as_names, as_shape
+from tensordict._core.leaves import write_leaf
+from tensordict._core.node import Changes, Entry, Node, Reason, Route, bare, index_entry
+from tensordict._core.nontensor import NonTensorNode
+from tensordict._core.types import DeviceLike, Names, NamesLike, Shape, ShapeLike, Value
+from tensordict._ops.collection import TensorCollection
+from tensordict._ops.indexing import read_rows
+
+
+class TensorDict(TensorDictBase):
+    """A dict of tensors that share their leading dimensions, and that acts like one tensor.
+
+    Args:
+        source: The entries: a dict, which may be nested and have tuple keys, or another container,
+            whose layout is then the default. Its tensors are shared, not copied.
+        batch_size: The leading dimensions that every entry must have. By default there are none.
+        device: A device that every tensor is moved to, now and later.
+        names: A name, or None, for each batch dimension.
+        non_blocking: Let the copies to `device` run asynchronously, without waiting for them.
+        lock: Lock the result.
+        **kwargs: More entries.
+    """
+
+    __slots__ = ("_device_", "_entries_", "_locked_", "_names_", "_shape_")
+    _entries_: dict[str, Entry]  # pyright: ignore[reportIncompatibleVariableOverride]  # Others only read it.
+    _keeps_class_: bool = True
+
+    def __init__(
+        self,
+        source: Mapping[Any, Value] | TensorCollection | None = None,  # Any: see `update`.
+        batch_size: ShapeLike | None = None,
+        device: DeviceLike | None = None,
+        names: NamesLike = None,
+        non_blocking: bool | None = None,
+        lock: bool = False,
+        **kwargs: Value,
+    ) -> None:
+        if type(source) is not dict and source is not None:
+            if isinstance(source, Node):
+                names = source._names_ if names is None and batch_size is None else names
+                batch_size = source._shape_ if batch_size is None else batch_size
+                device = source._device_ if device is None else device
+                source = source._read_all_()
+            elif not isinstance(source, Mapping):
+                raise TypeError(
+                    f"source must be a dict or a container, but got a {type(source).__name__}."
+                )
+        self._entries_ = {}
+        self._shape_ = as_shape(batch_size)
+        self._device_ = None if device is None else as_device(device)
+        self._names_ = None if names is None else as_names(names, len(self._shape_))
+        self._locked_ = False
+        items: Mapping[Any, Value] = (
+            kwargs if source is None else {**source, **kwargs} if kwargs else source
+        )
+        if non_blocking and device is not None:
+            items = coerce.sent_ahead(items, device)
+        coerce.fill(self, items)
+        if lock:
+            locking.lock(self)
+
+    def __init_subclass__(cls, **kwargs: Value) -> None:
+        super().__init_subclass__(**kwargs)
+        # Only subclasses pay for keeping their class.
+        for name in ("_wrap_", "_index_", "_transform_", "_map_"):
+            if cls._keeps_class_ and getattr(cls, name) is getattr(TensorDict, name):
+                setattr(cls, name, getattr(_Subclass, name))
+
+    def _keys_(self) -> Collection[str]:
+        return self._entries_.keys()
+
+    def _read_(self, key: str, index: BatchIndex | None = None) -> Entry:
+        entry = self._entries_[key]
+        return entry if index is None else index_entry(entry, index)
+
+    def _describe_(self, key: str) -> Entry:
+        return self._entries_[key]
+
+    def _read_all_(self, index: BatchIndex | None = None) -> dict[str, Entry]:
+        if index is None:
+            return self._entries_
+        at, rows = index.at, {}
+        try:
+            for key, entry in self._entries_.items():
+                rows[key] = entry[at] if type(entry) is Tensor else index_entry(entry, index)
+        except RuntimeError:  # A nested tensor, or an index on another device, needs more care.
+            return {key: index_entry(entry, index) for key, entry in self._entries_.items()}
+        return rows
+
+    def _bind_(self, key: str, entry: Entry) -> None:
+        self._entries_[key] = entry
+        if isinstance(entry, Node) and not entry._is_non_tensor_:
+            if entry._names_ is not None:
+                coerce.adopt_names(self, entry)
+            if not is_compiling():
+                object.__setattr__(bare(entry), "_parent_", weakref.ref(self))
+
+    def _change_(self, changes: Changes) -> None:
+        entries = self._entries_
+        for key, entry in changes.items():
+            if type(entry) is Tensor:
+                entries[key] = entry
+            elif entry is None:
+                entries.pop(key, None)
+            else:
+                self._bind_(key, entry)
+
+    def _write_(self, key: str, index: BatchIndex | None, value: Entry) -> None:
+        entry = self._entries_[key]
+        if isinstance(entry, Tensor):
+            assert isinstance(value, Tensor)
+            write_leaf(entry, index, value)
+        else:
+            assert isinstance(entry, NonTensorNode) and isinstance(value, NonTensorNode)
+            entry._assign_(index, value)
+
+    def _modify_(self, key: str, change: Callable[[Tensor], object]) -> None:
+        entry = self._entries_[key]
+        assert isinstance(entry, Tensor)
+        change(entry)
+
+    def _delete_(self, key: str) -> None:
+        del self._entries_[key]
+
+    # Shortcuts for the commonest calls. Checkers see the general methods, which they agree with.
+    if not TYPE_CHECKING:
+
+        def __getitem__(self, index):
+            kind = type(index)
+            if kind is str:
+                entry = self._entries_.get(index)
+                if type(entry) is Tensor:
+                    return entry
+                if entry is not None:
+                    return unwrap(self, index, entry)
+            elif kind is not tuple:
+                if not isinstance(index, str):
+                    return read_rows(self, index)
+            elif index and type(index[0]) is str:
+                entry = self
+                for key in index:
+                    dense = type(entry) is TensorDict and type(key) is str
+                    entry = entry._entries_.get(key) if dense else None
+                if type(entry) is Tensor:
+                    return entry
+            return TensorDictBase.__getitem__(self, index)
+
+        def __setitem__(self, index, value):
+            if type(index) is str and type(value) is Tensor and self._takes_(value):
+                self._entries_[index] = value
+            else:
+                TensorDictBase.__setitem__(self, index, value)
+
+        def set(self, key, item, inplace=False, *, non_blocking=False):
+            if type(key) is str and type(item) is Tensor and not inplace and self._takes_(item):
+                self._entries_[key] = item
+            else:
+                assign.set_entry(self, as_path(key), item, Route.SET, inplace, non_blocking)
+            return self
+
+        set.__doc__ = TensorDictBase.set.__doc__
+
+    def _takes_(self, tensor: Tensor) -> bool:
+        """Whether a plain tensor can be bound as it is."""
+        device = self._device_
+        in_place = device is None or tensor.device == device
+        return in_place and not self._locked_ and coerce.starts_with(tensor, self._shape_)
+
+
+class _Subclass(Node):
+    """The traversals of a user's subclass of `TensorDict`, which keep its class."""
+
+    def _wrap_(self, source: Node, reason: Reason = Reason.REBUILD) -> Self:
+        if type(source) is TensorDict:
+            source.__class__ = type(self)  # type: ignore[assignment]  # The result is new, so nothing else sees it.
+        return source  # type: ignore[return-value]  # As above.
+
+    def _index_(self, index: BatchIndex) -> Self:
+        return self._wrap_(Node._index_(self, index))
+
+    def _transform_(self, op: BatchOp) -> Self:
+        return self._wrap_(Node._transform_(self, op))
+
+    def _map_(
+        self,
+        fn: Callable[[Tensor], Tensor],
+        views: bool = False,
+        device: torch.device | None = None,
+    ) -> Self:
+        return self._wrap_(Node._map_(self, fn, views, device))
+
+
+_new = object.__new__
+
+
+def _unchecked(
+    entries: dict[str, Entry], shape: Shape, device: torch.device | None, names: Names
+) -> TensorDict:
+    result = _new(TensorDict)
+    result._entries_ = entries
+    result._shape_ = shape
+    result._device_ = device
+    result._names_ = names
+    result._locked_ = False
+    return result
+
+
+build.dense = _unchecked

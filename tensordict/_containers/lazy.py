@@ -1,0 +1,248 @@
+"""`LazyStackedTensorDict`: a stack that keeps its members."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, Self, cast
+
+import torch
+from torch import Tensor
+
+from tensordict._algo import assign, combine, resize, rows, stacked, structure, walk
+from tensordict._containers.base import TensorDictBase
+from tensordict._core import build, errors
+from tensordict._core.batchop import BatchOp
+from tensordict._core.errors import DimensionError, KeyMismatchError
+from tensordict._core.index import BatchIndex
+from tensordict._core.layout import as_device, as_dim, as_names, as_shape, padded_names, tidy_names
+from tensordict._core.leaves import common_shape
+from tensordict._core.node import Entry, EntryInfo, Node, Plan, Route
+from tensordict._core.types import DeviceLike, Names, NamesLike, Shape, ShapeLike, Value
+from tensordict._core.unbatched import UnbatchedTensor
+from tensordict._ops.collection import TensorCollection
+
+
+class LazyStackedTensorDict(TensorDictBase):
+    """A stack that keeps its members, whose keys and shapes may differ. See `lazy_stack`.
+
+    Reading an entry stacks it anew, so changing that tensor changes no member. Writes to the
+    stack go to the members. `keys()` lists the keys that all members have.
+
+    Args:
+        *tensordicts: The members.
+        stack_dim: Where the new batch dimension goes.
+        hook_out: Called on each tensor that is read, to give what is returned.
+        hook_in: Called on each tensor that is stored, to give what is kept.
+        batch_size: For an empty stack, the batch size of the members to come.
+        device: The device that the members must have.
+        names: The names of all batch dimensions.
+        stack_dim_name: The name of the new dimension.
+        strict_shape: Refuse members whose batch sizes differ. Otherwise such sizes read as -1.
+    """
+
+    _members_: list[Node]  # pyright: ignore[reportIncompatibleVariableOverride]  # Never None here.
+    _stack_name_: str | None = None
+    _hook_out_: Callable[[Tensor], Tensor] | None = None
+    _hook_in_: Callable[[Tensor], Tensor] | None = None
+    # What stands in for the members while there are none.
+    _vacant_: tuple[Shape, torch.device | None] = ((), None)
+
+    def __init__(
+        self,
+        *tensordicts: TensorCollection,
+        stack_dim: int = 0,
+        hook_out: Callable[[Tensor], Tensor] | None = None,
+        hook_in: Callable[[Tensor], Tensor] | None = None,
+        batch_size: ShapeLike | None = None,
+        device: DeviceLike | None = None,
+        names: NamesLike = None,
+        stack_dim_name: str | None = None,
+        strict_shape: bool = False,
+    ) -> None:
+        self._members_ = []
+        self._vacant_ = as_shape(batch_size), as_device(device)
+        for member in tensordicts:
+            combine.check_member(self, tensordicts[0], member, strict_shape)
+            if device is not None and member._device_ != self._vacant_[1]:
+                raise RuntimeError(
+                    f"Expected members on {device}, but one is on {member._device_}."
+                )
+        self._members_ = list(tensordicts)
+        self._stack_dim_ = as_dim(stack_dim, self._inner_shape_(), 1)
+        self._stack_name_, self._hook_out_, self._hook_in_ = stack_dim_name, hook_out, hook_in
+        self._measure_()
+        if names is not None:
+            resize.set_names(self, as_names(names, len(self._shape_)))
+
+    @property
+    def tensordicts(self) -> list[Any]:  # Any: the members may be containers of any class.
+        """The members."""
+        return self._members_
+
+    @property
+    def stack_dim(self) -> int:
+        """The batch dimension along which the members lie."""
+        return self._stack_dim_
+
+    def insert(self, index: int, tensordict: TensorCollection) -> None:
+        """Add a member before position `index`."""
+        self._add_(index, [tensordict])
+
+    def append(self, tensordict: TensorCollection) -> None:
+        """Add a member at the end."""
+        self._add_(len(self._members_), [tensordict])
+
+    def extend(self, tensordict: Iterable[TensorCollection] | TensorCollection) -> None:
+        """Add the containers of a list, or the rows of one along the stack dimension."""
+        if isinstance(tensordict, Node):
+            count = tensordict._shape_[as_dim(self._stack_dim_, tensordict._shape_)]
+            added = [walk.member_part(tensordict, self, row) for row in range(count)]
+        else:
+            added = list(tensordict)
+        self._add_(len(self._members_), added)
+
+    def _add_(self, position: int, added: list[Node]) -> None:
+        if self._locked_:
+            raise errors.locked(["a member"])
+        first = [*self._members_[:1], *added[:1]]
+        for member in added:
+            combine.check_member(self, first[0], member, strict=-1 not in self._shape_)
+        known = self._shape_ if self._members_ and -1 not in self._shape_ else None
+        self._members_[position:position] = added
+        self._measure_(known and first[0]._shape_)
+
+    def _inner_shape_(self) -> Shape:
+        shapes = [member._shape_ for member in self._members_] or [self._vacant_[0]]
+        return shapes[0] if all([shape == shapes[0] for shape in shapes]) else common_shape(shapes)
+
+    def _measure_(self, inner: Shape | None = None) -> None:
+        inner, dim = self._inner_shape_() if inner is None else inner, self._stack_dim_
+        self._shape_ = (*inner[:dim], len(self._members_), *inner[dim:])
+
+    @property
+    def _device_(self) -> torch.device | None:  # type: ignore[override]  # Set through the members.
+        devices = [member._device_ for member in self._members_] or [self._vacant_[1]]
+        return devices[0] if all([device == devices[0] for device in devices]) else None
+
+    @property
+    def _names_(self) -> Names:  # type: ignore[override]  # Set through the members.
+        inner = self._members_[0]._names_ if self._members_ else None
+        if inner is None and self._stack_name_ is None:
+            return None
+        names, dim = padded_names(inner, len(self._shape_) - 1), self._stack_dim_
+        return tidy_names((*names[:dim], self._stack_name_, *names[dim:]))
+
+    def _set_layout_(self, shape: Shape, device: torch.device | None, names: Names) -> None:
+        dim = self._stack_dim_
+        self._vacant_ = shape[:dim] + shape[dim + 1 :], device
+        self._stack_name_ = names[dim] if names else None
+        self._measure_()
+
+    def _keys_(self) -> Collection[str]:
+        members = self._members_
+        common = dict.fromkeys(members[0]._keys_() if members else ())
+        for member in members[1:]:
+            keys = member._keys_()
+            if keys != common.keys():
+                common = {key: None for key in common if key in keys}
+        return common.keys()
+
+    def _describe_(self, key: str) -> Entry | EntryInfo:
+        column = [member._describe_(key) for member in self._members_]
+        first, dim = column[0], self._stack_dim_
+        if isinstance(first, (Node, UnbatchedTensor)):
+            return self._read_(key)
+        ndim, shapes = len(self._shape_) - 1, [walk.entry_shape(entry) for entry in column]
+        if first.dtype is None:
+            return EntryInfo(self._shape_, None, None, build.non_tensor_stack)
+        dtype = first.dtype
+        for entry in column:
+            if not isinstance(entry, Node) and entry.dtype not in (None, dtype):
+                dtype = torch.promote_types(dtype, entry.dtype or dtype)
+        batch = common_shape([shape[:ndim] for shape in shapes])
+        shape = (*batch[:dim], len(column), *batch[dim:], *common_shape([s[ndim:] for s in shapes]))
+        return EntryInfo(shape, dtype, first.device)
+
+    def _read_(self, key: str, index: BatchIndex | None = None) -> Entry:
+        if index is not None:
+            return structure.select(self, {key: None}, True)._index_(index)._read_(key)
+        column: list[Any] = [member._read_(key) for member in self._members_]  # Any: checked below.
+        first = column[0]
+        if isinstance(first, UnbatchedTensor):
+            return UnbatchedTensor(first, self._shape_)
+        if all([isinstance(entry, Node) for entry in column]):
+            return combine.lazy_stack(column, self._stack_dim_, self._stack_name_)
+        if not all([isinstance(entry, Tensor) and entry.shape == first.shape for entry in column]):
+            found = list(
+                dict.fromkeys(f"{type(e).__name__}{list(walk.entry_shape(e))}" for e in column)
+            )
+            raise RuntimeError(
+                f"Failed to stack tensors at key {key!r}: the members of the lazy stack hold "
+                f"{found}. Read them with get(key, as_list=True), as_padded_tensor=True or "
+                "as_nested_tensor=True."
+            )
+        tensor = torch.stack(column, self._stack_dim_)
+        return tensor if self._hook_out_ is None else self._hook_out_(tensor)
+
+    def _read_all_(self, index: BatchIndex | None = None) -> Mapping[str, Entry]:
+        common = self._keys_()
+        partial = {key for member in self._members_ for key in member._keys_() if key not in common}
+        if partial:
+            raise KeyMismatchError(
+                f"Only some members of the lazy stack have {sorted(partial)}, so it cannot be read "
+                "as one container. Set these keys in every member, or exclude() them."
+            )
+        return {key: self._read_(key, index) for key in common}
+
+    def _admit_(self, key: str, value: Value, route: Route) -> Entry | None:
+        if self._hook_in_ is not None and isinstance(value, Tensor):
+            value = self._hook_in_(value)
+        return super()._admit_(key, value, route)
+
+    def _bind_(self, key: str, entry: Entry) -> None:
+        self._change_({key: entry})
+
+    def _delete_(self, key: str) -> None:
+        self._change_({key: None})
+
+    def _change_(self, changes: Mapping[str, Entry | None]) -> None:
+        plan: Plan = []
+        assign.plan_changes(plan, self, changes, check=False)
+        self._commit_(plan)
+
+    def _write_(self, key: str, index: BatchIndex | None, value: Entry) -> None:
+        rows.write(self, index, {key: value}, rows.Missing.RAISE)
+
+    def _index_(self, index: BatchIndex) -> Self:
+        return cast("Self", stacked.index_stack(self, index))
+
+    def _transform_(self, op: BatchOp) -> Self:
+        if -1 in self._shape_[: op.ndim]:
+            raise DimensionError(
+                f"The members of this lazy stack differ in batch size ({list(self._shape_)}), so it "
+                "can be indexed but not reshaped."
+            )
+        return cast("Self", stacked.transform_stack(self, op))
+
+    def _map_(
+        self,
+        fn: Callable[[Tensor], Tensor],
+        views: bool = False,
+        device: torch.device | None = None,
+    ) -> Self:
+        result = structure.each_member(self, lambda member: member._map_(fn, views, device))
+        if not self._members_:
+            result._set_layout_(self._shape_, device or self._device_, self._names_)
+        return cast("Self", result)
+
+
+def _unchecked(members: list[Node], dim: int, name: str | None) -> LazyStackedTensorDict:
+    result = object.__new__(LazyStackedTensorDict)
+    result._members_ = members
+    result._stack_dim_ = dim
+    result._stack_name_ = name
+    result._measure_()
+    return result
+
+
+build.lazy = _unchecked

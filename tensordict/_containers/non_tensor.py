@@ -1,0 +1,205 @@
+"""The wrappers that let a container hold Python objects."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from types import GenericAlias
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from typing_extensions import TypeIs
+
+from tensordict._algo import combine_values, split
+from tensordict._algo.linked import unwrap
+from tensordict._core import build, nontensor
+from tensordict._core.cells import interchangeable, nest, same_value, unnest
+from tensordict._core.layout import as_device, as_dim, as_names, as_shape, broadcasts_to
+from tensordict._core.node import Entry, Route
+from tensordict._core.nontensor import NonTensorNode
+from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
+from tensordict._ops.collection import TensorCollection
+
+
+class NonTensorBase(NonTensorNode, TensorCollection):
+    """What all non-tensor entries share. They have a batch size, and follow every operation on it."""
+
+    def _take_over_(self, other: NonTensorNode) -> None:
+        self._cells_, self._shape_, self._varying_ = other._cells_, other._shape_, other._varying_
+        self._where_ = self._owner_ = None
+
+    def _admit_(self, key: str, value: Value, route: Route) -> Entry | None:
+        raise TypeError(
+            f"A {type(self).__name__} has no keys, so it cannot take {key!r}. Assign its data."
+        )
+
+    @property
+    def data(self) -> Value:  # type: ignore[override]  # The value, where other containers give their tensors.
+        """The one value. Assigning it changes every row."""
+        if self._is_single_():
+            return self._first_()
+        values = self._flat_()
+        if not values or not all(interchangeable(value, values[0]) for value in values):
+            raise AttributeError(
+                "The rows hold different values, so there is no one data. Use tolist()."
+            )
+        return values[0]
+
+    @data.setter
+    def data(self, value: Value) -> None:
+        self._assign_(None, nontensor.single(value, ()))
+
+    def tolist(
+        self,
+        *,
+        convert_nodes: bool = True,
+        convert_tensors: bool = False,
+        tolist_first: bool = False,
+        as_linked_list: bool = False,
+    ) -> Value:
+        """Return the value of each element in nested lists, or with no dimensions the value.
+
+        Args:
+            convert_nodes: Has no bearing here, as there are no nested containers.
+            convert_tensors: Turn values that are tensors into lists.
+            tolist_first: Has no bearing here either.
+            as_linked_list: Return lists whose item assignment writes to this entry.
+        """
+        if as_linked_list and not self._is_single_():
+            return unwrap(self, None, self)
+        values = self._flat_()
+        if convert_tensors:
+            values = [value.tolist() if isinstance(value, Tensor) else value for value in values]
+        return nest(values, self._shape_)
+
+    def to_dict(
+        self, *, retain_none: bool = True, convert_tensors: bool = False, tolist_first: bool = False
+    ) -> Value:
+        """Return what the `to_dict` of a container holds for this entry: the value or the rows."""
+        return self._plain_()
+
+    def __eq__(self, other: object) -> Value:
+        """Compare with another entry element by element, or with a plain value as a whole."""
+        if not isinstance(other, NonTensorNode):
+            return same_value(self._plain_(), other)
+        shape = self._shape_ if broadcasts_to(other._shape_, self._shape_) else other._shape_
+        mine, theirs = (TensorCollection.expand(entry, shape)._flat_() for entry in (self, other))  # type: ignore[type-var]  # Both are containers.
+        same = [same_value(first, second) for first, second in zip(mine, theirs, strict=True)]
+        return torch.tensor(same, dtype=torch.bool).view(shape)
+
+    def __ne__(self, other: object) -> Value:
+        same = self == other
+        return ~same if isinstance(same, Tensor) else not same
+
+    def __repr__(self) -> str:
+        layout = [f"batch_size={torch.Size(self._shape_)}", f"device={self._device_}"]
+        if self._is_single_():
+            return f"{type(self).__name__}(data={self._first_()}, {', '.join(layout)})"
+        lines = ",\n".join(
+            [textwrap.shorten(repr(self._plain_()), 400, placeholder=" ...]"), *layout]
+        )
+        return f"NonTensorStack(\n{textwrap.indent(lines, '    ')})"
+
+    def _repr_html_(self) -> str | None:
+        return None
+
+
+class NonTensorDataBase(NonTensorBase):
+    """One Python object with a batch size.
+
+    Args:
+        data: The object.
+        batch_size: Its batch size. A container gives it its own.
+        device: A device to report. The object does not move.
+        names: A name, or None, for each batch dimension.
+    """
+
+    def __init__(
+        self,
+        data: Value = None,
+        batch_size: ShapeLike | None = None,
+        device: DeviceLike | None = None,
+        names: NamesLike = None,
+    ) -> None:
+        value = data._plain_() if isinstance(data, NonTensorNode) else data
+        self._take_over_(nontensor.single(value, as_shape(batch_size)))
+        self._device_, self._names_ = as_device(device), as_names(names, len(self._shape_))
+
+    def __class_getitem__(cls, item: object) -> GenericAlias:
+        """Allow `MetaData[int]`, in annotations and as a constructor."""
+        return GenericAlias(cls, item)
+
+
+class NonTensorData(NonTensorDataBase):
+    """A Python object that every element of a batch has. Stacking gives one for each row."""
+
+
+class MetaData(NonTensorDataBase):
+    """A Python object that belongs to the batch as a whole. Stacking equal ones keeps just one."""
+
+    _is_metadata_ = True
+
+
+class NonTensorStack(NonTensorBase):
+    """One Python object for each element of a batch.
+
+    Args:
+        *args: The rows: plain values, or non-tensor entries of one batch size.
+        stack_dim: Where the new batch dimension goes.
+    """
+
+    _is_per_row_ = True
+
+    def __init__(self, *args: Value, stack_dim: int = 0) -> None:
+        if not any(isinstance(row, NonTensorNode) for row in args):
+            as_dim(stack_dim, (), 1)
+            self._take_over_(nontensor.per_row(list(args), (len(args),)))
+            return
+        rows = [
+            row if isinstance(row, NonTensorNode) else nontensor.single(row, ()) for row in args
+        ]
+        stacked = combine_values.stack(rows, as_dim(stack_dim, rows[0]._shape_, 1))
+        self._take_over_(stacked)
+        if stacked._is_single_():
+            self._take_over_(nontensor.per_row(stacked._flat_(), stacked._shape_))
+
+    @classmethod
+    def from_list(cls, input: Sequence[Value], **kwargs: Value) -> Self:  # type: ignore[override]  # Rows are values here, not containers.
+        """Build from a list. Nested lists of one length add batch dimensions."""
+        values, shape = unnest(input)
+        return TensorCollection.reshape(
+            flat := cls(*values, **kwargs), shape + flat._shape_[1:]
+        )._copy_()
+
+    @property
+    def stack_dim(self) -> int:
+        """The dimension along which `tensordicts` lists the rows, which is the first."""
+        return 0
+
+    @property
+    def tensordicts(self) -> list[Any]:  # Any: a row is a NonTensorData or a NonTensorStack.
+        """A view of each row."""
+        return list(split.unbind(self, 0))
+
+    def insert(self, index: int, value: Value) -> None:
+        """Add a row before position `index`. Do so before the stack goes into a container."""
+        rows = [*self.tensordicts[:index], value, *self.tensordicts[index:]]
+        self._take_over_(NonTensorStack(*rows))
+
+    def append(self, value: Value) -> None:
+        """Add a row at the end."""
+        self.extend([value])
+
+    def extend(self, values: Iterable[Value]) -> None:
+        """Add rows at the end."""
+        self._take_over_(combine_values.cat([self, NonTensorStack(*values)], 0))
+
+
+def is_non_tensor(data: object) -> TypeIs[NonTensorData | MetaData | NonTensorStack]:
+    """Say whether an object is one of the wrappers of non-tensor values."""
+    return isinstance(data, NonTensorNode)
+
+
+build.non_tensor_data = NonTensorData
+build.non_tensor_stack = NonTensorStack

@@ -1,0 +1,1 @@
+"""Pickling and copying containers."""

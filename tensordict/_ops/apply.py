@@ -1,0 +1,142 @@
+"""Calling a function on every leaf."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Self
+
+from tensordict._algo import assign, rows
+from tensordict._algo.apply import Application
+from tensordict._core import locking
+from tensordict._core.layout import as_device, as_names, as_shape
+from tensordict._core.node import N, Node
+from tensordict._core.types import (
+    NO_DEFAULT,
+    DeviceLike,
+    IsLeaf,
+    NamesLike,
+    NoDefault,
+    ShapeLike,
+    Value,
+)
+
+if TYPE_CHECKING:
+    from tensordict._ops.collection import TensorCollection
+
+
+class ApplyOps(Node):
+    """Calling a function on every leaf."""
+
+    def apply(
+        self,
+        fn: Callable[..., Value],
+        *others: TensorCollection,
+        batch_size: ShapeLike | None = None,
+        device: DeviceLike | NoDefault | None = NO_DEFAULT,
+        names: NamesLike | NoDefault = NO_DEFAULT,
+        inplace: bool = False,
+        default: Value = NO_DEFAULT,
+        filter_empty: bool | None = None,
+        propagate_lock: bool = False,
+        call_on_nested: bool = False,
+        is_leaf: IsLeaf | None = None,
+        out: Self | None = None,
+    ) -> Self:
+        """Return a container of `fn(leaf, *other_leaves)` for each tensor.
+
+        Non-tensor entries are kept as they are. A result of None leaves its key out, and a
+        container that is emptied in this way is left out too: at the root, None is returned.
+
+        Args:
+            fn: Takes a leaf, and the leaf of each other container under the same key.
+            *others: Containers with the same keys.
+            batch_size: The batch size of the result, if `fn` changes it.
+            device: The device of the result, if `fn` changes it.
+            names: The dimension names of the result.
+            inplace: Copy the results into the existing tensors, and return this container.
+            default: What `fn` gets for a key that another container lacks.
+            filter_empty: True leaves out every empty container, and False keeps them all.
+            propagate_lock: Lock the result if this container is locked.
+            call_on_nested: Pass the entries of this level to `fn` whole, containers included.
+            is_leaf: Says, from the class of an entry, whether `fn` gets it whole.
+            out: A container to store the results in.
+        """
+        application = Application(fn)
+        if default is not NO_DEFAULT or filter_empty is not None or call_on_nested or is_leaf:
+            _choose(application, default, filter_empty, call_on_nested, is_leaf)
+        return _run(
+            self, application, others, batch_size, device, names, inplace, propagate_lock, out
+        )
+
+    def named_apply(
+        self,
+        fn: Callable[..., Value],
+        *others: TensorCollection,
+        nested_keys: bool = False,
+        batch_size: ShapeLike | None = None,
+        device: DeviceLike | NoDefault | None = NO_DEFAULT,
+        names: NamesLike | NoDefault = NO_DEFAULT,
+        inplace: bool = False,
+        default: Value = NO_DEFAULT,
+        filter_empty: bool | None = None,
+        propagate_lock: bool = False,
+        call_on_nested: bool = False,
+        is_leaf: IsLeaf | None = None,
+        out: Self | None = None,
+    ) -> Self:
+        """Like `apply`, with the key first: its last part, or with `nested_keys` all of it."""
+        application = Application(fn)
+        application.pass_key, application.nested_keys = True, nested_keys
+        _choose(application, default, filter_empty, call_on_nested, is_leaf)
+        return _run(
+            self, application, others, batch_size, device, names, inplace, propagate_lock, out
+        )
+
+    def apply_(self, fn: Callable[..., Value], *others: TensorCollection, **kwargs: Value) -> Self:
+        """`apply` with `inplace=True`."""
+        return ApplyOps.apply(self, fn, *others, inplace=True, **kwargs)
+
+
+def _choose(
+    application: Application,
+    default: Value,
+    filter_empty: bool | None,
+    call_on_nested: bool,
+    is_leaf: IsLeaf | None,
+) -> None:
+    application.default, application.filter_empty = default, filter_empty
+    application.call_on_nested, application.is_leaf = call_on_nested, is_leaf
+
+
+def _run(
+    node: N,
+    application: Application,
+    others: tuple[Node, ...],
+    batch_size: ShapeLike | None,
+    device: DeviceLike | NoDefault | None,
+    names: NamesLike | NoDefault,
+    inplace: bool,
+    propagate_lock: bool,
+    out: N | None,
+) -> N:
+    if batch_size is not None:
+        application.shape = as_shape(batch_size)
+    if device is not NO_DEFAULT:
+        application.device = as_device(device)
+    if names is not NO_DEFAULT:
+        shape = node._shape_ if application.shape is None else application.shape
+        application.names = as_names(names, len(shape))
+    if inplace:
+        application.keeps_class = application.keep_values = False
+    result = application.run(node, others)
+    if inplace:
+        if result is not None:
+            rows.write(node, None, result, rows.Missing.CREATE)
+        return node
+    if out is not None and result is not None:
+        assign.Update().run(out, result)
+        result = out
+    if propagate_lock and node._locked_ and result is not None:
+        locking.lock(result)
+    # None is returned only if `fn` returns it, and would burden every other caller's types.
+    return result  # type: ignore[return-value]

@@ -1,0 +1,112 @@
+"""`TensorCollection`: every public operation, gathered in one base class."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable
+from typing import Any, overload
+
+from typing_extensions import TypeIs
+
+from tensordict._algo import printing
+from tensordict._core.node import Node
+from tensordict._ops.access import AccessOps
+from tensordict._ops.apply import ApplyOps
+from tensordict._ops.autograd import AutogradOps
+from tensordict._ops.backends import BackendOps
+from tensordict._ops.binary import BinaryOps
+from tensordict._ops.casting import CastOps
+from tensordict._ops.combine import CombineOps
+from tensordict._ops.compare import CompareOps
+from tensordict._ops.convert import ConvertOps
+from tensordict._ops.copying import CopyOps
+from tensordict._ops.distributed import DistributedOps
+from tensordict._ops.dtypes import DtypeOps
+from tensordict._ops.files import FileOps
+from tensordict._ops.indexing import IndexOps
+from tensordict._ops.layout import LayoutOps
+from tensordict._ops.locking import LockOps
+from tensordict._ops.masks import MaskOps
+from tensordict._ops.memory import MemoryOps
+from tensordict._ops.modules import ModuleOps
+from tensordict._ops.operators import OperatorOps
+from tensordict._ops.packing import PackingOps
+from tensordict._ops.padding import PaddingOps
+from tensordict._ops.parallel import ParallelOps
+from tensordict._ops.reductions import ReductionOps
+from tensordict._ops.reorder import ReorderOps
+from tensordict._ops.shape import ShapeOps
+from tensordict._ops.structure import StructureOps
+from tensordict._ops.tables import TableOps
+from tensordict._ops.unary import UnaryOps
+from tensordict._ops.update import UpdateOps
+
+# Any: torch passes on whatever the function was called with.
+TORCH_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
+"""The torch functions that take containers, each with its implementation."""
+
+
+class TensorCollection(
+    LayoutOps,
+    AccessOps,
+    UpdateOps,
+    IndexOps,
+    LockOps,
+    StructureOps,
+    ShapeOps,
+    ReorderOps,
+    CombineOps,
+    CopyOps,
+    ApplyOps,
+    CastOps,
+    DtypeOps,
+    CompareOps,
+    UnaryOps,
+    BinaryOps,
+    OperatorOps,
+    ReductionOps,
+    MaskOps,
+    PackingOps,
+    AutogradOps,
+    PaddingOps,
+    ConvertOps,
+    TableOps,
+    FileOps,
+    MemoryOps,
+    BackendOps,
+    ModuleOps,
+    ParallelOps,
+    DistributedOps,
+):
+    """The base of every container: a tree of tensors that share their leading dimensions.
+
+    Annotate with it, or test with `is_tensor_collection`, to accept tensordicts and tensorclasses.
+    """
+
+    def __repr__(self) -> str:
+        return printing.text(self)
+
+    def _repr_html_(self) -> str | None:
+        return printing.notebook(self)
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: tuple[builtins.type, ...],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        handler = TORCH_FUNCTIONS.get(func)
+        if handler is None:
+            return NotImplemented
+        return handler(*args, **kwargs) if kwargs else handler(*args)
+
+
+@overload
+def is_tensor_collection(datatype: type) -> TypeIs[type[TensorCollection]]: ...
+@overload
+def is_tensor_collection(datatype: object) -> TypeIs[TensorCollection]: ...
+def is_tensor_collection(datatype: object) -> bool:
+    """Say whether an object is a container of any kind, or a class of containers."""
+    return issubclass(datatype if isinstance(datatype, type) else type(datatype), Node)

@@ -1,0 +1,204 @@
+"""Changing the shape of the batch. Most results are views, and have a `with` form."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Self, overload
+
+import torch
+from torch import Tensor
+
+from tensordict._algo import assign, resize, shapes, writeback
+from tensordict._core import context, locking
+from tensordict._core.batchop import BatchOp
+from tensordict._core.errors import DimensionError
+from tensordict._core.index import along
+from tensordict._core.layout import as_dim, as_shape, int_arguments
+from tensordict._core.node import N, Node
+from tensordict._core.types import Shape, ShapeLike
+
+if TYPE_CHECKING:
+    from tensordict._ops.collection import TensorCollection
+
+
+class ShapeOps(Node):
+    """Changing the shape of the batch. The dimensions that follow it are left alone.
+
+    Reshaping and permuting can open a `with` block, whose end writes new and changed entries
+    back to the original, in its own shape.
+    """
+
+    @overload
+    def reshape(self, *sizes: int) -> Self: ...
+    @overload
+    def reshape(self, shape: Sequence[int]) -> Self: ...
+    def reshape(self, *sizes: ShapeLike, shape: Sequence[int] | None = None) -> Self:  # type: ignore[misc]  # `shape` arrives in `sizes` when it is positional.
+        """Give the batch another shape, copying only the tensors that torch has to."""
+        return _reshaped(self, shapes.reshape(self._shape_, int_arguments(sizes, shape)))
+
+    def view(
+        self,
+        *shape: ShapeLike | torch.dtype,
+        size: ShapeLike | None = None,
+        batch_size: ShapeLike | None = None,
+    ) -> Self:
+        """Give the batch another shape without copying, or reinterpret the tensors as a dtype.
+
+        Args:
+            *shape: The new batch size, or one dtype.
+            size: The new batch size, by keyword.
+            batch_size: With a dtype, the batch size of the result.
+        """
+        sizes = [item for item in shape if not isinstance(item, torch.dtype)]
+        if len(sizes) == len(shape):
+            wanted = int_arguments(sizes, batch_size if size is None else size)
+            return _reshaped(self, shapes.reshape(self._shape_, wanted, view=True))
+        dtype = shape[0]
+        if len(shape) > 1 or not isinstance(dtype, torch.dtype):
+            raise TypeError(f"view() takes sizes or one dtype, but got {shape}.")
+        result = self._map_(lambda tensor: tensor.view(dtype), True)
+        # A dtype of another width changes the last dimension, which may belong to the batch.
+        resize.recheck(result, self._shape_ if batch_size is None else as_shape(batch_size))
+        return result
+
+    def flatten(
+        self, start_dim: int | None = None, end_dim: int | None = None, *, inplace: bool = False
+    ) -> Self:
+        """Merge the batch dimensions from `start_dim` to `end_dim`, by default all of them."""
+        op = shapes.flatten(self._shape_, start_dim or 0, -1 if end_dim is None else end_dim)
+        return applied(self, op, True) if inplace else _reshaped(self, op)
+
+    def unflatten(
+        self, dim: int, unflattened_size: Sequence[int], *, inplace: bool = False
+    ) -> Self:
+        """Split one batch dimension into several."""
+        op = shapes.unflatten(self._shape_, dim, int_arguments([unflattened_size]))
+        return applied(self, op, True) if inplace else _reshaped(self, op)
+
+    def squeeze(self, dim: int | Sequence[int] | None = None) -> Self:
+        """Remove the batch dimensions of size 1, or those of them that `dim` names."""
+        return _reshaped(
+            self, shapes.squeeze(self._shape_, None if dim is None else int_arguments([dim]))
+        )
+
+    def unsqueeze(self, dim: int) -> Self:
+        """Add a batch dimension of size 1."""
+        return _reshaped(self, shapes.unsqueeze(self._shape_, dim))
+
+    def atleast_1d(self) -> Self:
+        """Add leading batch dimensions of size 1 until there is one."""
+        return _at_least(self, 1)
+
+    def atleast_2d(self) -> Self:
+        """Add leading batch dimensions of size 1 until there are two."""
+        return _at_least(self, 2)
+
+    def atleast_3d(self) -> Self:
+        """Add leading batch dimensions of size 1 until there are three."""
+        return _at_least(self, 3)
+
+    @overload
+    def permute(self, *order: int) -> Self: ...
+    @overload
+    def permute(self, dims: Sequence[int]) -> Self: ...
+    def permute(self, *order: ShapeLike, dims: Sequence[int] | None = None) -> Self:  # type: ignore[misc]  # As for `reshape`.
+        """Reorder the batch dimensions."""
+        return _permuted(self, int_arguments(order, dims))
+
+    def transpose(self, dim0: int, dim1: int) -> Self:
+        """Exchange two batch dimensions."""
+        return _permuted(self, shapes.swapped(self._shape_, dim0, dim1))
+
+    def swapaxes(self, axis0: int, axis1: int) -> Self:
+        """Exchange two batch dimensions, as `transpose` does."""
+        return ShapeOps.transpose(self, axis0, axis1)
+
+    def swapdims(self, axis0: int, axis1: int) -> Self:
+        """Exchange two batch dimensions, as `transpose` does."""
+        return ShapeOps.transpose(self, axis0, axis1)
+
+    def movedim(self, source: ShapeLike, destination: ShapeLike) -> Self:
+        """Move batch dimensions to new places, keeping the order of the others."""
+        order = shapes.moved(self._shape_, int_arguments([source]), int_arguments([destination]))
+        return _permuted(self, order)
+
+    def moveaxis(self, source: ShapeLike, destination: ShapeLike) -> Self:
+        """Move batch dimensions, as `movedim` does."""
+        return ShapeOps.movedim(self, source, destination)
+
+    @overload
+    def expand(self, *sizes: int) -> Self: ...
+    @overload
+    def expand(self, shape: Sequence[int]) -> Self: ...
+    def expand(self, *sizes: ShapeLike, shape: Sequence[int] | None = None) -> Self:  # type: ignore[misc]  # As for `reshape`.
+        """Broadcast the batch to a larger shape, without copying."""
+        return _view(self, shapes.expand(self._shape_, int_arguments(sizes, shape)))
+
+    def broadcast_to(self, shape: ShapeLike) -> Self:
+        """Broadcast the batch, as `expand` does."""
+        return _view(self, shapes.expand(self._shape_, int_arguments([shape])))
+
+    def expand_as(self, other: TensorCollection | Tensor) -> Self:
+        """Broadcast the batch to the shape of a tensor, or to the batch size of a container."""
+        shape = other._shape_ if isinstance(other, Node) else tuple(other.shape)
+        return _view(self, shapes.expand(self._shape_, shape))
+
+    def narrow(self, dim: int, start: int, length: int) -> Self:
+        """Return a view of `length` rows along `dim`, from `start`."""
+        dim = as_dim(dim, self._shape_)
+        size = self._shape_[dim]
+        first = start + size if start < 0 else start
+        if not 0 <= first <= first + length <= size:
+            raise DimensionError(
+                f"Cannot take {length} rows from {start} on: dimension {dim} has {size}."
+            )
+        return self._index_(along(dim, slice(first, first + length), self._shape_))
+
+
+def applied(node: N, op: BatchOp, inplace: bool) -> N:
+    """Run an operation. With `inplace`, the container itself becomes the result."""
+    result = node._transform_(op)
+    if not inplace:
+        return result
+    assign.overwrite(node, result)
+    return node
+
+
+def _view(node: N, op: BatchOp) -> N:
+    result = node._transform_(op)
+    return locking.lock(result) if node._locked_ else result
+
+
+def _reshaped(node: N, op: BatchOp) -> N:
+    old = node._shape_
+    unchanged = op.ndim == len(op.shape) and op.shape == old[: op.ndim]
+    return _reversible(node if unchanged else _view(node, op), node, _reshape_back, old)
+
+
+def _permuted(node: N, order: Sequence[int]) -> N:
+    op = shapes.permute(node._shape_, order)
+    unchanged = op.dims == tuple(range(op.ndim))
+    return _reversible(node if unchanged else _view(node, op), node, _permute_back, op.dims)
+
+
+def _reversible(result: N, origin: Node, inverse: Callable[..., Node], argument: object) -> N:
+    return context.reversible(result, origin, writeback.through, inverse, argument)
+
+
+def _reshape_back(node: Node, shape: Shape) -> Node:
+    return node._transform_(shapes.reshape(node._shape_, shape))
+
+
+def _permute_back(node: Node, order: Shape) -> Node:
+    return node._transform_(
+        shapes.permute(node._shape_, [order.index(d) for d in range(len(order))])
+    )
+
+
+def _at_least(node: N, ndim: int) -> N:
+    shape = node._shape_
+    return (
+        node
+        if len(shape) >= ndim
+        else _view(node, shapes.expand(shape, (1,) * (ndim - len(shape)) + shape))
+    )
