@@ -32,7 +32,7 @@ class MappedPool(Pool):
 
     def __init__(self, source: Pool) -> None:
         super().__init__([], source.size, [source])
-        self.active = True
+        source.lent = self.active = True
 
     def is_mapped(self) -> bool:
         """Whether this `vmap`, or one around it, is still running."""
