@@ -25,7 +25,7 @@ def applies(info: TypeInfo, method: str) -> bool:
     """Whether a class is a typed container on which one of `METHODS` is the library's own."""
     root, owner = schema.root_of(info), info.get_containing_type_info(method)
     # The index of a tensorclass is never a key.
-    if root is None or (root == names.TENSOR_CLASS and method.startswith("__")):
+    if root is None or (root == names.TENSOR_CLASS and method in ("__getitem__", "__setitem__")):
         return False
     return owner is not None and schema.is_library(owner)
 

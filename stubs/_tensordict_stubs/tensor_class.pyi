@@ -8,7 +8,7 @@ from tensordict._typed.tensorclass import TensorClassBase
 
 _Class = TypeVar("_Class")
 _Cast: TypeAlias = Literal["autocast", "nocast", "tensor_only"]
-_Flag: TypeAlias = Literal["frozen", "shadow", "skip_post_init_on_rebuild", "strict", "kw_only"]
+_Flag: TypeAlias = Literal["frozen", "shadow", "skip_post_init_on_rebuild", "strict"]
 
 # Any flags, of which at most one chooses how values are cast.
 _Flags: TypeAlias = (
