@@ -2,16 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar, overload
 
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from tensordict._algo import combine
+from tensordict._algo.collation import Collator
+from tensordict._core.keys import NestedKey, as_path
 from tensordict._core.node import Node
+from tensordict._core.types import Value
+from tensordict._ops.collection import TensorCollection
+
+C = TypeVar("C", bound=TensorCollection)
 
 
-def _collate(batch: Sequence[Node] | Node, *, collate_fn_map: object = None) -> Node:
-    return batch if isinstance(batch, Node) else combine.stack(batch, 0)
+# Any: the key type of a Mapping is invariant, and keys are strings or tuples.
+@overload
+def collate(
+    batch: list[C] | C,
+    *,
+    pad_keys: Mapping[Any, float] | None = None,
+    nested_keys: Sequence[NestedKey] | None = None,
+    mask_key: NestedKey | None = None,
+) -> C: ...
+@overload
+def collate(
+    batch: object,
+    *,
+    pad_keys: Mapping[Any, float] | None = None,
+    nested_keys: Sequence[NestedKey] | None = None,
+    mask_key: NestedKey | None = None,
+) -> Value: ...
+def collate(
+    batch: object,
+    *,
+    pad_keys: Mapping[Any, float] | None = None,
+    nested_keys: Sequence[NestedKey] | None = None,
+    mask_key: NestedKey | None = None,
+) -> Value:
+    """Batch a list of samples: a `collate_fn` that can pad.
+
+    Containers keep their class. They are stacked densely where keys and shapes agree, and lazily
+    elsewhere. Dicts, tuples and lists are collated item by item, and the rest as torch does it.
+
+    Args:
+        batch: The samples. Anything but a list with items is returned as it is.
+        pad_keys: The entries to pad along their first dimension, each with its padding value.
+        nested_keys: The entries to gather into jagged tensors.
+        mask_key: The key of a nested container with a mask for each of `pad_keys`, true on data.
+            A tensorclass must declare that field.
+    """
+    jagged = [nested_keys] if isinstance(nested_keys, str) else nested_keys or ()
+    collator = Collator(
+        {as_path(key): value for key, value in (pad_keys or {}).items()},
+        [as_path(key) for key in jagged],
+        None if mask_key is None else as_path(mask_key),
+    )
+    if isinstance(batch, Node) and batch._members_ and (pad_keys or jagged):
+        return collator.rows(batch)
+    return collator.samples(batch) if isinstance(batch, list) and batch else batch
 
 
-default_collate_fn_map[Node] = _collate
+def _default_collate(batch: Sequence[Node] | Node, *, collate_fn_map: object = None) -> Node:
+    # A container that is its own dataset has read the whole batch at once.
+    return batch if isinstance(batch, Node) else combine.stack(batch, 0, lazy_if_needed=True)
+
+
+default_collate_fn_map[Node] = _default_collate

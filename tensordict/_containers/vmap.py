@@ -1,0 +1,132 @@
+"""Teaching `torch.vmap` about batch sizes.
+
+As a pytree a container is only told its new leaves, from which neither the mapped dimension nor
+the fate of per-row values can be known. torch has no hook for this, so its implementation is
+wrapped. Arguments and results that hold no container pass through as they are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch._functorch import apis
+from torch._functorch.vmap import _get_name, vmap_impl
+from torch.compiler import is_compiling
+from torch.utils._pytree import TreeSpec, _broadcast_to_and_flatten, tree_flatten
+
+from tensordict._algo.crossing import Crossing
+from tensordict._core.layout import as_dim
+from tensordict._core.node import Node
+
+# Arguments, results and their dimensions, nested in any way that torch knows.
+Tree: TypeAlias = Any
+
+
+def _is_container(value: object) -> bool:
+    return isinstance(value, Node)
+
+
+class Side:
+    """The arguments or the results of a mapped function, where some are containers.
+
+    Attributes:
+        leaves: Their leaves, with a list of tensors in place of each container.
+        dims: The dimension of each leaf.
+    """
+
+    def __init__(self, leaves: list[Tree], spec: TreeSpec, dims: list[Tree], outward: bool) -> None:
+        self.leaves, self.spec, self.dims, self.outward = leaves, spec, dims, outward
+        self.crossings: dict[int, tuple[Crossing, int | None]] = {}
+        for place, leaf in enumerate(leaves):
+            if isinstance(leaf, Node):
+                self._take_apart(place, leaf)
+
+    def _take_apart(self, place: int, node: Node) -> None:
+        dim, shape = self.dims[place], node._shape_
+        # A container without a batch size is mapped over its tensors, as a dict would be.
+        if dim is not None and (shape or self.outward or dim < 0):
+            dim = as_dim(dim, shape, int(self.outward))
+        crossing = Crossing(node, dim, self.outward)
+        self.crossings[place] = crossing, dim
+        self.leaves[place] = crossing.tensors
+        if not self.outward:
+            self.dims[place] = dim
+        if not crossing.tensors and dim is not None and (shape or self.outward):
+            crossing.tensors.append(torch.empty(()).expand(shape))  # It carries the size across.
+
+    def assemble(self, crossed: Sequence[Tree]) -> Tree:
+        """Put the tree together from what torch made of `leaves`."""
+        leaves = list(crossed)
+        for place, (crossing, dim) in self.crossings.items():
+            tensors, size = leaves[place], 0
+            if self.outward and dim is not None:
+                given = self.dims[place]
+                size = tensors[0].shape[given]
+                if given < 0:  # torch counted from the last feature, not the last batch dimension.
+                    tensors = [tensor.movedim(given, dim) for tensor in tensors]
+            leaves[place] = crossing.build(tensors, size)
+        return self.spec.unflatten(leaves)
+
+    def release(self) -> None:
+        """Let the per-row values be read again."""
+        for crossing, _ in self.crossings.values():
+            for pool in crossing.pools:
+                pool.active = False
+
+
+def _side_of(tree: Tree, dims: Tree, outward: bool) -> Side | None:
+    """None leaves the tree to torch, which also reports dimensions that do not suit it."""
+    if isinstance(tree, Tensor) or (type(tree) is tuple and all([type(t) is Tensor for t in tree])):
+        return None
+    leaves, spec = tree_flatten(tree, _is_container)
+    if not any([isinstance(leaf, Node) for leaf in leaves]):
+        return None
+    flat = [dims] * len(leaves) if type(dims) is int else _broadcast_to_and_flatten(dims, spec)
+    if flat is None or not all([dim is None or isinstance(dim, int) for dim in flat]):
+        return None
+    return Side(leaves, spec, flat, outward)
+
+
+def _vmap_with_containers(
+    func: Callable[..., Tree],
+    in_dims: Tree,
+    out_dims: Tree,
+    randomness: str,
+    chunk_size: int | None,
+    /,
+    *args: Tree,
+    **kwargs: Tree,
+) -> Tree:
+    inputs = _side_of(args, in_dims, False) if isinstance(in_dims, (int, tuple)) else None
+    outputs: list[tuple[Side, bool]] = []
+
+    def mapped(*leaves: Tree, **keywords: Tree) -> Tree:
+        result = func(*(leaves if inputs is None else inputs.assemble(leaves)), **keywords)
+        # As for a tensor, one container may be given its dimension in a tuple.
+        boxed = isinstance(result, Node) and isinstance(out_dims, tuple)
+        side = _side_of((result,) if boxed else result, out_dims, True)
+        if side is None:
+            return result
+        outputs[:] = [(side, boxed)]  # Each chunk gives the same structure.
+        return side.spec.unflatten(side.leaves)
+
+    if not is_compiling():
+        mapped.__name__ = _get_name(func)  # For torch's error messages.
+    if inputs is not None:
+        args, in_dims = tuple(inputs.leaves), tuple(inputs.dims)
+    crossed = vmap_impl(mapped, in_dims, out_dims, randomness, chunk_size, *args, **kwargs)
+    if inputs is not None:
+        inputs.release()
+    if not outputs:
+        return crossed
+    side, boxed = outputs[0]
+    result = side.assemble(side.spec.flatten_up_to(crossed))
+    return result[0] if boxed else result
+
+
+def install() -> None:
+    """Route `torch.vmap`, under all its names, through this module."""
+    apis.vmap_impl = _vmap_with_containers  # type: ignore[attr-defined, assignment]  # torch's private name.
