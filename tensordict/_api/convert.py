@@ -1,3 +1,35 @@
-"""Public names."""
+"""The public conversion functions."""
 
-__all__: list[str] = []
+from tensordict._containers.conversions import (
+    from_any,
+    from_arrow,
+    from_csv,
+    from_dict,
+    from_json,
+    from_namedtuple,
+    from_pandas,
+    from_parquet,
+    from_pytree,
+    from_struct_array,
+    from_tuple,
+    fromkeys,
+    make_tensordict,
+    to_arrow,
+)
+
+__all__ = [
+    "from_any",
+    "from_arrow",
+    "from_csv",
+    "from_dict",
+    "from_json",
+    "from_namedtuple",
+    "from_pandas",
+    "from_parquet",
+    "from_pytree",
+    "from_struct_array",
+    "from_tuple",
+    "fromkeys",
+    "make_tensordict",
+    "to_arrow",
+]

@@ -2,23 +2,370 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, cast
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast, overload
 
-from tensordict._algo import convert
+from numpy.typing import NDArray
+
+from tensordict._algo import convert, pytrees, records, walk
+from tensordict._algo.convert import Style, TensorForm
+from tensordict._algo.ingest import Wanted, as_class
+from tensordict._core.keys import NestedKey
 from tensordict._core.node import Node
-from tensordict._core.types import Value
+from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
+from tensordict._formats import objects
 
 if TYPE_CHECKING:
     from tensordict._containers.dense import TensorDict
+    from tensordict._ops.collection import TensorCollection
+
+T = TypeVar("T")
 
 
 class ConvertOps(Node):
-    """Conversions to and from plain Python objects."""
+    """Conversions to and from plain Python objects.
 
-    def to_dict(self, *, retain_none: bool = True) -> dict[str, Value]:
-        """Return nested dicts around the same tensors."""
-        return convert.to_dict(self, retain_none)
+    The constructors take their layout options as `from_dict` does, and return the class on which
+    they are called. The keys of their dicts are Any because `Mapping` is invariant in them.
+    """
 
-    def to_tensordict(self) -> TensorDict:
-        """Return a copy made of plain, dense containers."""
-        return cast("TensorDict", convert.to_tensordict(self))
+    def to_dict(
+        self,
+        *,
+        retain_none: bool = True,
+        convert_tensors: TensorForm = False,
+        tolist_first: bool = False,
+    ) -> dict[str, Value]:
+        """Return nested dicts around the same tensors, with non-tensor entries as plain values.
+
+        Args:
+            retain_none: Keep None values, and list the unset fields of a tensorclass as None.
+            convert_tensors: True turns tensors into lists, and `"numpy"` into arrays.
+            tolist_first: Give nested containers and non-tensor entries as `tolist` does.
+        """
+        return convert.to_dict(self, Style(retain_none, _checked(convert_tensors), tolist_first))
+
+    def tolist(
+        self,
+        *,
+        convert_nodes: bool = True,
+        convert_tensors: TensorForm = False,
+        tolist_first: bool = False,
+        as_linked_list: bool = False,
+    ) -> Value:
+        """Return a dict for each element, in lists nested once for each batch dimension.
+
+        Args:
+            convert_nodes: False leaves the elements as containers.
+            convert_tensors: As in `to_dict`.
+            tolist_first: As in `to_dict`.
+            as_linked_list: Return a list that writes assigned items back to this container.
+        """
+        if convert_tensors and not convert_nodes:
+            raise TypeError(
+                "A container holds tensors, so convert_tensors needs convert_nodes=True."
+            )
+        style = Style(True, _checked(convert_tensors), tolist_first) if convert_nodes else None
+        rows = convert.to_list(self, style)
+        return convert.LinkedRows(rows, td=self) if as_linked_list and self._shape_ else rows
+
+    def to_tensordict(self, *, retain_none: bool | None = None) -> TensorDict:
+        """Return a copy made of plain, dense containers.
+
+        Args:
+            retain_none: Store the unset fields of a tensorclass as None entries.
+        """
+        return cast("TensorDict", convert.to_tensordict(self, bool(retain_none)))
+
+    def numpy(self) -> dict[str, Value]:
+        """Return nested dicts of arrays that share memory with the tensors. None is left out."""
+        return convert.to_dict(self, Style(False, "numpy"))
+
+    def to_struct_array(self) -> NDArray[Any]:
+        """Copy into a NumPy structured array whose shape is the batch size."""
+        return records.to_struct_array(self)
+
+    @overload
+    def to_namedtuple(self, dest_cls: None = None) -> Value: ...
+    @overload
+    def to_namedtuple(self, dest_cls: Callable[..., T]) -> T: ...
+    def to_namedtuple(self, dest_cls: Callable[..., Value] | None = None) -> Value:
+        """Return nested named tuples around the same tensors.
+
+        Args:
+            dest_cls: The class of the result, and of each nested tuple whose keys it takes.
+        """
+        return convert.to_namedtuple(self, dest_cls)
+
+    def to_pytree(self) -> Value:
+        """Undo `from_pytree`. Any other container is returned as it is."""
+        return pytrees.to_pytree(self)
+
+    @classmethod
+    def from_dict(
+        cls,
+        input_dict: Mapping[Any, Value] | TensorCollection,
+        *,
+        auto_batch_size: bool | None = None,
+        batch_size: ShapeLike | None = None,
+        device: DeviceLike | None = None,
+        batch_dims: int | None = None,
+        names: NamesLike = None,
+    ) -> Self:
+        """Build a container from a dict, converting each value as `from_any` does.
+
+        Args:
+            input_dict: The entries. With batch dimensions, a bare number is a non-tensor value.
+            auto_batch_size: Give each container the leading dimensions that its entries share.
+            batch_size: The batch size, which is otherwise empty or computed.
+            device: Where to move the tensors.
+            batch_dims: Compute the batch size, with at most this many dimensions.
+            names: A name, or None, for each batch dimension.
+        """
+        wanted = Wanted(auto_batch_size, batch_dims, device, batch_size, names, size_wins=True)
+        return as_class(cls, objects.from_items(input_dict, wanted))
+
+    def from_dict_instance(
+        self,
+        input_dict: Mapping[Any, Value] | TensorCollection,
+        *,
+        auto_batch_size: bool | None = None,
+        batch_size: ShapeLike | None = None,
+        device: DeviceLike | None = None,
+        batch_dims: int | None = None,
+        names: NamesLike = None,
+    ) -> Self:
+        """Undo `to_dict`: as `from_dict`, with the classes that this container has at each key."""
+        wanted = Wanted(auto_batch_size, batch_dims, device, batch_size, names, size_wins=True)
+        node = objects.from_items(input_dict, wanted, self)
+        return (
+            node
+            if isinstance(node, type(self)) and node is input_dict
+            else objects.with_classes_of(self, node)
+        )
+
+    @classmethod
+    def from_list(
+        cls,
+        input: Sequence[Mapping[Any, Value] | TensorCollection],
+        *,
+        auto_batch_size: bool | None = None,
+        batch_size: ShapeLike | None = None,
+        device: DeviceLike | None = None,
+        batch_dims: int | None = None,
+        names: NamesLike = None,
+        lazy: bool | None = None,
+    ) -> Self:
+        """Stack dicts or containers. The layout options describe the result, list included.
+
+        With `lazy=None` the stack is dense if the keys and shapes agree, and lazy otherwise.
+        """
+        wanted = Wanted(auto_batch_size, batch_dims, device, batch_size, names, size_wins=True)
+        return as_class(cls, objects.from_rows(input, wanted, lazy))
+
+    @classmethod
+    def fromkeys(cls, keys: Iterable[NestedKey], value: Value = 0) -> Self:
+        """Give each key the same value. A number becomes a separate tensor for each key."""
+        return as_class(cls, Wanted().build(dict.fromkeys(keys, value)))
+
+    @overload
+    @classmethod
+    def from_any(
+        cls,
+        obj: Mapping[Any, Value] | tuple[Value, ...],
+        *,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        device: DeviceLike | None = None,
+        batch_size: ShapeLike | None = None,
+    ) -> Self: ...
+    @overload
+    @classmethod
+    def from_any(
+        cls,
+        obj: object,
+        *,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        device: DeviceLike | None = None,
+        batch_size: ShapeLike | None = None,
+    ) -> Value: ...
+    @classmethod
+    def from_any(
+        cls,
+        obj: object,
+        *,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        device: DeviceLike | None = None,
+        batch_size: ShapeLike | None = None,
+    ) -> Value:
+        """Convert an object by its type, and the objects inside it likewise.
+
+        Dicts, tuples, dataclass instances, structured arrays, DataFrames and open HDF5 files
+        become containers. A list becomes a tensor if it holds numbers, and else a NonTensorStack.
+        Anything else is returned as it is.
+        """
+        wanted = Wanted(
+            auto_batch_size, batch_dims, device, batch_size, size_wins=isinstance(obj, Mapping)
+        )
+        result = objects.from_any(obj, wanted)
+        return as_class(cls, result) if walk.as_child(result) is not None else result
+
+    @classmethod
+    def from_tuple(
+        cls,
+        obj: Sequence[Value],
+        *,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        device: DeviceLike | None = None,
+        batch_size: ShapeLike | None = None,
+    ) -> Self:
+        """Store the items of a tuple under the keys `"0"`, `"1"` and so on."""
+        wanted = Wanted(auto_batch_size, batch_dims, device, batch_size)
+        return as_class(cls, objects.from_items(objects.positions_of(obj), wanted))
+
+    @classmethod
+    def from_namedtuple(
+        cls,
+        named_tuple: tuple[Value, ...],
+        *,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        device: DeviceLike | None = None,
+        batch_size: ShapeLike | None = None,
+    ) -> Self:
+        """Store the fields of a named tuple, or of a result such as that of `torch.max`."""
+        wanted = Wanted(auto_batch_size, batch_dims, device, batch_size)
+        return as_class(cls, objects.from_items(objects.named_fields_of(named_tuple), wanted))
+
+    @classmethod
+    def from_struct_array(
+        cls,
+        struct_array: NDArray[Any],
+        *,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        device: DeviceLike | None = None,
+        batch_size: ShapeLike | None = None,
+    ) -> Self:
+        """Store the fields of a structured array, sharing its memory where their alignment allows.
+
+        The batch size is the array's shape by default.
+        """
+        wanted = Wanted(auto_batch_size, batch_dims, device, batch_size)
+        return as_class(cls, records.from_struct_array(struct_array, wanted))
+
+    @overload
+    @classmethod
+    def from_dataclass(
+        cls,
+        dataclass: object,
+        *,
+        dest_cls: None = None,
+        as_tensorclass: Literal[False] = False,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        device: DeviceLike | None = None,
+        batch_size: ShapeLike | None = None,
+    ) -> Self: ...
+    @overload
+    @classmethod
+    def from_dataclass(
+        cls,
+        dataclass: object,
+        *,
+        dest_cls: type[T],
+        as_tensorclass: bool = False,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        device: DeviceLike | None = None,
+        batch_size: ShapeLike | None = None,
+    ) -> T: ...
+    @overload
+    @classmethod
+    def from_dataclass(
+        cls,
+        dataclass: object,
+        *,
+        dest_cls: None = None,
+        as_tensorclass: bool,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        device: DeviceLike | None = None,
+        batch_size: ShapeLike | None = None,
+    ) -> Value: ...
+    @classmethod
+    def from_dataclass(
+        cls,
+        dataclass: object,
+        *,
+        dest_cls: type | None = None,
+        as_tensorclass: bool = False,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        device: DeviceLike | None = None,
+        batch_size: ShapeLike | None = None,
+    ) -> Value:
+        """Store the fields of a dataclass instance.
+
+        With `as_tensorclass=True` or a `dest_cls`, this is the function `from_dataclass`, which
+        returns a tensorclass.
+        """
+        if as_tensorclass or dest_cls is not None:
+            return objects.as_tensorclass(
+                dataclass,
+                dest_cls=dest_cls,
+                auto_batch_size=auto_batch_size,
+                batch_dims=batch_dims,
+                device=device,
+                batch_size=batch_size,
+            )
+        wanted = Wanted(auto_batch_size, batch_dims, device, batch_size)
+        return as_class(cls, objects.from_items(objects.dataclass_fields_of(dataclass), wanted))
+
+    @overload
+    @classmethod
+    def from_pytree(
+        cls,
+        pytree: Mapping[Any, Value] | list[Value] | tuple[Value, ...],
+        *,
+        batch_size: ShapeLike | None = None,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+    ) -> Self: ...
+    @overload
+    @classmethod
+    def from_pytree(
+        cls,
+        pytree: object,
+        *,
+        batch_size: ShapeLike | None = None,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+    ) -> Value: ...
+    @classmethod
+    def from_pytree(
+        cls,
+        pytree: object,
+        *,
+        batch_size: ShapeLike | None = None,
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+    ) -> Value:
+        """Store nested lists, tuples and dicts so that `to_pytree` can rebuild them.
+
+        Each level records its type under the key `"_pytree_type"`. Numbers and arrays become
+        tensors, and other leaves non-tensor values.
+        """
+        result = pytrees.from_pytree(
+            pytree, Wanted(auto_batch_size, batch_dims, None, batch_size, size_wins=True)
+        )
+        return as_class(cls, result) if isinstance(result, Node) else result
+
+
+def _checked(form: TensorForm) -> TensorForm:
+    if form not in (False, True, "numpy"):
+        raise ValueError(f"convert_tensors must be False, True or 'numpy', but got {form!r}.")
+    return form
