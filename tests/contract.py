@@ -88,11 +88,18 @@ def random_step(rng, shape):
     """An operation that suits this shape, as a function and a description."""
     ndim, count = len(shape), torch.Size(shape).numel()
     new = rng.randint(0, ndim)
-    steps = {f"unsqueeze({new})": lambda t: t.unsqueeze(new), "reshape(-1)": lambda t: t.reshape(-1)}
+    steps = {
+        f"unsqueeze({new})": lambda t: t.unsqueeze(new),
+        "reshape(-1)": lambda t: t.reshape(-1),
+    }
     if count <= 24:
         steps[f"stack({new})"] = lambda t: torch.stack([t, t.clone()], new)
     if ndim:
-        dim, order, index = rng.randrange(ndim), rng.sample(range(ndim), ndim), random_index(rng, shape)
+        dim, order, index = (
+            rng.randrange(ndim),
+            rng.sample(range(ndim), ndim),
+            random_index(rng, shape),
+        )
         steps |= {
             f"[{index}]": lambda t: t[index],
             f"[{index}] ": lambda t: t[index],
@@ -285,7 +292,9 @@ class Contract:
             lambda box: box.update_at_({"id": ROWS[0] + 1, "x": torch.zeros(3, 5)}, 0),
             lambda box: box.__setitem__(0, {"label": "new", "id": ROWS[1], "x": "text"}),
             lambda box: box.__setitem__(S[:2], sample(ROWS[:3])),
-            lambda box: box.__setitem__(0, TensorDict(id=ROWS[1], x=torch.ones(3, 5), batch_size=3)),
+            lambda box: box.__setitem__(
+                0, TensorDict(id=ROWS[1], x=torch.ones(3, 5), batch_size=3)
+            ),
             lambda box: setattr(box, "batch_size", [4, 2]),
         ],
     )

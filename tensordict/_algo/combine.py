@@ -141,7 +141,7 @@ def _join_tensors(
 ) -> Tensor:
     first: Tensor = column[0]
     if type(first) is UnbatchedTensor:
-        return _first_unbatched(column, (*path, key))
+        return first_unbatched(column, (*path, key))
     try:
         if first.is_nested and join is torch.cat and dim == 0:
             return nested_like(first, [row for tensor in column for row in tensor.unbind()])
@@ -154,7 +154,8 @@ def _join_tensors(
         ) from error
 
 
-def _first_unbatched(column: Column, path: KeyPath) -> Tensor:
+def first_unbatched(column: Column, path: KeyPath) -> Tensor:
+    """The one unbatched tensor that a joined container keeps."""
     first: Tensor = column[0]
     if not torch.compiler.is_compiling() and any(t.data_ptr() != first.data_ptr() for t in column):
         transitions.warn(

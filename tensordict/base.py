@@ -1,0 +1,7 @@
+"""The base classes, and the marker for an argument that was not passed."""
+
+from tensordict._containers.base import TensorDictBase
+from tensordict._core.types import NO_DEFAULT
+from tensordict._ops.collection import TensorCollection, is_tensor_collection
+
+__all__ = ["NO_DEFAULT", "TensorCollection", "TensorDictBase", "is_tensor_collection"]
