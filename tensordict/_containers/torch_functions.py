@@ -2,14 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 
-from tensordict._algo import combine
+from tensordict._algo import combine, equality, gradients, pairwise, reduce
+from tensordict._core.layout import as_device
+from tensordict._core.node import Node
 from tensordict._core.options import LAZY_LEGACY
-from tensordict._ops.collection import TORCH_FUNCTIONS
+from tensordict._core.types import Value
+from tensordict._ops.collection import TORCH_FUNCTIONS, TensorCollection
 from tensordict._ops.combine import C, cat, lazy_stack, stack
+
+# Each handler takes what its torch function takes.
+Handler: TypeAlias = Callable[..., Value]
+
+_POINTWISE = """
+    abs absolute acos add addcdiv addcmul asin atan atan2 bitwise_and bitwise_not bitwise_or
+    bitwise_xor ceil clamp clamp_max clamp_min clip cos cosh div divide erf erfc exp expm1 floor
+    floor_divide fmod frac ge gt isfinite isinf isnan isneginf isposinf isreal le lerp lgamma log
+    log10 log1p log2 logical_and logical_not logical_or logical_xor lt maximum minimum mul multiply
+    nan_to_num neg negative pow reciprocal relu remainder round rsqrt rsub sigmoid sign sin sinh
+    sqrt square sub subtract tan tanh trunc
+"""
+_LIKE = "empty_like full_like ones_like rand_like randint_like randn_like zeros_like"
+_METHODS = """
+    all amax amin any broadcast_to chunk cummax cummin flatten flip fliplr flipud logsumexp
+    masked_fill masked_select mean moveaxis movedim nanmean nansum narrow permute prod quantile
+    repeat_interleave reshape roll rot90 softmax split squeeze sum swapaxes swapdims tensor_split
+    tile transpose unbind unflatten unsqueeze detach
+"""
+# Keywords that torch spells differently from the methods.
+_KEYWORDS = {
+    "axis": "dim",
+    "keepdims": "keepdim",
+    "sizes": "unflattened_size",
+    "split_size_or_sections": "split_size",
+    "indices": "indices_or_sections",
+    "sections": "indices_or_sections",
+}
 
 
 def _stack(tensors: Sequence[C], dim: int = 0, *, out: C | None = None) -> C:
@@ -22,4 +56,161 @@ def _cat(tensors: Sequence[C], dim: int = 0, *, out: C | None = None) -> C:
     return cat(tensors, dim, out=out)
 
 
-TORCH_FUNCTIONS.update({torch.stack: _stack, torch.cat: _cat, torch.concat: _cat})
+def _pointwise(func: Handler) -> Handler:
+    """The first container, wherever it stands, gives the result its structure."""
+
+    def handler(*args: Value, out: Node | None = None, **kwargs: Value) -> Node:
+        given: dict[int | str, Value] = {**dict(enumerate(args)), **kwargs}
+        places = [place for place, value in given.items() if isinstance(value, Node)]
+        places += [place for place, value in given.items() if isinstance(value, Tensor)]
+
+        def leaf(*values: Value) -> Value:
+            filled = {**given, **dict(zip(places, values, strict=True))}
+            return func(*[filled[i] for i in range(len(args))], **{k: filled[k] for k in kwargs})
+
+        first, *others = [given[place] for place in places]
+        return pairwise.into(out, pairwise.pointwise(first, leaf, others))
+
+    return handler
+
+
+def _like(func: Handler) -> Handler:
+    def handler(input: Node, *args: Value, **kwargs: Value) -> Node:
+        device = as_device(kwargs.get("device"))
+        return pairwise.unary(input, lambda leaf: func(leaf, *args, **kwargs), device=device)
+
+    return handler
+
+
+def _method(name: str) -> Handler:
+    # Not looked up on the instance, where a field may hide it.
+    method = getattr(TensorCollection, name)
+
+    def handler(input: Node, *args: Value, **kwargs: Value) -> Value:
+        return method(input, *args, **{_KEYWORDS.get(k, k): v for k, v in kwargs.items()})
+
+    return handler
+
+
+def _each(name: str) -> Handler:
+    """`atleast_1d` and its like take any number of arguments."""
+    method, func = getattr(TensorCollection, name), getattr(torch, name)
+
+    def handler(*items: Node | Tensor) -> Value:
+        results = [method(item) if isinstance(item, Node) else func(item) for item in items]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    return handler
+
+
+def _moment(name: str) -> Handler:
+    """In torch, `unbiased` comes before `keepdim`, and may even come first."""
+    method = getattr(TensorCollection, name)
+
+    def handler(
+        input: Node,
+        dim: Value = None,
+        unbiased: bool = True,
+        keepdim: bool = False,
+        *,
+        correction: float | None = None,
+    ) -> Value:
+        if isinstance(dim, bool):
+            dim, unbiased = None, dim
+        return method(
+            input, dim, keepdim, correction=int(unbiased) if correction is None else correction
+        )
+
+    return handler
+
+
+def _extreme(name: str, of_two: Handler) -> Handler:
+    """`torch.max` and `torch.min` reduce one operand, or compare two."""
+    reducing, comparing = _method(name), _pointwise(of_two)
+
+    def handler(input: Value, *args: Value, **kwargs: Value) -> Value:
+        two = "other" in kwargs or (len(args) > 0 and isinstance(args[0], (Node, Tensor)))
+        return (comparing if two else reducing)(input, *args, **kwargs)
+
+    return handler
+
+
+def _loss(func: Handler) -> Handler:
+    """A loss for each leaf."""
+
+    def handler(input: Value, target: Value, reduction: str = "mean", **options: Value) -> Value:
+        if options.get("size_average") is not None or options.get("reduce") is not None:
+            raise TypeError("For containers, write reduction= in place of size_average and reduce.")
+        if options.get("weight") is not None:
+            raise TypeError('For containers, take reduction="none" and multiply by the weight.')
+        if reduction not in ("none", "mean", "sum"):
+            raise ValueError(f'reduction must be "none", "mean" or "sum", but got {reduction!r}.')
+        losses = _pointwise(func)(input, target, reduction="none", **options)
+        if reduction == "none":
+            return losses
+        return reduce.run(losses, torch.mean if reduction == "mean" else torch.sum, None)
+
+    return handler
+
+
+def _where(condition: Tensor, input: Value, other: Value, *, out: Value = None) -> Value:
+    if isinstance(condition, Node):
+        return _pointwise(torch.where)(condition, input, other, out=out)
+    if not isinstance(input, Node):
+        condition, input, other = condition.logical_not(), other, input
+    return TensorCollection.where(input, condition, other, out=out)
+
+
+def _clone(input: C, *, memory_format: torch.memory_format | None = None) -> C:
+    result = TensorCollection.clone(input)
+    if memory_format in (None, torch.preserve_format):
+        return result
+    return result._map_(lambda leaf: leaf.contiguous(memory_format=memory_format), True)
+
+
+def _gather(
+    input: C, dim: int, index: Tensor, *, sparse_grad: bool = False, out: C | None = None
+) -> C:
+    if sparse_grad:
+        raise NotImplementedError("Gathering from a container gives dense gradients only.")
+    return TensorCollection.gather(input, dim, index, out)
+
+
+def _equality(equal: bool) -> Handler:
+    def handler(input: Value, other: Value) -> Node:
+        node, other = (input, other) if isinstance(input, Node) else (other, input)
+        return equality.compare(node, other, equal)
+
+    return handler
+
+
+def _register() -> None:
+    named: dict[str, Handler] = {
+        **{name: _pointwise(getattr(torch, name)) for name in _POINTWISE.split()},
+        **{name: _like(getattr(torch, name)) for name in _LIKE.split()},
+        **{name: _method(name) for name in _METHODS.split()},
+        **{name: _each(name) for name in ("atleast_1d", "atleast_2d", "atleast_3d")},
+        **{name: _moment(name) for name in ("std", "var")},
+        "max": _extreme("max", torch.maximum),
+        "min": _extreme("min", torch.minimum),
+        "eq": _equality(True),
+        "ne": _equality(False),
+        "stack": _stack,
+        "cat": _cat,
+        "concat": _cat,
+        "where": _where,
+        "clone": _clone,
+        "gather": _gather,
+    }
+    TORCH_FUNCTIONS.update({getattr(torch, name): handler for name, handler in named.items()})
+    losses = (
+        functional.mse_loss,
+        functional.l1_loss,
+        functional.smooth_l1_loss,
+        functional.huber_loss,
+    )
+    TORCH_FUNCTIONS.update({loss: _loss(loss) for loss in losses})
+    TORCH_FUNCTIONS[torch.autograd.grad] = gradients.grad
+
+
+_register()

@@ -1,9 +1,204 @@
-"""Pointwise functions of several operands."""
+"""Pointwise functions of a container and other operands."""
 
 from __future__ import annotations
 
+from functools import partial
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from tensordict._algo import rows
+from tensordict._algo.inplace import modify
+from tensordict._algo.operands import OperandLike
+from tensordict._algo.pairwise import Default, LeafFunction, binary, into, pointwise
 from tensordict._core.node import Node
+from tensordict._core.types import Value
 
 
 class BinaryOps(Node):
-    """Pointwise functions of several operands."""
+    """Pointwise functions of several operands. `add` and `add_` explain the shared arguments."""
+
+    def add(
+        self, other: OperandLike, *, alpha: complex | None = None, default: Default = None
+    ) -> Self:
+        """Return `self + alpha * other`. Non-tensor entries are those of `self`.
+
+        Args:
+            other: A number; a container, which is paired key by key; or a tensor over the batch
+                dimensions, which is repeated over the features. Batch sizes broadcast.
+            alpha: A factor for `other`.
+            default: For a key that only one container has: a value to use on the other side,
+                `"intersection"` to leave the key out, or None to raise KeyError.
+        """
+        return binary(self, _scaled(torch.add, alpha), other, default)
+
+    def add_(self, other: OperandLike, *, alpha: complex | None = None) -> Self:
+        """Apply `add` in place. Keys that only `other` has are skipped.
+
+        All leaves are checked first, so that a rejected call changes nothing.
+        """
+        return modify(self, _scaled(Tensor.add_, alpha), other)
+
+    def sub(
+        self, other: OperandLike, *, alpha: complex | None = None, default: Default = None
+    ) -> Self:
+        """Return `self - alpha * other`. The arguments are those of `add`."""
+        return binary(self, _scaled(torch.sub, alpha), other, default)
+
+    def sub_(self, other: OperandLike, alpha: complex | None = None) -> Self:
+        """Apply `sub` in place."""
+        return modify(self, _scaled(Tensor.sub_, alpha), other)
+
+    def rsub(
+        self, other: OperandLike, *, alpha: complex | None = None, default: Default = None
+    ) -> Self:
+        """Return `other - alpha * self`. The arguments are those of `add`."""
+        return binary(self, _scaled(torch.rsub, alpha), other, default)
+
+    def mul(self, other: OperandLike, *, default: Default = None) -> Self:
+        """Return `self * other`. The arguments are those of `add`."""
+        return binary(self, torch.mul, other, default)
+
+    def mul_(self, other: OperandLike) -> Self:
+        """Apply `mul` in place."""
+        return modify(self, Tensor.mul_, other)
+
+    def div(self, other: OperandLike, *, default: Default = None) -> Self:
+        """Return `self / other`. The arguments are those of `add`."""
+        return binary(self, torch.div, other, default)
+
+    def div_(self, other: OperandLike) -> Self:
+        """Apply `div` in place."""
+        return modify(self, Tensor.div_, other)
+
+    def pow(self, other: OperandLike, *, default: Default = None) -> Self:
+        """Return `self ** other`. The arguments are those of `add`."""
+        return binary(self, torch.pow, other, default)
+
+    def pow_(self, other: OperandLike) -> Self:
+        """Apply `pow` in place."""
+        return modify(self, Tensor.pow_, other)
+
+    def mod(self, other: OperandLike) -> Self:
+        """Return `self % other`, which has the sign of `other`."""
+        return binary(self, torch.remainder, other)
+
+    def bitwise_and(self, other: OperandLike, *, default: Default = None) -> Self:
+        """Return `self & other`. The arguments are those of `add`."""
+        return binary(self, torch.bitwise_and, other, default)
+
+    def logical_and(self, other: OperandLike, *, default: Default = None) -> Self:
+        """Mark the elements that are nonzero on both sides. The arguments are those of `add`."""
+        return binary(self, _of_tensors(torch.logical_and), other, default)
+
+    def maximum(self, other: OperandLike, *, default: Default = None) -> Self:
+        """Return the larger of each pair of elements. The arguments are those of `add`."""
+        return binary(self, _maximum, other, default)
+
+    def maximum_(self, other: OperandLike) -> Self:
+        """Apply `maximum` in place."""
+        return modify(self, Tensor.clamp_min_, other)
+
+    def minimum(self, other: OperandLike, *, default: Default = None) -> Self:
+        """Return the smaller of each pair of elements. The arguments are those of `add`."""
+        return binary(self, _minimum, other, default)
+
+    def minimum_(self, other: OperandLike) -> Self:
+        """Apply `minimum` in place."""
+        return modify(self, Tensor.clamp_max_, other)
+
+    def clamp_min(self, other: OperandLike, default: Default = None) -> Self:
+        """Raise each element to at least `other`. The arguments are those of `add`."""
+        return binary(self, torch.clamp_min, other, default)
+
+    def clamp_min_(self, other: OperandLike) -> Self:
+        """Apply `clamp_min` in place."""
+        return modify(self, Tensor.clamp_min_, other)
+
+    def clamp_max(self, other: OperandLike, *, default: Default = None) -> Self:
+        """Lower each element to at most `other`. The arguments are those of `add`."""
+        return binary(self, torch.clamp_max, other, default)
+
+    def clamp_max_(self, other: OperandLike) -> Self:
+        """Apply `clamp_max` in place."""
+        return modify(self, Tensor.clamp_max_, other)
+
+    def clamp(
+        self,
+        min: OperandLike | None = None,
+        max: OperandLike | None = None,
+        *,
+        out: Self | None = None,
+    ) -> Self:
+        """Apply `clamp_min` and then `clamp_max`. `out` must match the result, and takes a copy."""
+        if min is not None and max is not None:
+            result = pointwise(self, _clamp, [min, max], locks=False)
+        elif min is not None:
+            result = binary(self, torch.clamp_min, min)
+        elif max is not None:
+            result = binary(self, torch.clamp_max, max)
+        else:
+            raise TypeError("clamp() needs min, max or both.")
+        return into(out, result, rows.Missing.RAISE)
+
+    def lerp(self, end: OperandLike, weight: OperandLike) -> Self:
+        """Return `self + weight * (end - self)`. Each operand is read as in `add`."""
+        return pointwise(self, _lerp, [end, weight])
+
+    def lerp_(self, end: OperandLike, weight: OperandLike) -> Self:
+        """Apply `lerp` in place."""
+        return modify(self, _lerp_in_place, end, weight)
+
+    def addcmul(self, other1: OperandLike, other2: OperandLike, *, value: complex = 1) -> Self:
+        """Return `self + value * other1 * other2`. Each operand is read as in `add`."""
+        return pointwise(self, _of_tensors(partial(torch.addcmul, value=value)), [other1, other2])
+
+    def addcmul_(self, other1: OperandLike, other2: OperandLike, *, value: complex = 1) -> Self:
+        """Apply `addcmul` in place."""
+        return modify(self, _of_tensors(partial(Tensor.addcmul_, value=value)), other1, other2)
+
+    def addcdiv(self, other1: OperandLike, other2: OperandLike, value: complex = 1) -> Self:
+        """Return `self + value * other1 / other2`. Each operand is read as in `add`."""
+        return pointwise(self, _of_tensors(partial(torch.addcdiv, value=value)), [other1, other2])
+
+    def addcdiv_(self, other1: OperandLike, other2: OperandLike, *, value: complex = 1) -> Self:
+        """Apply `addcdiv` in place."""
+        return modify(self, _of_tensors(partial(Tensor.addcdiv_, value=value)), other1, other2)
+
+
+def _scaled(fn: LeafFunction, alpha: complex | None) -> LeafFunction:
+    return fn if alpha is None else partial(fn, alpha=alpha)
+
+
+def _as_tensor(value: Value, leaf: Tensor) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    return torch.tensor(value, dtype=torch.result_type(leaf, value), device=leaf.device)
+
+
+def _of_tensors(fn: LeafFunction) -> LeafFunction:
+    """Let a torch function that takes only tensors take numbers."""
+    return lambda leaf, *values: fn(leaf, *[_as_tensor(value, leaf) for value in values])
+
+
+def _maximum(leaf: Tensor, other: Value) -> Tensor:
+    return torch.maximum(leaf, other) if isinstance(other, Tensor) else leaf.clamp_min(other)
+
+
+def _minimum(leaf: Tensor, other: Value) -> Tensor:
+    return torch.minimum(leaf, other) if isinstance(other, Tensor) else leaf.clamp_max(other)
+
+
+def _clamp(leaf: Tensor, low: Value, high: Value) -> Tensor:
+    if isinstance(low, Tensor) == isinstance(high, Tensor):
+        return leaf.clamp(low, high)
+    return leaf.clamp_min(low).clamp_max(high)
+
+
+def _lerp(leaf: Tensor, end: Value, weight: Value) -> Tensor:
+    return leaf.lerp(_as_tensor(end, leaf), weight)
+
+
+def _lerp_in_place(leaf: Tensor, end: Value, weight: Value) -> Tensor:
+    return leaf.lerp_(_as_tensor(end, leaf), weight)

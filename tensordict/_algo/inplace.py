@@ -1,0 +1,155 @@
+"""Pointwise operations in place. All leaves are checked before the first one is changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from tensordict._algo import pairwise, walk
+from tensordict._algo.operands import Operand, OperandLike, line_up
+from tensordict._core.errors import DimensionError
+from tensordict._core.layout import broadcasts_to
+from tensordict._core.leaves import shape_of
+from tensordict._core.node import EntryInfo, N, Node, Plan
+from tensordict._core.types import KeyPath, Value
+from tensordict._core.unbatched import UnbatchedTensor
+
+
+def modify(node: N, fn: Callable[..., object], *others: OperandLike) -> N:
+    """Call an in-place function on each leaf and the matching part of each other operand."""
+    return Modification(fn).run(*line_up(node, others, grows=False))
+
+
+def fill(node: N, path: KeyPath, value: Value) -> N:
+    """Write one value into every tensor at or below `path`."""
+    change = Modification(Tensor.fill_, fills=True)
+    change.below(node, path, line_up(node, [value], grows=False)[1], ())
+    node._commit_(change.plan)
+    return node
+
+
+class Modification:
+    """Collects the validated steps of one in-place call.
+
+    Args:
+        fn: Changes its first argument.
+        fills: Whether it only overwrites, so that elements may share memory.
+        masked: Whether it selects rows, and so leaves unbatched tensors alone.
+    """
+
+    def __init__(
+        self, fn: Callable[..., object], fills: bool = False, masked: bool = False
+    ) -> None:
+        self.fn = fn
+        self.fills = fills
+        self.masked = masked
+        self.plan: Plan = []
+        self.rehearsed: set[tuple[object, ...]] = set()
+
+    def run(self, node: N, operands: list[Operand]) -> N:
+        """Validate the whole change, then make it."""
+        self.container(node, operands, ())
+        node._commit_(self.plan)
+        return node
+
+    def container(self, node: Node, operands: list[Operand], path: KeyPath) -> None:
+        """Plan the change of every tensor in a tree."""
+        if node._members_ is None:
+            for key in node._keys_():
+                self._entry(node, operands, (*path, key))
+        for position, member in enumerate(node._members_ or ()):
+            self.container(member, [operand.member(node, position) for operand in operands], path)
+
+    def below(self, node: Node, rest: KeyPath, operands: list[Operand], path: KeyPath) -> None:
+        """Plan the change of one existing entry."""
+        holder = walk.holder_of(node, rest)
+        if holder._members_ is None:
+            self._entry(holder, operands, (*path, *rest))
+        for member in holder._members_ or ():
+            self.below(member, rest[-1:], operands, (*path, *rest[:-1]))
+
+    def _entry(self, node: Node, operands: list[Operand], path: KeyPath) -> None:
+        leaf = node._describe_(path[-1])
+        if isinstance(leaf, Node):
+            if not leaf._is_non_tensor_ and (not operands or pairwise.holds_tensors(leaf)):
+                self.container(leaf, _partners(operands, path, nested=True), path)
+        elif walk.is_tensor(leaf) and not (self.masked and isinstance(leaf, UnbatchedTensor)):
+            partners = _partners(operands, path, nested=False)
+            try:
+                values = pairwise.arguments(leaf, len(walk.entry_shape(leaf)), partners)
+                self._check(leaf, values)
+            except (RuntimeError, TypeError) as error:
+                raise pairwise.at_key(error, path) from None
+            self.plan.append((node._modify_, path[-1], lambda tensor: self._apply(tensor, values)))
+
+    def _apply(self, leaf: Tensor, values: list[Value]) -> None:
+        by_rows = leaf.is_nested and (self.fills or pairwise.needs_rows(leaf, values))
+        for row in pairwise.rows_of(leaf, values) if by_rows else [(leaf, *values)]:
+            self.fn(*row)
+
+    def _check(self, leaf: Tensor | EntryInfo, values: list[Value]) -> None:
+        if isinstance(leaf, Tensor) and leaf.is_nested:
+            for row, *parts in pairwise.rows_of(leaf, values):
+                _check_shapes(row, parts)
+        else:
+            _check_shapes(leaf, values)
+        if is_compiling():  # A trace fails before any of it has run.
+            return
+        if isinstance(leaf, Tensor):
+            _check_writable(leaf, self.fills)
+        self._rehearse(leaf, values)
+
+    def _rehearse(self, leaf: Tensor | EntryInfo, values: list[Value]) -> None:
+        """Let torch judge dtypes, devices and numbers on single elements, once for each mix."""
+        kinds = [(v.dtype, v.device, v.ndim > 0) for v in values if isinstance(v, Tensor)]
+        mix = (leaf.dtype, leaf.device, *kinds)
+        if mix not in self.rehearsed:
+            self.rehearsed.add(mix)
+            samples = [_sample(value) if isinstance(value, Tensor) else value for value in values]
+            self.fn(torch.ones(1, dtype=leaf.dtype, device=leaf.device or "cpu"), *samples)
+
+
+def _partners(operands: list[Operand], path: KeyPath, nested: bool) -> list[Operand]:
+    partners = [pairwise.descend(operand, path) for operand in operands]
+    for operand, partner in zip(operands, partners, strict=True):
+        if partner.value is None:
+            raise pairwise.one_sided(path, False, "In place, the other needs every key.")
+        if partner is not operand and nested != isinstance(partner.value, Node):
+            raise pairwise.unlike_kinds(path)
+    return partners
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    return torch.ones((1,) if tensor.ndim else (), dtype=tensor.dtype, device=tensor.device)
+
+
+def _check_shapes(leaf: Tensor | EntryInfo, values: list[Value]) -> None:
+    shape = leaf.shape
+    for value in values:
+        if isinstance(value, Tensor) and not broadcasts_to(shape_of(value), shape):
+            raise DimensionError(
+                f"An operand of shape {list(shape_of(value))} does not broadcast to the entry's "
+                f"shape {list(shape)}."
+            )
+
+
+def _check_writable(leaf: Tensor, fills: bool) -> None:
+    if leaf.requires_grad and torch.is_grad_enabled():
+        base = leaf._base
+        if leaf.is_leaf or (base is not None and base.is_leaf and base.requires_grad):
+            raise RuntimeError(
+                "A leaf Variable that requires grad, or a view of one, cannot be changed in "
+                "place. Use torch.no_grad(), or the form that returns a new container."
+            )
+    if leaf.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError("An inference tensor cannot be changed in place outside inference mode.")
+    if fills or leaf.is_nested or leaf.layout is not torch.strided or leaf.is_contiguous():
+        return
+    if any(step == 0 and size > 1 for step, size in zip(leaf.stride(), leaf.shape, strict=True)):
+        raise RuntimeError(
+            "More than one element of the entry refers to a single memory location, as after "
+            "expand(). Call clone() first."
+        )
