@@ -8,7 +8,7 @@ from tensordict._algo.outline import get_printoptions as get_printoptions
 from tensordict._algo.outline import set_printoptions as set_printoptions
 from tensordict._algo.walk import default_is_leaf as default_is_leaf
 from tensordict._algo.walk import is_leaf_nontensor as is_leaf_nontensor
-from tensordict._containers import loading, pickling, pytree, torch_functions  # noqa
+from tensordict._containers import loading, torch_functions  # noqa
 from tensordict._containers.base import TensorDictBase as TensorDictBase
 from tensordict._containers.dense import TensorDict as TensorDict
 from tensordict._containers.lazy import LazyStackedTensorDict as LazyStackedTensorDict

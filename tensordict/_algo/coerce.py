@@ -111,8 +111,9 @@ def convert(value: Value, shape: Shape) -> Entry:
 
 def from_list(rows: list[Value]) -> Node:
     """Give each item of a list its own row."""
-    if rows and all(isinstance(row, Node) for row in rows):
-        return lazy_stack(rows, 0)
+    nodes = [row for row in rows if isinstance(row, Node)]
+    if nodes and len(nodes) == len(rows):
+        return lazy_stack(nodes, 0)
     return nontensor.per_row(*unnest(rows))
 
 
@@ -131,7 +132,8 @@ def from_numpy(array: NDArray[Any]) -> Tensor | None:
     """Share a numeric array with a tensor, or copy it where torch cannot share."""
     if array.dtype.kind not in "biufc":
         return None
-    if not (array.dtype.isnative and array.flags.writeable and min(array.strides, default=0) >= 0):
+    regular = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    if not (regular and array.dtype.isnative and array.flags.writeable):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(array)
 

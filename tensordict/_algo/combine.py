@@ -46,7 +46,7 @@ def lazy_stack(nodes: Sequence[N], dim: int, name: str | None = None, strict: bo
     if first._is_tensorclass_ or (
         first._source_ is not None and all(type(node) is type(first) for node in nodes)
     ):
-        return first._wrap_(lazy_stack(sources_of(list(nodes), ()), dim, name, strict))
+        return nodes[0]._wrap_(lazy_stack(sources_of(list(nodes), ()), dim, name, strict))
     stacked = build.lazy([], dim, name)
     for node in nodes:
         check_member(stacked, first, node, strict)
@@ -77,7 +77,7 @@ def _stack(nodes: Column, dim: int, path: KeyPath, lazy_if_needed: bool) -> Node
         ]
         return _restack(first, members, own_dim + (dim <= own_dim))
     if lazy_if_needed and not _stackable(nodes):
-        return lazy_stack(nodes, dim)
+        return lazy_stack([first, *nodes[1:]], dim)
     shape, device, names = first._shape_, first._device_, first._names_
     for node in nodes:
         if not isinstance(node, Node) or node._shape_ != shape:

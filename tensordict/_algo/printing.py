@@ -96,7 +96,7 @@ def _long_entry(node: Node, key: str) -> str:
         return repr(node._read_(key))
     jagged = isinstance(entry, Tensor) and entry.layout is torch.jagged
     shared = (
-        isinstance(entry, Tensor) and not (entry.is_nested or entry.is_sparse) and entry.is_shared()
+        isinstance(entry, Tensor) and not (entry.is_nested or entry.is_sparse) and entry.untyped_storage().is_shared()
     )
     facts = {
         "show_shape": f"shape={entry.shape if jagged else torch.Size(walk.entry_shape(entry))}",

@@ -20,7 +20,7 @@ def reshape(old: Shape, new: Shape, view: bool = False, keeps_names: bool = Fals
 
     def leaf(tensor: Tensor, shape: Shape) -> Tensor:
         full = (*shape, *tuple(tensor.shape)[ndim:]) or ((),)
-        return tensor.view(*full) if view else tensor.reshape(*full)  # type: ignore[arg-type]  # No sizes are spelt `()`.
+        return tensor.view(*full) if view else tensor.reshape(*full)
 
     return BatchOp(ndim, new, _unchanged_ends(old, new), leaf, (), False, keeps_names)
 

@@ -62,7 +62,8 @@ def elements(node: Node, op: BatchOp) -> tuple[Shape, list[tuple[int, tuple[int,
     ):
         whole += 1
     numbers = op.leaf(torch.arange(numel(source), device="cpu").view(source), op.shape)
-    numbers = numbers[(..., *[0] * whole)]
+    for _ in range(whole):
+        numbers = numbers.select(-1, 0)
     traced = []
     for number in numbers.flatten().tolist():
         at = []

@@ -27,7 +27,7 @@ class TensorDictBase(TensorCollection, _Mapping):  # type: ignore[misc]  # Itera
     dimension.
     """
 
-    @overload  # type: ignore[override]  # Brackets take keys as well.
+    @overload
     def __getitem__(self, index: str | tuple[NestedKey, *tuple[NestedKey, ...]]) -> Value: ...
     @overload
     def __getitem__(self, index: Index) -> Self: ...

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, Self
@@ -81,9 +82,9 @@ class TensorDict(TensorDictBase):
     def __init_subclass__(cls, **kwargs: Value) -> None:
         super().__init_subclass__(**kwargs)
         # Only subclasses pay for keeping their class.
-        for name in ("_wrap_", "_index_", "_transform_", "_map_"):
-            if cls._keeps_class_ and getattr(cls, name) is getattr(TensorDict, name):
-                setattr(cls, name, getattr(_Subclass, name))
+        for name in ("_wrap_", "_ingest_", "_index_", "_transform_", "_map_"):
+            if cls._keeps_class_ and inspect.getattr_static(cls, name) is vars(Node)[name]:
+                setattr(cls, name, vars(_Subclass)[name])
 
     def _keys_(self) -> Collection[str]:
         return self._entries_.keys()
@@ -193,6 +194,10 @@ class _Subclass(Node):
         if type(source) is TensorDict:
             source.__class__ = type(self)  # type: ignore[assignment]  # The result is new, so nothing else sees it.
         return source  # type: ignore[return-value]  # As above.
+
+    @classmethod
+    def _ingest_(cls, source: Node) -> Self:
+        return object.__new__(cls)._wrap_(coerce.shallow_copy(source) if source._backing_ is None else source)
 
     def _index_(self, index: BatchIndex) -> Self:
         return self._wrap_(Node._index_(self, index))

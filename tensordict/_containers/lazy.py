@@ -8,7 +8,7 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor
 
-from tensordict._algo import assign, combine, resize, rows, stacked, structure, walk
+from tensordict._algo import assign, combine, resize, rows, split, stacked, structure, walk
 from tensordict._containers.base import TensorDictBase
 from tensordict._core import build, errors
 from tensordict._core.batchop import BatchOp
@@ -111,6 +111,17 @@ class LazyStackedTensorDict(TensorDictBase):
         self._members_[position:position] = added
         self._measure_(known and first[0]._shape_)
 
+    @classmethod
+    def _ingest_(cls, source: Node) -> Self:
+        """Stack children called "0", "1", ..., or else the rows of the first dimension."""
+        keys = [str(position) for position in range(len(source._keys_()))]
+        children = [child for key in keys if (child := walk.child_of(source, key)) is not None]
+        if source._members_ is None and keys and len(children) == len(keys):
+            source = combine.lazy_stack(children, 0)
+        elif source._members_ is None and source._shape_ and source._shape_[0] and source._backing_ is None:
+            source = combine.lazy_stack(split.unbind(source, 0), 0, source._names_ and source._names_[0] or None)
+        return cast("Self", source)
+
     def _inner_shape_(self) -> Shape:
         shapes = [member._shape_ for member in self._members_] or [self._vacant_[0]]
         return shapes[0] if all([shape == shapes[0] for shape in shapes]) else common_shape(shapes)
@@ -171,7 +182,7 @@ class LazyStackedTensorDict(TensorDictBase):
         if isinstance(first, UnbatchedTensor):
             return UnbatchedTensor(first, self._shape_)
         if all([isinstance(entry, Node) for entry in column]):
-            return combine.lazy_stack(column, self._stack_dim_, self._stack_name_)
+            return cast("Node", combine.lazy_stack(column, self._stack_dim_, self._stack_name_))
         if not all([isinstance(entry, Tensor) and entry.shape == first.shape for entry in column]):
             found = list(
                 dict.fromkeys(f"{type(e).__name__}{list(walk.entry_shape(e))}" for e in column)

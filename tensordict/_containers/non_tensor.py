@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from typing_extensions import TypeIs
 
-from tensordict._algo import combine_values, split
+from tensordict._algo import combine_values, shapes, split
 from tensordict._algo.linked import unwrap
 from tensordict._core import build, nontensor
 from tensordict._core.cells import interchangeable, nest, same_value, unnest
@@ -35,7 +35,7 @@ class NonTensorBase(NonTensorNode, TensorCollection):
         )
 
     @property
-    def data(self) -> Value:  # type: ignore[override]  # The value, where other containers give their tensors.
+    def data(self) -> Value:
         """The one value. Assigning it changes every row."""
         if self._is_single_():
             return self._first_()
@@ -84,7 +84,7 @@ class NonTensorBase(NonTensorNode, TensorCollection):
         if not isinstance(other, NonTensorNode):
             return same_value(self._plain_(), other)
         shape = self._shape_ if broadcasts_to(other._shape_, self._shape_) else other._shape_
-        mine, theirs = (TensorCollection.expand(entry, shape)._flat_() for entry in (self, other))  # type: ignore[type-var]  # Both are containers.
+        mine, theirs = [e._transform_(shapes.expand(e._shape_, shape))._flat_() for e in (self, other)]
         same = [same_value(first, second) for first, second in zip(mine, theirs, strict=True)]
         return torch.tensor(same, dtype=torch.bool).view(shape)
 
@@ -96,8 +96,9 @@ class NonTensorBase(NonTensorNode, TensorCollection):
         layout = [f"batch_size={torch.Size(self._shape_)}", f"device={self._device_}"]
         if self._is_single_():
             return f"{type(self).__name__}(data={self._first_()}, {', '.join(layout)})"
+        rows = repr(self._plain_()) if not self._is_mapped_() else "..."
         lines = ",\n".join(
-            [textwrap.shorten(repr(self._plain_()), 400, placeholder=" ...]"), *layout]
+            [rows if len(rows) <= 400 else rows[:400] + "...", *layout]
         )
         return f"NonTensorStack(\n{textwrap.indent(lines, '    ')})"
 
@@ -165,7 +166,7 @@ class NonTensorStack(NonTensorBase):
             self._take_over_(nontensor.per_row(stacked._flat_(), stacked._shape_))
 
     @classmethod
-    def from_list(cls, input: Sequence[Value], **kwargs: Value) -> Self:  # type: ignore[override]  # Rows are values here, not containers.
+    def from_list(cls, input: Sequence[Value], **kwargs: Value) -> Self:
         """Build from a list. Nested lists of one length add batch dimensions."""
         values, shape = unnest(input)
         return TensorCollection.reshape(

@@ -235,7 +235,7 @@ def _broadcast(shapes: list[Shape]) -> Shape:
     if len(shapes) == 1:
         return shapes[0]
     try:
-        return tuple(torch.broadcast_shapes(*shapes))
+        return tuple(torch.broadcast_shapes(*shapes))  # type: ignore[no-untyped-call]  # Untyped in torch.
     except RuntimeError:
         raise DimensionError(f"Indices of shapes {shapes} cannot be broadcast together.") from None
 

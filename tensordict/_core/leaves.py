@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from tensordict._core.batchop import BatchOp
 from tensordict._core.index import BatchIndex
@@ -42,6 +43,10 @@ def transform_leaf(tensor: Tensor, op: BatchOp) -> Tensor:
 
 def write_leaf(tensor: Tensor, index: BatchIndex | None, value: Tensor) -> None:
     """Copy `value` into any tensor, or into some of its rows."""
+    if not is_compiling() and value is not tensor:
+        base = value._base
+        if base is not None and (base is tensor or base is tensor._base):
+            value = value.clone()  # torch refuses some overlapping copies, and botches the others.
     if tensor.is_nested:
         _write_nested(tensor, index, value)
     elif index is None:

@@ -30,8 +30,8 @@ class NonTensorNode(Node):
     _is_non_tensor_ = True
     _is_per_row_: bool = False
     _is_metadata_: bool = False
-    _names_ = None
-    _device_ = None
+    _names_: Names = None
+    _device_: torch.device | None = None
 
     _cells_: Cells
     # The slots of this view: None for all of them, or an int for one.

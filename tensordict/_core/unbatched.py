@@ -62,5 +62,5 @@ class UnbatchedTensor(Tensor):
         plain = self.as_subclass(Tensor).detach().requires_grad_(self.requires_grad)
         return type(self), (plain, self._batch_shape_)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]  # torch leaves it untyped.
         return f"UnbatchedTensor({self.as_subclass(Tensor)!r})"

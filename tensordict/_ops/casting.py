@@ -89,7 +89,7 @@ class CastOps(Node):
         num_threads: int | None = None,
         inplace: bool = False,
     ) -> Self: ...
-    def to(  # type: ignore[misc]  # The positional forms arrive in `args`.
+    def to(
         self,
         *args: Value,
         device: DeviceLike | None = None,

@@ -33,6 +33,8 @@ from tensordict._ops.operators import OperatorOps
 from tensordict._ops.packing import PackingOps
 from tensordict._ops.padding import PaddingOps
 from tensordict._ops.parallel import ParallelOps
+from tensordict._ops.pickling import PickleOps
+from tensordict._ops.pytree import PytreeOps
 from tensordict._ops.reductions import ReductionOps
 from tensordict._ops.reorder import ReorderOps
 from tensordict._ops.shape import ShapeOps
@@ -77,6 +79,8 @@ class TensorCollection(
     ModuleOps,
     ParallelOps,
     DistributedOps,
+    PickleOps,
+    PytreeOps,
 ):
     """The base of every container: a tree of tensors that share their leading dimensions.
 

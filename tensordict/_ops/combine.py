@@ -33,7 +33,7 @@ def cat(input: Sequence[C], dim: int = 0, *, out: C | None = None) -> C:
 
 
 @overload
-def lazy_stack(  # type: ignore[overload-overlap]  # A typed container keeps its class; a TensorDict cannot.
+def lazy_stack(
     input: Sequence[TensorDict],
     dim: int = 0,
     *,
@@ -109,7 +109,7 @@ class CombineOps(Node):
 
     @overload
     @staticmethod
-    def lazy_stack(  # type: ignore[overload-overlap]  # As for the function.
+    def lazy_stack(
         input: Sequence[TensorDict],
         dim: int = 0,
         *,

@@ -89,7 +89,7 @@ class CopyOps(Node):
             resize.record_device(result, as_device(device))
         if names is not NO_DEFAULT:
             resize.set_names(result, as_names(names, len(result._shape_)))
-        return result  # type: ignore[return-value]  # Each branch keeps the class.
+        return result
 
     def new_empty(
         self,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import builtins
-from typing import Self, TypeAlias
+from typing import Self, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -52,8 +52,8 @@ class DtypeOps(Node):
     ) -> Self:
         """Cast to a dtype, or to that of a tensor type such as `torch.DoubleTensor`."""
         dtype = (
-            dst_type if isinstance(dst_type, torch.dtype) else torch.empty(0).type(dst_type).dtype
-        )  # type: ignore[arg-type]  # torch's stub omits tensor types.
+            dst_type if isinstance(dst_type, torch.dtype) else torch.empty(0).type(cast("str", dst_type)).dtype
+        )
         return _cast(self, dtype, cast_filter)
 
     def bfloat16(self, *, cast_filter: Filter = NO_DEFAULT) -> Self:

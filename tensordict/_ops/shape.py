@@ -32,7 +32,7 @@ class ShapeOps(Node):
     def reshape(self, *sizes: int) -> Self: ...
     @overload
     def reshape(self, shape: Sequence[int]) -> Self: ...
-    def reshape(self, *sizes: ShapeLike, shape: Sequence[int] | None = None) -> Self:  # type: ignore[misc]  # `shape` arrives in `sizes` when it is positional.
+    def reshape(self, *sizes: ShapeLike, shape: Sequence[int] | None = None) -> Self:
         """Give the batch another shape, copying only the tensors that torch has to."""
         return _reshaped(self, shapes.reshape(self._shape_, int_arguments(sizes, shape)))
 
@@ -101,7 +101,7 @@ class ShapeOps(Node):
     def permute(self, *order: int) -> Self: ...
     @overload
     def permute(self, dims: Sequence[int]) -> Self: ...
-    def permute(self, *order: ShapeLike, dims: Sequence[int] | None = None) -> Self:  # type: ignore[misc]  # As for `reshape`.
+    def permute(self, *order: ShapeLike, dims: Sequence[int] | None = None) -> Self:
         """Reorder the batch dimensions."""
         return _permuted(self, int_arguments(order, dims))
 
@@ -130,7 +130,7 @@ class ShapeOps(Node):
     def expand(self, *sizes: int) -> Self: ...
     @overload
     def expand(self, shape: Sequence[int]) -> Self: ...
-    def expand(self, *sizes: ShapeLike, shape: Sequence[int] | None = None) -> Self:  # type: ignore[misc]  # As for `reshape`.
+    def expand(self, *sizes: ShapeLike, shape: Sequence[int] | None = None) -> Self:
         """Broadcast the batch to a larger shape, without copying."""
         return _view(self, shapes.expand(self._shape_, int_arguments(sizes, shape)))
 

@@ -25,7 +25,7 @@ class StructureOps(Node):
     """Choosing, renaming and rearranging keys. The leaves are shared, not copied."""
 
     @overload
-    def select(
+    def select(  # type: ignore[overload-overlap]  # A tensorclass is no TensorDictBase.
         self,
         *keys: NestedKey,
         inplace: bool = False,

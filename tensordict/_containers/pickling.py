@@ -1,1 +1,0 @@
-"""Pickling and copying containers."""
