@@ -1,0 +1,1 @@
+"""Containers with declared fields: `TensorClass` and `TypedTensorDict`."""

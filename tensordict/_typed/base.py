@@ -1,0 +1,378 @@
+"""What the two typed containers share: reading fields, taking data in, and strict checks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from tensordict._algo import assign, coerce, resize, walk
+from tensordict._containers.wrapper import Wrapper
+from tensordict._core import build, errors, locking, nontensor
+from tensordict._core.index import BatchIndex
+from tensordict._core.layout import as_device, as_names, as_shape, numel
+from tensordict._core.node import Changes, Entry, EntryInfo, Node, Reason, Route, bare
+from tensordict._core.nontensor import NonTensorNode
+from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
+from tensordict._typed import per_row, strict
+from tensordict._typed.options import Options
+from tensordict._typed.post_init import PostInit
+from tensordict._typed.schema import Field, Schema, settle
+
+_new = object.__new__
+_set = object.__setattr__
+_INGEST = Reason.INGEST  # Reading a member of an enum is slow.
+
+
+class Typed(Wrapper):
+    """A container whose class declares its entries."""
+
+    _schema_: ClassVar[Schema] = Schema("Typed", Options())
+    # The fields that take a plain tensor as it is, so that assignment can skip the general path.
+    _direct_fields_: ClassVar[frozenset[str]] = frozenset()
+    # Whether a rebuild has anything to do but wrap.
+    _finishes_: ClassVar[bool] = False
+    _post_init_: ClassVar[PostInit | None] = None
+    # While a custom `__init__` runs: the names that it has assigned.
+    _assigned_: set[str] | None = None
+
+    # What the two containers do differently.
+
+    def _convert_(self, field: Field, value: Value, route: Route) -> Value:
+        """Turn a value into what the source is to store for a field, or into None."""
+        raise NotImplementedError
+
+    def _plain_value_(self, field: Field, entry: NonTensorNode) -> Value:
+        """What the attribute gives for a non-tensor entry, in a class that is not strict."""
+        raise NotImplementedError
+
+    def _absent_value_(self, field: Field) -> Value:
+        """What the attribute gives for a field without an entry."""
+        raise NotImplementedError
+
+    def _admit_undeclared_(self, key: str, route: Route) -> None:
+        """Raise or warn about a key that is no field."""
+        raise NotImplementedError
+
+    @classmethod
+    def _may_lack_(cls, field: Field) -> bool:
+        """Whether an instance without an entry for this field still suits its annotation."""
+        raise NotImplementedError
+
+    @classmethod
+    def _stores_default_(cls, field: Field) -> bool:
+        """Whether the constructor makes an entry of the default."""
+        return True
+
+    @classmethod
+    def _warn_of_missing_(cls, source: Node) -> None:
+        """Warn about the fields that a dict left out."""
+        raise NotImplementedError
+
+    # Reading.
+
+    def _field_value_(self, name: str, entry: Entry | None) -> Value:
+        """What the attribute gives for anything but a plain tensor."""
+        if isinstance(entry, (Typed, Tensor)):
+            return entry
+        settle(type(self))
+        schema = self._schema_
+        field = schema.fields[name]
+        if entry is None:
+            if self._assigned_ is not None and name not in self._assigned_ and field.has_default:
+                self._assign_field_(name, field.initial(schema.options.strict))
+                return self._field_value_(name, self._entries_.get(name))
+            return self._absent_value_(field)
+        if not isinstance(entry, NonTensorNode):
+            return self._typed_child_(field, entry)
+        if entry._is_mapped_():
+            return entry  # Inside vmap no one row is at hand.
+        if field.hint.per_row:
+            if field.hint.nullable and entry._cells_.uniform and entry._first_() is None:
+                return None
+            return per_row.column(nontensor.folded(entry, len(self._shape_)), (self, name))
+        if name in schema.uniform:
+            return strict.one_value(schema, name, nontensor.folded(entry, len(self._shape_)))
+        return self._plain_value_(field, entry)
+
+    def _describe_(self, key: str) -> Entry | EntryInfo:
+        entry = self._source_._describe_(key)
+        if type(entry) is Tensor or not isinstance(entry, Node) or entry._source_ is not None:
+            return entry
+        settle(type(self))
+        field = self._schema_.fields.get(key)
+        return entry if field is None else self._typed_child_(field, entry)
+
+    def _typed_child_(self, field: Field, child: Node) -> Node:
+        """Give a plain container the class of its annotation. A file cannot hold that class."""
+        kind = self._nested_class_(field)
+        if kind is None or child._source_ is not None or child._is_non_tensor_:
+            return child
+        if kind._is_tensorclass_ and not all([k in kind._schema_.fields for k in child._keys_()]):
+            return child
+        return kind._shell_(child)
+
+    def _nested_class_(self, field: Field) -> type[Typed] | None:
+        kind = field.hint.container
+        if kind is None or not issubclass(kind, Typed) or kind._schema_.is_root:
+            return None
+        keeps_brackets = not (self._is_tensorclass_ or self._schema_.options.strict)
+        return None if keeps_brackets and kind._is_tensorclass_ else kind
+
+    def _not_set_(self, field: Field) -> AttributeError:
+        return AttributeError(f"{type(self).__name__!r} has field {field.name!r} declared but not set")
+
+    def _hidden_keys_(self) -> list[str]:
+        return [name for name, field in self._schema_.fields.items() if not field.declared.repr]
+
+    # Writing.
+
+    def _assign_field_(self, name: str, value: Value) -> None:
+        assign.set_entry(self, (name,), value)
+
+    def _admit_(self, key: str, value: Value, route: Route) -> Entry | None:
+        settle(type(self))
+        field = self._schema_.fields.get(key)
+        if self._assigned_ is not None:
+            self._assigned_.add(key)
+        if field is None:
+            self._admit_undeclared_(key, route)
+        else:
+            value = self._convert_(field, value, route)
+            if value is None:
+                return None
+        return self._source_._admit_(key, value, Route.ADOPT)
+
+    def _convert_annotated_(self, field: Field, value: Value, route: Route) -> Value:
+        """The conversions that an annotation asks for in either container. Else, the value."""
+        kind = self._nested_class_(field)
+        if isinstance(value, per_row.PerRow):
+            return per_row.as_entry(field.name, value, self._shape_)._copy_()
+        if isinstance(value, Node):
+            plain = value._source_ is None and not value._is_non_tensor_
+            if kind is None or not plain or route is Route.SET:
+                return value
+            if self._typed_child_(field, value) is value and not self._schema_.options.strict:
+                return value
+            return kind._ingest_(coerce.shallow_copy(coerce.fit_child(self, field.name, value)))
+        if kind is not None and isinstance(value, Mapping) and route is not Route.SET:
+            return kind._take_in_(kind._staged_(value, self), owned=True)
+        if field.hint.per_row and not (isinstance(value, Tensor) or value is None):
+            return per_row.as_entry(field.name, value, self._shape_)
+        return value
+
+    def _convert_strictly_(self, field: Field, value: Value, route: Route) -> Value:
+        """Keep a value as it is. Only the raw data in a dict is made to suit its field."""
+        if isinstance(value, (Tensor, Node)):
+            return value
+        if route is not Route.SET and field.hint.batched and not isinstance(value, coerce.NUMBERS):
+            return value
+        return nontensor.single(value, self._shape_)
+
+    def _check_changes_(self, changes: Changes) -> None:
+        self._source_._check_changes_(changes)
+        schema = self._schema_
+        if not schema.options.strict:
+            return
+        settle(type(self))
+        for key, entry in changes.items():
+            field = schema.fields.get(key)
+            if entry is None and field is not None and not self._may_lack_(field):
+                raise strict.mismatch(schema, field, "None", "A required field cannot be unset.")
+            if field is None and entry is not None:
+                raise schema.unknown(key)
+        strict.Check(self, schema).run(changes)
+
+    def _check_write_(self, key: str, index: BatchIndex | None, values: Node) -> None:
+        self._source_._check_write_(key, index, values)
+        schema = self._schema_
+        if schema.options.strict and key in schema.fields and isinstance(values, NonTensorNode):
+            settle(type(self))
+            strict.check_write(self, schema, key, index, values)
+
+    # Making instances around existing entries.
+
+    @classmethod
+    def _shell_(cls, source: Node) -> Self:
+        instance = _new(cls)
+        _set(instance, "_source_", source)
+        return instance
+
+    def _wrap_(self, source: Node, reason: Reason = Reason.REBUILD) -> Self:
+        if reason is _INGEST:
+            return self._ingest_(source)
+        result = _new(type(self))
+        _set(result, "_source_", source)
+        if self._finishes_ and reason is Reason.REBUILD:
+            result._rebuilt_()
+        return result
+
+    def _rebuilt_(self) -> None:
+        options = self._schema_.options
+        if options.strict and not is_compiling():
+            self._merge_rows_()
+        if self._post_init_ is not None and not options.skip_post_init_on_rebuild:
+            self._post_init_each_()
+        if options.frozen:
+            locking.lock(self)
+
+    def _merge_rows_(self) -> None:
+        """After a stack, make one value again of each field that is annotated as one."""
+        schema, source = self._schema_, self._source_
+        if not schema.prepared:
+            settle(type(self))
+        dense = type(source._entries_) is dict
+        for name in schema.uniform if dense or source._members_ is not None else ():
+            if name not in source._keys_() or walk.is_tensor(source._describe_(name)):
+                continue
+            entry = source._read_(name)
+            if isinstance(entry, NonTensorNode) and entry._is_per_row_ and numel(entry._shape_):
+                value = strict.one_value(schema, name, nontensor.folded(entry, len(self._shape_)))
+                if dense:
+                    source._bind_(name, nontensor.single(value, source._shape_))
+
+    def _post_init_each_(self) -> None:
+        """Call `__post_init__`: on each member, if this is a lazy stack."""
+        store, post_init = bare(self), self._post_init_
+        assert post_init is not None
+        if store._members_ is not None:
+            for member in walk.members_of(self):
+                member._post_init_each_()
+        elif not store._locked_:
+            post_init.call(self, {})
+        else:  # Loaded data is locked before its class has seen it.
+            store._locked_ = False
+            try:
+                post_init.call(self, {})
+            finally:
+                locking.lock(store)
+
+    @classmethod
+    def _ingest_(cls, source: Node) -> Self:
+        return source if type(source) is cls else cls._take_in_(source)  # type: ignore[return-value]  # Its class was just tested.
+
+    @classmethod
+    def _take_in_(
+        cls, source: Node, owned: bool = False, complete: bool = True, post_init: bool = True
+    ) -> Self:
+        """Wrap data from outside.
+
+        Args:
+            source: The data.
+            owned: Whether nobody else holds the source, so that its children may be given classes.
+            complete: Whether a strict class insists on its required fields.
+            post_init: Whether to call `__post_init__`.
+        """
+        settle(cls)
+        schema, instance = cls._schema_, cls._shell_(source)
+        if schema.is_root:
+            raise TypeError(f"{cls.__name__} has no fields. Call this on a subclass of it.")
+        if cls._is_tensorclass_ or schema.options.strict:
+            instance._check_declared_()
+        for name, field in schema.fields.items():
+            kind = instance._nested_class_(field)
+            child = None if kind is None else walk.child_of(source, name)
+            if kind is not None and child is not None and child._source_ is None:
+                typed = kind._take_in_(child, owned, complete)
+                if owned:
+                    source._bind_(name, typed)
+        if schema.options.strict:
+            instance._check_entries_()
+        if post_init and cls._post_init_ is not None:
+            instance._post_init_each_()
+        if complete and schema.options.strict:
+            instance._check_complete_()
+        return locking.lock(instance) if schema.options.frozen else instance
+
+    @classmethod
+    def _staged_(cls, items: Mapping[Any, Value], layout: Node, depth: int = 0) -> Node:  # Any: keys may be nested.
+        """Convert the items of a dict, leaving checks and typed children to `_take_in_`."""
+        if depth > errors.MAX_DEPTH:
+            raise errors.too_deep(str(next(iter(items), "")))
+        settle(cls)
+        schema = cls._schema_
+        source = build.dense({}, layout._shape_, layout._device_, layout._names_)
+        shell, values = cls._shell_(source), coerce.grouped(items)
+        if schema.options.strict:
+            for name, field in schema.fields.items():
+                if name not in values and field.has_default and field.default is not None:
+                    values[name] = field.initial(own_copy=True)
+        for key, value in values.items():
+            entry = shell._stage_item_(key, value, depth)
+            if entry is not None:
+                source._bind_(key, entry)
+        return source
+
+    def _stage_item_(self, key: str, value: Value, depth: int) -> Entry | None:
+        field = self._schema_.fields.get(key)
+        if field is not None and not isinstance(value, Node):
+            kind = self._nested_class_(field)
+            if kind is not None and isinstance(value, Mapping):
+                return kind._staged_(value, self, depth + 1)
+            if field.hint.per_row and isinstance(value, list) and not self._shape_:
+                return coerce.from_list(value)  # Its rows may yet decide the batch size.
+        return self._admit_(key, value, Route.MERGE)
+
+    # Checks of a whole instance.
+
+    def _check_declared_(self) -> None:
+        for holder in self._members_ or [self]:
+            for key in holder._keys_():
+                if key not in self._schema_.fields:
+                    raise self._schema_.unknown(key, "take the key")
+
+    def _check_entries_(self) -> None:
+        schema = self._schema_
+        present = {name: self._describe_(name) for name in schema.fields if name in self._keys_()}
+        strict.Check(self, schema).run(present)
+
+    def _check_complete_(self) -> None:
+        keys, fields = self._keys_(), self._schema_.fields
+        missing = [n for n, f in fields.items() if n not in keys and not self._may_lack_(f)]
+        if missing:
+            raise strict.FieldTypeError(
+                f"{type(self).__name__} is missing required field(s): {', '.join(missing)}. Give "
+                "them values, or let their annotations allow None."
+            )
+
+
+def from_items(
+    cls: type[Typed],
+    items: Mapping[Any, Value] | Node,  # Any: keys may be nested.
+    batch_size: ShapeLike | None,
+    device: DeviceLike | None,
+    names: NamesLike,
+    auto_batch_size: bool | None = None,
+    batch_dims: int | None = None,
+) -> Node:
+    """Make the source of a new instance from a dict, with the layout arguments of `from_dict`."""
+    if batch_size is not None and (batch_dims is not None or auto_batch_size):
+        raise errors.DimensionError("Pass batch_size, or auto_batch_size and batch_dims, but not both.")
+    if isinstance(items, Node):
+        if batch_size is None and not auto_batch_size and batch_dims is None:
+            batch_size, names = items._shape_, names or items._names_
+        device, items = device or items._device_, items._read_all_()
+    elif not isinstance(items, Mapping):
+        raise TypeError(f"{cls.__name__} is built from a dict, but got a {type(items).__name__}.")
+    source = cls._staged_(items, build.dense({}, as_shape(batch_size), as_device(device), None))
+    if auto_batch_size or (auto_batch_size is None and batch_dims is not None):
+        resize.infer_batch_size(source, batch_dims)
+    if names is not None:
+        resize.set_names(source, as_names(names, len(source._shape_)))
+    return source
+
+
+def check_source(cls: type, source: object) -> Node:
+    """Return the argument of `from_tensordict` if it is a container."""
+    if not isinstance(source, Node) or source._is_non_tensor_:
+        raise _NotAContainer(
+            f"{cls.__name__}.from_tensordict() wraps a tensordict, but got a "
+            f"{type(source).__name__}. For a dict, use from_dict()."
+        )
+    return source
+
+
+class _NotAContainer(TypeError, RuntimeError):
+    """PyPI's tensordict raises the second of these."""

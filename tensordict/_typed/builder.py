@@ -1,0 +1,250 @@
+"""Turning a class statement into a typed class, and what its instances do with attributes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import types
+import typing
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from tensordict._algo import assign
+from tensordict._core import errors, transitions
+from tensordict._core.node import Node
+from tensordict._core.types import Value
+from tensordict._typed import constructor, hints, options
+from tensordict._typed.base import Typed
+from tensordict._typed.post_init import PostInit
+from tensordict._typed.schema import Field, Schema, collect
+
+# Any: a class is given its members one by one here.
+Class: typing.TypeAlias = Any
+
+_ROOT = "_is_root_"
+_REPLACEABLE = ("data", "fields")
+_PARAMS = {
+    frozen: vars(dataclasses.make_dataclass("Params", [], frozen=frozen, eq=False))["__dataclass_params__"]
+    for frozen in (False, True)
+}
+
+
+def split_options(
+    cls: type, keywords: dict[str, Value], known: Collection[str]
+) -> dict[str, Value]:
+    """Take our options out of the class keywords. The rest must be meant for another base."""
+    given = {name: keywords.pop(name) for name in list(keywords) if name in known}
+    others = [c for c in cls.__mro__[1:-1] if "__init_subclass__" in vars(c)]
+    if keywords and all(issubclass(c, Node) or c is typing.Generic for c in others):
+        raise options.unknown_option(cls.__name__, next(iter(keywords)), known)
+    return given
+
+
+def define(cls: Class, root: type[Typed], given: Mapping[str, Value]) -> None:
+    """Give a subclass of `root` its schema, its field accessors and its constructor."""
+    parents = [base._schema_ for base in cls.__bases__ if issubclass(base, Typed)]
+    chosen = options.inherit([parent.options for parent in parents], given)
+    if vars(cls).get(_ROOT):
+        cls._schema_ = Schema(cls.__name__, chosen)
+        return
+    # The decorator defines a subclass a second time, when its body has been replaced.
+    body = vars(cls)["_body_"] if "_body_" in vars(cls) else dict(vars(cls))
+    cls._body_ = body
+    if cls._is_tensorclass_ and chosen.frozen and not all(p.is_root or p.options.frozen for p in parents):
+        raise TypeError("cannot inherit frozen dataclass from a non-frozen one")
+    schema = Schema(cls.__name__, chosen, body)
+    annotations = hints.own_annotations(cls)
+    if not cls._is_tensorclass_:
+        annotations = {name: value for name, value in annotations.items() if name[0] != "_"}
+    collect(cls, schema, annotations)
+    for field in schema.fields.values():
+        _check_field(cls, root, schema, field)
+    cls._schema_ = schema
+    _add_accessors(cls, schema)
+    _add_constructor(cls, root, schema, parents)
+    cls.__dataclass_fields__ = {name: field.declared for name, field in schema.arguments.items()}
+    cls.__dataclass_params__ = _PARAMS[chosen.frozen]
+    if "__match_args__" not in body:
+        declared = cls.__dataclass_fields__.values()
+        cls.__match_args__ = tuple([f.name for f in declared if f.init and not f.kw_only])
+    cls._field_order_ = tuple(schema.fields)
+
+
+def postpone(cls: Class, error: Exception) -> None:
+    """Keep an error until the class is called: a decorator may yet bring the option that it lacks."""
+
+    def __init__(self: object, *args: object, **kwargs: object) -> None:
+        raise error
+
+    cls.__init__ = cls._postponed_ = __init__
+
+
+def _check_field(cls: type[Typed], root: type[Typed], schema: Schema, field: Field) -> None:
+    name, chosen = field.name, schema.options
+    reserved = len(name) > 2 and name[0] == name[-1] == "_" and (hasattr(root, name) or name[1] == "_")
+    replaceable = cls._is_tensorclass_ and name in _REPLACEABLE
+    if reserved or (hasattr(root, name) and not (chosen.shadow or replaceable)):
+        advice = "Rename it." if reserved else "Rename it, or set shadow=True on the class."
+        raise AttributeError(
+            f"{schema.name} cannot have a field named {name!r}, which would hide the member of "
+            f"{root.__name__} of that name. {advice}"
+        )
+    if cls._is_tensorclass_ and chosen.tensor_only and not (field.hint.batched or field.problem):
+        raise TypeError(
+            f"tensor_only requires a tensor or a container in each annotation, but "
+            f"{schema.name}.{name} is annotated {hints.show(field.hint.annotation)}."
+        )
+    if field.owner is cls:
+        _warn_about_field(cls, schema, field)
+
+
+def _warn_about_field(cls: type[Typed], schema: Schema, field: Field) -> None:
+    owner, name, declared = schema.name, field.name, field.declared
+    if not declared.compare:
+        transitions.ignored_field_option(owner, name, "compare=False", "== compares every field.")
+    if schema.options.strict or not cls._is_tensorclass_:
+        return
+    if isinstance(field.default, (Tensor, Node)):
+        transitions.shared_default(owner, name)
+    effect = "__init__ still takes the field, by name or in order, unless the class has strict=True."
+    if not declared.init:
+        transitions.ignored_field_option(owner, name, "init=False", effect)
+    if declared.kw_only and field.in_order:
+        transitions.ignored_field_option(owner, name, "kw_only=True", effect)
+
+
+def _add_accessors(cls: Class, schema: Schema) -> None:
+    direct = []
+    for name in schema.fields:
+        found = getattr(cls, name, None)
+        module = getattr(getattr(found, "fget", None), "__module__", "tensordict.")
+        if schema.fields[name].owner is cls or module.startswith("tensordict."):
+            setattr(cls, name, _accessor(name))
+            direct.append(name)
+    for name, field in schema.init_vars.items():
+        if field.has_default and field.owner is cls:
+            setattr(cls, name, field.default)  # dataclasses.replace() reads it.
+    chosen = schema.options
+    cls._direct_fields_ = frozenset(() if chosen.frozen or chosen.strict or chosen.autocast else direct)
+
+
+def _accessor(name: str) -> property:
+    def read(self: Typed) -> Value:
+        entry = self._source_._entries_.get(name)
+        return entry if type(entry) is Tensor else self._field_value_(name, entry)
+
+    def write(self: Typed, value: Value) -> None:
+        self._assign_field_(name, value)
+
+    def delete(self: Typed) -> None:
+        assign.delete(self, (name,))
+
+    for function in (read, write, delete):
+        typing.no_type_check(function)
+    return property(read, write, delete, f"The field `{name}`.")
+
+
+def _add_constructor(cls: Class, root: type[Typed], schema: Schema, parents: list[Schema]) -> None:
+    post_init = None
+    if cls._is_tensorclass_ and hasattr(cls, "__post_init__"):
+        post_init = PostInit(cls, schema)
+    cls._post_init_ = post_init
+    cls._finishes_ = bool(post_init or schema.options.frozen or schema.options.strict)
+    custom = schema.body.get("__init__")
+    if custom is not None:
+        cls.__init__ = constructor.around_custom(cls, custom)
+    elif not (parents[0].has_custom_init and parents[0].arguments == schema.arguments):
+        cls.__init__ = constructor.generate(cls, constructor.Constructor(cls, root.__setattr__))
+        return
+    elif "__init__" in vars(cls):
+        del cls.__init__
+    schema.has_custom_init = True
+
+
+def with_flags(cls: Class, root: Class, item: object, known: Collection[str]) -> object:
+    """Serve `cls[item]`, whose item is either flags or the arguments of a generic class."""
+    items = item if isinstance(item, tuple) else (item,)
+    if getattr(cls, "__parameters__", ()) and not all(isinstance(i, str) and i in known for i in items):
+        return super(root, cls).__class_getitem__(item)  # type: ignore[misc]  # Generic comes later in the MRO.
+    for flag in items:
+        if not isinstance(flag, str) or flag not in known:
+            raise options.unknown_option(cls.__name__, flag, known)
+    return _flagged(cls, tuple(sorted(set(items))))
+
+
+@functools.cache
+def _flagged(cls: Class, flags: tuple[str, ...]) -> type:
+    namespace = {_ROOT: cls._schema_.is_root, "__module__": cls.__module__, "__doc__": cls.__doc__}
+    name = f"{cls.__name__}[{', '.join(map(repr, flags))}]"
+    return types.new_class(name, (cls,), dict.fromkeys(flags, True), lambda ns: ns.update(namespace))
+
+
+def init_of_root(instance: Typed, args: tuple[Value, ...], kwargs: dict[str, Value]) -> None:
+    """Serve `super().__init__()` in a class whose parent has no fields."""
+    layout = [kwargs.pop(name, None) for name in ("batch_size", "device", "names")]
+    if args or kwargs or instance._source_ is None:
+        raise NotImplementedError(
+            "The base class has no fields to set. Declare them in a subclass, and in a custom "
+            "__init__ assign them as attributes."
+        )
+    constructor.lay_out(instance, *layout)
+
+
+def set_other(instance: Typed, name: str, value: Value, private: bool) -> None:
+    """Assign an attribute that needs more than a place in the entries."""
+    member = getattr(type(instance), name, None)
+    if isinstance(member, property) and member.fset is not None:
+        member.fset(instance, value)
+    elif private or hasattr(type(member), "__set__"):
+        object.__setattr__(instance, name, value)
+    else:
+        raise instance._schema_.unknown(name)
+
+
+def missing_attribute(instance: Typed, name: str) -> Value:
+    """Serve `__getattr__`: a key that is stored without being a field, or else an error."""
+    cls = type(instance)
+    if hasattr(cls, name):  # A property raised AttributeError. Let it say why.
+        return object.__getattribute__(instance, name)
+    if name[:1] == "_":
+        raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
+    if cls._is_tensorclass_ and instance._source_ is not None and name in instance._keys_():
+        return instance._present_(name, instance._read_(name), None)
+    raise AttributeError(_Misspelt(cls, name))
+
+
+class _Misspelt:
+    """A message that is worked out when it is read, which keeps `hasattr` cheap."""
+
+    def __init__(self, cls: type[Typed], name: str) -> None:
+        self.cls, self.name = cls, name
+
+    def __str__(self) -> str:
+        fields = self.cls._schema_.fields
+        hint = errors.suggestion(self.name, fields) or errors.suggestion(self.name, dir(self.cls))
+        return (
+            f"{self.cls.__name__!r} object has no attribute or field {self.name!r}.{hint} Its "
+            f"fields are {errors.listing(fields)}."
+        )
+
+    def __repr__(self) -> str:
+        return repr(str(self))
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
+
+
+def exempt_from_type_checks(root: type) -> None:
+    """Mark the library's methods for run-time checkers. A marked class would pass it on to users'."""
+    for base in root.__mro__[:-1]:
+        for name, member in vars(base).items():
+            if isinstance(member, property):
+                functions: list[Callable[..., Any] | None] = [member.fget, member.fset, member.fdel]
+            else:
+                functions = [getattr(member, "__func__", member)]
+            for function in functions:
+                if inspect.isfunction(function) and name != "__init__":
+                    function.__no_type_check__ = True  # type: ignore[attr-defined]  # As `typing.no_type_check` does.

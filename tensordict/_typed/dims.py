@@ -1,0 +1,78 @@
+"""The shape language of jaxtyping, matched against shapes alone so that no data is read."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+from tensordict._core.types import Shape
+
+BATCH = "*batch"
+VARIES = -1
+"""The size of a dimension that differs between rows. It matches any size."""
+
+Size: TypeAlias = "int | Shape"
+
+
+class Dim(NamedTuple):
+    """One word of a shape. With neither name, size nor formula it matches anything."""
+
+    text: str
+    name: str = ""  # Starts with a star if it stands for several dimensions.
+    size: int | None = None
+    many: bool = False
+    broadcasts: bool = False
+    formula: Callable[..., int] | None = None
+    variables: tuple[str, ...] = ()
+
+
+def parse(text: str) -> tuple[Dim, ...]:
+    """Read a shape such as `"*batch n 3"`, which jaxtyping has already found well formed."""
+    return tuple(_parse_word(word) for word in text.split())
+
+
+def _parse_word(word: str) -> Dim:
+    if word == "...":
+        return Dim(word, many=True)
+    label, _, rest = word.rpartition("=")
+    body = rest.lstrip("#*_?")
+    marks = label + rest[: len(rest) - len(body)]
+    many, broadcasts = "*" in marks, "#" in marks
+    if "_" in rest[: len(rest) - len(body)] or not body:
+        return Dim(word, many=many)
+    if body.isdigit():
+        return Dim(word, size=int(body), broadcasts=broadcasts)
+    if body.isidentifier():
+        return Dim(word, "*" * many + body, many=many, broadcasts=broadcasts)
+    if "{" in body:
+        raise TypeError(f"the dimension {word!r} refers to the arguments of a function")
+    names = {node.id for node in ast.walk(ast.parse(body)) if isinstance(node, ast.Name)}
+    variables = tuple(sorted(names - {"min", "max"}))
+    # The text comes from the user's own annotation, and a function is what Dynamo can trace.
+    formula = eval(f"lambda {', '.join(variables)}: {body}", {})
+    return Dim(word, broadcasts=broadcasts, formula=formula, variables=variables)
+
+
+def align(dims: tuple[Dim, ...], shape: Shape) -> list[tuple[Dim, Size]] | None:
+    """Pair each word with its size or sizes. Give None if the ranks disagree."""
+    extra = len(shape) - len(dims)
+    pairs: list[tuple[Dim, Size]] = []
+    at = 0
+    for dim in dims:
+        width = extra + 1 if dim.many else 1
+        if width < 0 or at + width > len(shape):
+            return None
+        pairs.append((dim, shape[at : at + width] if dim.many else shape[at]))
+        at += width
+    return pairs if at == len(shape) else None
+
+
+def agrees(dim: Dim, found: Size, expected: Size) -> bool:
+    """Say whether a size, or a run of sizes, may stand where `expected` is asked for."""
+    if not isinstance(found, tuple) or not isinstance(expected, tuple):
+        return found == expected or VARIES in (found, expected) or (dim.broadcasts and found == 1)
+    skipped = len(expected) - len(found)
+    if skipped < 0 or (skipped and not dim.broadcasts):
+        return False
+    return all([agrees(dim, size, expected[skipped + at]) for at, size in enumerate(found)])

@@ -1,0 +1,65 @@
+"""Questions about typed classes and their instances."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, overload
+
+from typing_extensions import TypeIs
+
+from tensordict._algo import walk
+from tensordict._core.node import N, Node
+from tensordict._typed.base import Typed
+from tensordict._typed.hints import Annotation
+from tensordict._typed.schema import settle
+
+if TYPE_CHECKING:
+    from tensordict._typed.public import TensorClass
+
+
+@overload
+def is_tensorclass(obj: type) -> TypeIs[type[TensorClass]]: ...
+@overload
+def is_tensorclass(obj: object) -> TypeIs[TensorClass]: ...
+def is_tensorclass(obj: object) -> bool:
+    """Say whether an object is a tensorclass, or an instance of one."""
+    return getattr(obj if isinstance(obj, type) else type(obj), "_is_tensorclass_", False) is True
+
+
+def field_types(cls: type) -> dict[str, Annotation]:
+    """The resolved annotation of each field of a typed class. One that names nothing is `Any`."""
+    if not issubclass(cls, Typed):
+        return {}
+    settle(cls)
+    return {name: field.hint.annotation for name, field in cls._schema_.fields.items()}
+
+
+def validate(obj: N) -> N:
+    """Check a container, and those inside it, against the annotations of their classes.
+
+    It makes the checks of `strict=True` on any class, and reads no stored tensor. Use it on
+    results that are not checked as they are made, such as those of `apply`, `to` and `select`.
+
+    Returns:
+        `obj` itself.
+
+    Raises:
+        TypeError: If a required field is unset, a key is no field, or a value, dtype or shape
+            does not suit its annotation.
+    """
+    if not isinstance(obj, Node):
+        raise TypeError(f"validate() takes a container, but got a {type(obj).__name__}.")
+    if isinstance(obj, Typed):
+        settle(type(obj), True)
+        if obj._is_tensorclass_ or obj._schema_.options.strict:
+            obj._check_declared_()
+        obj._check_complete_()
+        obj._check_entries_()
+    elif obj._members_ is not None:
+        for member in obj._members_:
+            validate(member)
+        return obj
+    for key in obj._keys_():
+        child = walk.child_of(obj, key)
+        if child is not None:
+            validate(child)
+    return obj

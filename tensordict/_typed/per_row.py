@@ -1,0 +1,143 @@
+"""`PerRow`: the annotation, and the value, of a field with one object for each batch element."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Generic, Self, TypeVar
+
+import numpy as np
+import torch
+
+from tensordict._algo import coerce, rows
+from tensordict._core import errors, nontensor
+from tensordict._core.cells import nest, same_value, unnest
+from tensordict._core.index import normalize
+from tensordict._core.layout import numel
+from tensordict._core.node import Node
+from tensordict._core.nontensor import NonTensorNode
+from tensordict._core.types import Index, Shape, Value
+
+T = TypeVar("T")
+
+
+class PerRow(Generic[T]):
+    """A column of Python objects, one for each element of a batch.
+
+    A field annotated `PerRow[str]` reads as a column whatever its batch size, and is written
+    from a column, from lists, or from one value for all rows. A column is indexed as a tensor is.
+
+    Args:
+        values: The objects of a column with one dimension.
+    """
+
+    __slots__ = ("_entry_", "_home_")
+
+    def __init__(self, values: Sequence[T]) -> None:
+        if isinstance(values, (str, bytes)):
+            raise TypeError(f"PerRow takes a list with one value for each row, but got {values!r}.")
+        self._entry_: NonTensorNode = nontensor.per_row(list(values), (len(values),))
+        # The container and field that it was read from, which assignments go through.
+        self._home_: tuple[Node, str] | None = None
+
+    if TYPE_CHECKING:
+        # Checkers take the type of a constructor argument from `__set__`.
+        def __get__(self, instance: object, owner: type | None = None) -> Self: ...
+
+        def __set__(
+            self,
+            instance: object,
+            value: PerRow[T]
+            | T
+            | Sequence[T]
+            | Sequence[Sequence[T]]
+            | Sequence[Sequence[Sequence[T]]],
+        ) -> None: ...
+
+    @property
+    def shape(self) -> torch.Size:
+        """The batch size that the column spans."""
+        return torch.Size(self._entry_._shape_)
+
+    def item(self) -> T:
+        """The value of a column with one element."""
+        if numel(self._entry_._shape_) != 1:
+            raise ValueError(
+                f"item() needs one element, but the column has shape {list(self.shape)}. Index it "
+                "first, or use tolist()."
+            )
+        value: T = self._entry_._first_()
+        return value
+
+    def tolist(self) -> list[T]:
+        """The values in a new list. Further batch dimensions nest, unless you `flatten()` first."""
+        values: list[T] = nest(self._entry_._flat_(), self._entry_._shape_ or (1,))
+        return values
+
+    def flatten(self) -> PerRow[T]:
+        """A copy with one dimension."""
+        return PerRow(self._entry_._flat_())
+
+    def __len__(self) -> int:
+        if not self._entry_._shape_:
+            raise TypeError("A column without batch dimensions has no length. Use item().")
+        return self._entry_._shape_[0]
+
+    def __getitem__(self, index: Index) -> PerRow[T]:
+        return column(self._entry_._index_(normalize(index, self._entry_._shape_)))
+
+    def __setitem__(self, index: Index, value: PerRow[T] | T | Sequence[T]) -> None:
+        at = normalize(index, self._entry_._shape_)
+        values = as_entry("column", value, at.shape + self._entry_._shape_[at.ndim :])
+        if self._home_ is not None:
+            holder, key = self._home_
+            rows.write(holder, at, {key: values}, rows.Missing.RAISE)
+        rows.write(self._entry_, at, values, rows.Missing.RAISE)
+
+    def __iter__(self) -> Iterator[PerRow[T]]:
+        return (self[row] for row in range(len(self)))
+
+    def __contains__(self, value: object) -> bool:
+        return any(same_value(value, own) for own in self._entry_._flat_())
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, PerRow):
+            other = other._plain_()
+        return same_value(self._plain_(), other)
+
+    def __repr__(self) -> str:
+        return f"PerRow({self._plain_()!r})"
+
+    def __reduce__(self) -> tuple[object, tuple[NonTensorNode]]:
+        return column, (self._entry_,)
+
+    def _plain_(self) -> Value:
+        return nest(self._entry_._flat_(), self._entry_._shape_)
+
+
+def column(entry: NonTensorNode, home: tuple[Node, str] | None = None) -> PerRow[Value]:
+    """Present an entry as a column."""
+    result: PerRow[Value] = object.__new__(PerRow)
+    result._entry_, result._home_ = entry, home
+    return result
+
+
+def as_entry(key: str, value: Value, shape: Shape) -> NonTensorNode:
+    """Give each element of a batch its value. Lists are read as deep as the batch goes."""
+    if isinstance(value, PerRow):
+        value = value._entry_
+    if isinstance(value, NonTensorNode):
+        return coerce.fit_non_tensor(key, value, shape)
+    if not shape or not isinstance(value, (list, tuple, range, np.ndarray)):
+        return nontensor.single(value, shape)
+    values, found = unnest(_as_lists(value, len(shape)), len(shape))
+    if found != shape and (values or found != shape[: len(found)]):
+        raise errors.batch_mismatch(key, shape, found)
+    return nontensor.per_row(values, shape)
+
+
+def _as_lists(value: Value, depth: int) -> Value:
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    if not isinstance(value, (list, tuple, range)):
+        return value
+    return list(value) if depth == 1 else [_as_lists(row, depth - 1) for row in value]

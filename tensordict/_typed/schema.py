@@ -1,0 +1,216 @@
+"""What a typed class declares: its fields, their defaults and annotations, and its options."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import sys
+from collections.abc import Mapping
+from dataclasses import MISSING
+from types import FrameType
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+from tensordict._core import errors
+from tensordict._core.node import Node
+from tensordict._core.nontensor import clone_tensor
+from tensordict._core.types import Value
+from tensordict._typed import hints
+from tensordict._typed.contract import Contract
+from tensordict._typed.hints import Annotation, Hint, Namespace
+from tensordict._typed.options import Options
+
+Declaration: TypeAlias = "dataclasses.Field[Any]"  # Any: each field has a type of its own.
+
+
+class Field:
+    """One field or `InitVar`. Subclasses share the object with the class that declares it.
+
+    Attributes:
+        declared: What `dataclasses` knows of it.
+        in_order: Whether it takes a positional argument in the order of declaration.
+        optional: Whether the constructor may be called without it.
+        hint: Its annotation, which counts as `Any` while `problem` says why it does not resolve.
+        contract: The tests for its values, made when first needed.
+    """
+
+    def __init__(self, declared: Declaration, owner: type, in_order: bool = True) -> None:
+        self.name = declared.name
+        self.declared = declared
+        self.owner = owner
+        self.in_order = in_order
+        self.default: Value = declared.default
+        self.factory = None if declared.default_factory is MISSING else declared.default_factory
+        self.has_default = declared.default is not MISSING or self.factory is not None
+        self.optional = self.has_default or not declared.init or hints.is_not_required(declared.type)
+        self.hint = hints.ANYTHING
+        self.problem = ""
+        self.contract: Contract | None = None
+        self._module: Namespace = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+        self._awaited: str | None = None
+
+    def resolve(self, frame: FrameType | None = None, use_locals: bool = True) -> None:
+        """Read the annotation, with the names that the class statement in `frame` could see."""
+        if self.declared.type is Tensor:
+            self.hint = hints.TENSOR
+            return
+        owner, local = self.owner, {}
+        if frame is not None:
+            self._module = frame.f_globals
+            if use_locals and frame.f_locals is not frame.f_globals:
+                local.update(frame.f_locals)
+        local.update({k: v for k, v in vars(owner).items() if isinstance(v, type)})
+        local.update({p.__name__: p for p in getattr(owner, "__type_params__", ())})
+        local[owner.__name__] = owner
+        try:
+            self.hint = Hint(hints.evaluate(self.declared.type, self._module, local), owner)
+        except (NameError, AttributeError, TypeError, SyntaxError) as error:
+            self.problem = f"the annotation of {self.name!r} does not resolve ({error})"
+            self._awaited = error.name if isinstance(error, NameError) else None
+        else:
+            self.problem, self._awaited = "", None
+
+    def retry(self) -> None:
+        """Resolve the annotation if the name that it lacked has been defined since."""
+        if self._awaited in self._module:
+            self.resolve()
+
+    def initial(self, own_copy: bool) -> Value:
+        """The default for a new instance, or None if there is none."""
+        if self.factory is not None:
+            return self.factory()
+        default = self.default
+        if own_copy and isinstance(default, Tensor):
+            return default.clone()
+        if own_copy and isinstance(default, Node):
+            return default._map_(clone_tensor)
+        return default if self.has_default else None
+
+
+class Schema:
+    """Everything that is worked out once for a class.
+
+    Attributes:
+        body: The values that the class body gave, which generated members have replaced.
+        arguments: The fields and the `InitVar`s, in the order of declaration.
+        uniform: The fields of a strict class whose Python object is the same in every row.
+        named: The fields whose shapes name dimensions.
+    """
+
+    def __init__(self, name: str, options: Options, body: Mapping[str, Value] | None = None) -> None:
+        self.name = name
+        self.options = options
+        self.is_root = body is None
+        self.body = body or {}
+        self.arguments: dict[str, Field] = {}
+        self.fields: dict[str, Field] = {}
+        self.init_vars: dict[str, Field] = {}
+        self.unresolved: list[Field] = []
+        self.prepared = False
+        self.has_custom_init = False
+        self.uniform: tuple[str, ...] = ()
+        self.named: tuple[str, ...] = ()
+
+    def retry(self) -> None:
+        """Resolve the annotations that named something defined after the class."""
+        for field in self.unresolved:
+            field.retry()
+        self.unresolved = [field for field in self.unresolved if field.problem]
+
+    def prepare(self) -> None:
+        """Make the contract of each field."""
+        for field in self.fields.values():
+            try:
+                if field.problem:
+                    raise TypeError(field.problem)
+                field.contract = field.contract or Contract(field.hint)
+            except TypeError as error:
+                raise TypeError(f"Cannot check {self.name}.{field.name}: {error}.") from None
+        contracts = [(name, f.contract) for name, f in self.fields.items() if f.contract]
+        self.named = tuple([name for name, contract in contracts if contract.named])
+        if self.options.strict:
+            self.uniform = tuple([name for name, contract in contracts if contract.uniform])
+        self.prepared = True
+
+    def unknown(self, name: str, action: str = "set") -> errors.UnknownFieldError:
+        """The error for a name that is no field."""
+        return errors.UnknownFieldError(
+            f"Cannot {action} {name!r}: {self.name} has no such field."
+            f"{errors.suggestion(name, self.fields)} Its fields are {errors.listing(self.fields)}."
+        )
+
+
+def settle(cls: Any, for_checks: bool = False) -> None:  # Any: the typed classes import this module.
+    """Bring what is known of the annotations of a class up to date, before it is used."""
+    schema: Schema = cls._schema_
+    if schema.unresolved:
+        schema.retry()
+    if not schema.prepared and (for_checks or schema.options.strict):
+        schema.prepare()
+
+
+# As `torch.compiler.assume_constant_result` does, which would import Dynamo: run it while tracing.
+settle._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def collect(cls: type, schema: Schema, annotations: dict[str, Annotation]) -> None:
+    """Fill a schema with the fields of the bases of `cls`, and then with its own."""
+    arguments = schema.arguments
+    for base in reversed(cls.__mro__[1:]):
+        if "_schema_" in vars(base):
+            arguments.update(vars(base)["_schema_"].arguments)
+        elif "__dataclass_fields__" in vars(base):
+            arguments.update(_borrowed(base))
+    for name in schema.body.keys() & arguments.keys() - annotations.keys():
+        # A new default needs no new annotation. A property takes the place of the field's own.
+        if not hasattr(schema.body[name], "__get__"):
+            annotations[name] = arguments[name].declared.type
+    declared = _declare(cls, schema, annotations)
+    frame = _class_statement(cls)
+    options = schema.options
+    for name, declaration in declared.items():
+        arguments[name] = Field(declaration, cls, not (options.kw_only and declaration.kw_only))
+        arguments[name].resolve(frame, options.strict or not options.autocast)
+    for name, field in list(arguments.items()):
+        kind = field.declared._field_type.name  # type: ignore[attr-defined]  # No public way tells an InitVar from a ClassVar.
+        if kind == "_FIELD_CLASSVAR":
+            del arguments[name]
+        else:
+            (schema.fields if kind == "_FIELD" else schema.init_vars)[name] = field
+    schema.unresolved = [field for field in schema.fields.values() if field.problem]
+
+
+def _declare(cls: type, schema: Schema, annotations: dict[str, Annotation]) -> dict[str, Declaration]:
+    """Let `dataclasses` read the body on a scratch class, where no method looks like a default."""
+    namespace = {name: schema.body[name] for name in annotations if name in schema.body}
+    for name, value in namespace.items():
+        if isinstance(value, dataclasses.Field):
+            namespace[name] = copy.copy(value)
+    namespace.update(__annotations__=annotations, __module__=cls.__module__, __doc__="Scratch.")
+    scratch: Any = dataclasses.dataclass(  # Any: its dataclass attributes are made here.
+        init=False, repr=False, eq=False, match_args=False, kw_only=schema.options.kw_only
+    )(type(cls.__name__, (), namespace))
+    declared: dict[str, Declaration] = scratch.__dataclass_fields__
+    return declared
+
+
+def _borrowed(base: type) -> dict[str, Field]:
+    """The fields of a base that is a plain dataclass."""
+    fields = {}
+    for name, declared in vars(base)["__dataclass_fields__"].items():
+        owner = next((c for c in base.__mro__ if name in hints.own_annotations(c)), base)
+        fields[name] = Field(declared, owner, not declared.kw_only)
+        fields[name].resolve()
+    return fields
+
+
+def _class_statement(cls: type) -> FrameType | None:
+    """The frame in which `cls` is being defined."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (
+        frame.f_globals.get("__name__") != cls.__module__
+        or frame.f_code.co_name in ("__init_subclass__", "__new__")
+    ):
+        frame = frame.f_back
+    return frame

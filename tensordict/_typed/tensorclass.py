@@ -1,0 +1,263 @@
+"""`TensorClass`: a dataclass of tensors."""
+
+from __future__ import annotations
+
+import builtins
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+from torch import Tensor
+
+from tensordict._algo import assign, coerce, resize
+from tensordict._algo.linked import unwrap
+from tensordict._containers.dense import TensorDict
+from tensordict._core import build, errors, nontensor, transitions
+from tensordict._core.node import Entry, Node, Route, bare
+from tensordict._core.nontensor import NonTensorNode
+from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
+from tensordict._ops.collection import TensorCollection
+from tensordict._typed import builder, conversion, options
+from tensordict._typed.base import Typed, check_source, from_items
+from tensordict._typed.schema import Field, Schema, settle
+
+
+class TensorClassBase(Typed, TensorCollection):
+    """The members of a tensorclass that type checkers see. Subclass `TensorClass`."""
+
+    _is_tensorclass_ = True
+
+    @classmethod
+    def fields(cls) -> tuple[dataclasses.Field[Any], ...]:  # Any: each has a type of its own.
+        """Return the fields of the class, as `dataclasses.fields` does."""
+        return tuple([field.declared for field in cls._schema_.fields.values()])
+
+    @classmethod
+    def from_tensordict(
+        cls, tensordict: TensorCollection, non_tensordict: Mapping[str, Value] | None = None
+    ) -> Self:
+        """Wrap a tensordict of any backend without a copy. A write to either shows in both.
+
+        Args:
+            tensordict: The entries. Each key must be a field, and a field without one is None.
+            non_tensordict: Values for further fields, which are stored in `tensordict` as they are.
+        """
+        source = check_source(cls, tensordict)
+        extra = {key: value for key, value in (non_tensordict or {}).items() if value is not None}
+        for key in extra:
+            if key in source._keys_():
+                raise KeyError(f"Field {key!r} is in both the tensordict and non_tensordict.")
+        if extra:
+            shell = cls._shell_(source)
+            shell._check_declared_()
+            assign.Update().run(shell, {k: nontensor.single(v, ()) for k, v in extra.items()})
+        return cls._take_in_(source)
+
+    @classmethod
+    def from_dict(
+        cls,
+        input_dict: Mapping[Any, Value],  # Any: keys may be nested.
+        *,
+        auto_batch_size: builtins.bool | None = None,
+        batch_size: ShapeLike | None = None,
+        device: DeviceLike | None = None,
+        batch_dims: builtins.int | None = None,
+        names: NamesLike = None,
+    ) -> Self:
+        """Build an instance from a dict of fields. Nested dicts take the class of their field.
+
+        A field that the dict lacks is None. In a strict class it gets its default, or raises.
+
+        Args:
+            input_dict: The values by field.
+            auto_batch_size: Take the longest batch size that the entries share.
+            batch_size: The batch size.
+            device: The device to move the tensors to.
+            batch_dims: The most dimensions that `auto_batch_size` may find. It turns that on.
+            names: A name, or None, for each batch dimension.
+        """
+        source = from_items(cls, input_dict, batch_size, device, names, auto_batch_size, batch_dims)
+        left_out = [
+            name
+            for name, field in cls._schema_.fields.items()
+            if field.has_default and field.default is not None
+            if name not in source._keys_() and name not in input_dict
+        ]
+        if left_out:
+            transitions.warn(
+                FutureWarning,
+                f"{cls.__name__}.from_dict() leaves {left_out} as None and does not use their "
+                "defaults. Put them in the dict, or set strict=True on the class.",
+            )
+        return cls._take_in_(source, owned=True)
+
+    def extend(self, tensordict: Sequence[TensorCollection] | TensorCollection) -> None:
+        """Add members to the lazy stack that this instance wraps."""
+        stack: Any = self._source_  # Any: only a lazy stack has the method.
+        if self._members_ is None:
+            raise AttributeError(f"extend() needs a lazy stack, but this {type(self).__name__} is dense.")
+        rows = tensordict if isinstance(tensordict, Sequence) else TensorCollection.unbind(tensordict, self._stack_dim_)
+        stack.extend([bare(self._ingest_(row)) for row in rows])
+
+    def __replace__(self, /, **changes: Value) -> Self:
+        """Serve `copy.replace`: build a copy with `__init__`, keeping the layout where it fits."""
+        schema = self._schema_
+        kept = {n: self._entries_.get(n) for n, f in schema.fields.items() if f.declared.init}
+        if schema.has_custom_init or type(self).__setattr__ is not TensorClass.__setattr__:
+            kept = {name: getattr(self, name) for name in kept}
+        kept = {n: e._copy_() if isinstance(e, NonTensorNode) else e for n, e in kept.items()}
+        arguments = {**kept, **changes}
+        if "device" not in schema.fields:
+            arguments.setdefault("device", self._device_)
+        if "batch_size" in arguments or not self._holds_(changes):
+            return type(self)(**{n: _unbatched(value) for n, value in arguments.items()})
+        result = type(self)(**arguments, batch_size=self._shape_)
+        if result._shape_ == self._shape_ and self._names_ and "names" not in changes:
+            resize.set_names(result, self._names_)
+        return result
+
+    def _holds_(self, changes: Mapping[str, Value]) -> builtins.bool:
+        """Whether new values fit the batch size."""
+        shell = self._shell_(build.dense({}, self._shape_, None, None))
+        try:
+            for name in changes.keys() & self._schema_.fields.keys():
+                shell._admit_(name, changes[name], Route.SET)
+        except RuntimeError:
+            return False
+        return True
+
+    def _convert_(self, field: Field, value: Value, route: Route) -> Value:
+        chosen = self._schema_.options
+        if value is None:
+            return None
+        if chosen.autocast and route is Route.SET:
+            value = conversion.autocast(self, field, value)
+        value = self._convert_annotated_(field, value, route)
+        if chosen.strict and not chosen.tensor_only:
+            return self._convert_strictly_(field, value, route)
+        return conversion.by_default(self, field, value, route)
+
+    def _plain_value_(self, field: Field, entry: NonTensorNode) -> Value:
+        return entry if self._schema_.options.tensor_only else unwrap(self, field.name, entry)
+
+    def _absent_value_(self, field: Field) -> Value:
+        strict = self._schema_.options.strict
+        if strict and not (field.hint.nullable or field.default is None):
+            raise self._not_set_(field)
+        return None
+
+    def _admit_undeclared_(self, key: str, route: Route) -> None:
+        schema = self._schema_
+        if route is not Route.ADOPT or schema.options.strict:
+            raise schema.unknown(key)
+        if key not in self._keys_():
+            transitions.undeclared_key(schema.name, key, errors.suggestion(key, schema.fields))
+
+    @classmethod
+    def _may_lack_(cls, field: Field) -> builtins.bool:
+        return field.hint.nullable
+
+    def _unset_fields_(self) -> list[str]:
+        keys, schema = self._keys_(), self._schema_
+        settle(type(self))
+        strict = schema.options.strict
+        return [n for n, f in schema.fields.items() if n not in keys and (f.hint.nullable or not strict)]
+
+    def _present_(self, key: str, entry: Entry | None, default: Value) -> Value:
+        if entry is None:
+            return None if key in self._unset_fields_() else default
+        if key in self._schema_.fields and not self._schema_.options.tensor_only:
+            return self._field_value_(key, entry)
+        return unwrap(self, key, entry)
+
+
+def _unbatched(value: Value) -> Value:
+    """Let a shared value take the batch size of its next container."""
+    single = isinstance(value, NonTensorNode) and value._is_single_()
+    return nontensor.resized(value, ()) if single else value
+
+
+class TensorClass(TensorClassBase):
+    """A dataclass of tensors that share their leading dimensions, and that acts like one tensor.
+
+    Annotate the fields in a subclass. Its constructor takes them, and then the keywords
+    `batch_size`, `device`, `names` and `lock`. Options are class keywords, as in
+    `class Batch(TensorClass, strict=True)`, and the flags may be written `TensorClass["strict"]`.
+
+    Options:
+        strict: Check values, dtypes and shapes against the annotations, and convert nothing.
+        autocast: Convert each value to the class that its field is annotated with.
+        nocast: Keep Python numbers and NumPy arrays as they are.
+        tensor_only: Allow only tensors and containers in the annotations.
+        frozen: Refuse assignments, and lock each instance.
+        shadow: Let fields take the names of members, such as `sum` or `device`.
+        skip_post_init_on_rebuild: Run `__post_init__` only on data that comes from outside.
+        kw_only: Take the fields of this class by keyword only.
+        cast_filter: The default `cast_filter` of `to` and the dtype methods.
+    """
+
+    _schema_: ClassVar[Schema] = Schema("TensorClass", options.Options())
+    _given_: ClassVar[Mapping[str, Value]] = {}
+
+    def __init_subclass__(cls, **keywords: Value) -> None:
+        given = builder.split_options(cls, keywords, options.Options._fields)
+        super().__init_subclass__(**keywords)
+        cls._given_ = given
+        try:
+            cls._define_(given)
+        except (TypeError, AttributeError) as error:
+            if not any(getattr(base, "_decorated_", False) for base in cls.__bases__):
+                raise
+            builder.postpone(cls, error)
+
+    @classmethod
+    def _define_(cls, given: Mapping[str, Value]) -> None:
+        builder.define(cls, TensorClass, given)
+        chosen = cls._schema_.options
+        options.check_exclusive(chosen)
+        cls._cast_filter_ = chosen.cast_filter and staticmethod(chosen.cast_filter)
+        if chosen.frozen and vars(cls).get("__hash__") is None:
+            cls.__hash__ = _hash_fields  # type: ignore[assignment,method-assign]  # As a frozen dataclass has.
+
+    def __class_getitem__(cls, item: object) -> object:
+        return builder.with_flags(cls, TensorClass, item, options.FLAGS)
+
+    def __init__(self, *args: Value, **kwargs: Value) -> None:
+        builder.init_of_root(self, args, kwargs)
+
+    def __getattr__(self, name: str) -> Value:
+        return builder.missing_attribute(self, name)
+
+    def __setattr__(self, name: str, value: Value) -> None:
+        if type(value) is Tensor and name in self._direct_fields_:
+            source = self._source_
+            if (
+                type(source) is TensorDict
+                and source._device_ is None
+                and not source._locked_
+                and coerce.starts_with(value, source._shape_)
+            ):
+                source._entries_[name] = value
+                return
+        private = name[:1] == "_" == name[-1:] and name not in self._schema_.fields
+        if self._schema_.options.frozen and not private and self._assigned_ is None:
+            raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
+        builder.set_other(self, name, value, private)
+
+    def __delattr__(self, name: str) -> None:
+        if self._schema_.options.frozen:
+            raise dataclasses.FrozenInstanceError(f"cannot delete field {name!r}")
+        if name[:1] != "_" and not hasattr(type(self), name) and name not in vars(self):
+            raise self._schema_.unknown(name, "delete")
+        object.__delattr__(self, name)
+
+
+def _hash_fields(self: Node) -> int:
+    """Equal for instances that hold the same tensors, as a tensor's hash is its identity."""
+    entries = self._entries_
+    held = entries.items() if type(entries) is dict else [("", bare(self))]
+    return hash(frozenset([(key, id(entry)) for key, entry in held]))
+
+
+_hash_fields.__no_type_check__ = True  # type: ignore[attr-defined]  # As the other methods are.
+builder.exempt_from_type_checks(TensorClass)

@@ -1,0 +1,175 @@
+"""`TypedTensorDict`: a tensordict with declared fields."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from torch import Tensor
+
+from tensordict._algo.linked import unwrap
+from tensordict._containers.base import TensorDictBase
+from tensordict._containers.dense import TensorDict
+from tensordict._core import nontensor, transitions
+from tensordict._core.node import Entry, Node, Route
+from tensordict._core.nontensor import NonTensorNode
+from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
+from tensordict._ops.collection import TensorCollection
+from tensordict._typed import builder, options
+from tensordict._typed.base import Typed, check_source, from_items
+from tensordict._typed.schema import Field, Schema
+
+_FLAGS = ("frozen", "shadow", "strict", *options.CASTING)
+
+
+class TypedTensorDictBase(Typed, TensorDictBase):  # type: ignore[misc]  # As for TensorDictBase.
+    """The members of a typed tensordict that type checkers see. Subclass `TypedTensorDict`."""
+
+    __required_keys__: ClassVar[frozenset[str]] = frozenset()
+    __optional_keys__: ClassVar[frozenset[str]] = frozenset()
+    __expected_keys__: ClassVar[frozenset[str]] = frozenset()
+
+    @classmethod
+    def from_tensordict(cls, td: TensorCollection, *, check: builtins.bool = True) -> Self:
+        """Wrap a tensordict of any backend without a copy. A write to either shows in both.
+
+        Args:
+            td: The entries.
+            check: Raise TypeError if a required field is missing. Without it, reading such a
+                field raises AttributeError.
+        """
+        source = check_source(cls, td)
+        missing = cls._missing_in_(source)
+        if check and missing:
+            raise TypeError(
+                f"{cls.__name__}.from_tensordict() missing required field(s): {', '.join(missing)}. "
+                "To wrap a tensordict that is filled later, pass check=False."
+            )
+        return cls._take_in_(source, complete=check)
+
+    @classmethod
+    def from_dict(
+        cls,
+        input_dict: Mapping[Any, Value],  # Any: keys may be nested.
+        *,
+        auto_batch_size: builtins.bool | None = None,
+        batch_size: ShapeLike | None = None,
+        device: DeviceLike | None = None,
+        batch_dims: builtins.int | None = None,
+        names: NamesLike = None,
+        check: builtins.bool = True,
+    ) -> Self:
+        """Build an instance from a dict. It keeps undeclared keys, unless the class is strict.
+
+        Args:
+            input_dict: The values by key.
+            auto_batch_size: Take the longest batch size that the entries share.
+            batch_size: The batch size.
+            device: The device to move the tensors to.
+            batch_dims: The most dimensions that `auto_batch_size` may find. It turns that on.
+            names: A name, or None, for each batch dimension.
+            check: Warn if a required field is missing or, in a strict class, raise TypeError.
+        """
+        source = from_items(cls, input_dict, batch_size, device, names, auto_batch_size, batch_dims)
+        if check:
+            cls._warn_of_missing_(source)
+        return cls._take_in_(source, owned=True, complete=check)
+
+    @classmethod
+    def _missing_in_(cls, source: Node) -> list[str]:
+        return sorted([name for name in cls.__required_keys__ if name not in source._keys_()])
+
+    @classmethod
+    def _warn_of_missing_(cls, source: Node) -> None:
+        missing = cls._missing_in_(source)
+        if missing and not cls._schema_.options.strict:
+            transitions.missing_fields(cls.__name__, missing)
+
+    def _convert_(self, field: Field, value: Value, route: Route) -> Value:
+        if value is None:
+            return None if field.default is None else nontensor.single(None, self._shape_)
+        value = self._convert_annotated_(field, value, route)
+        return self._convert_strictly_(field, value, route) if self._schema_.options.strict else value
+
+    def _plain_value_(self, field: Field, entry: NonTensorNode) -> Value:
+        return unwrap(self, field.name, entry) if self._schema_.options.strict else entry
+
+    def _absent_value_(self, field: Field) -> Value:
+        if not field.has_default:
+            raise self._not_set_(field)
+        return field.initial(self._schema_.options.strict)
+
+    def _admit_undeclared_(self, key: str, route: Route) -> None:
+        if self._schema_.options.strict:
+            raise self._schema_.unknown(key)
+
+    @classmethod
+    def _may_lack_(cls, field: Field) -> builtins.bool:
+        return field.optional and (field.default is not None or field.hint.nullable)
+
+    @classmethod
+    def _stores_default_(cls, field: Field) -> builtins.bool:
+        return field.factory is not None or (field.has_default and cls._schema_.options.strict)
+
+    def _unset_fields_(self) -> list[str]:
+        keys = self._keys_()
+        return [n for n, f in self._schema_.fields.items() if f.default is None and n not in keys]
+
+    def _present_(self, key: str, entry: Entry | None, default: Value) -> Value:
+        if entry is None:
+            return default
+        return self._field_value_(key, entry) if key in self._schema_.fields else entry
+
+    def _item_(self, key: str, entry: Entry) -> Value:
+        value = self._present_(key, entry, None)
+        return unwrap(self, key, value) if isinstance(value, NonTensorNode) else value
+
+
+class TypedTensorDict(TypedTensorDictBase):
+    """A tensordict whose class declares its fields, so that checkers and editors know them.
+
+    Annotate the fields in a subclass. Its constructor takes them by keyword, with `batch_size`,
+    `device`, `names` and `lock`. A field with a default, or marked `NotRequired`, is optional.
+    Options are class keywords, as in `class State(TypedTensorDict, strict=True)`, or flags in
+    brackets.
+
+    Options:
+        strict: Check values, dtypes and shapes against the annotations, and convert nothing.
+        frozen: Lock each instance.
+        shadow: Let fields take the names of members, such as `data` or `sum`.
+    """
+
+    _schema_: ClassVar[Schema] = Schema("TypedTensorDict", options.Options())
+
+    def __init_subclass__(cls, **keywords: Value) -> None:
+        given = builder.split_options(cls, keywords, _FLAGS)
+        super().__init_subclass__(**keywords)
+        for option in options.CASTING:
+            if given.pop(option, False):
+                transitions.option_without_effect(option)
+        builder.define(cls, TypedTensorDict, {**given, "kw_only": True})
+        fields = cls._schema_.fields
+        cls.__expected_keys__ = frozenset(fields)
+        cls.__optional_keys__ = frozenset([name for name, f in fields.items() if f.optional])
+        cls.__required_keys__ = cls.__expected_keys__ - cls.__optional_keys__
+
+    def __class_getitem__(cls, item: object) -> object:
+        return builder.with_flags(cls, TypedTensorDict, item, _FLAGS)
+
+    def __init__(self, *args: Value, **kwargs: Value) -> None:
+        builder.init_of_root(self, args, kwargs)
+
+    def __getattr__(self, name: str) -> Value:
+        return builder.missing_attribute(self, name)
+
+    def __setattr__(self, name: str, value: Value) -> None:
+        if type(value) is Tensor and name in self._direct_fields_:
+            source = self._source_
+            if type(source) is TensorDict and source._takes_(value):
+                source._entries_[name] = value
+                return
+        builder.set_other(self, name, value, private=name[:1] == "_")
+
+
+builder.exempt_from_type_checks(TypedTensorDict)
