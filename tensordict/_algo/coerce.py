@@ -51,6 +51,10 @@ def fill(node: Node, source: Mapping[Any, Value], depth: int = 0) -> None:
             return fill(node, grouped(source), depth)
         if anywhere and type(value) is Tensor and starts_with(value, shape):
             entries[key] = value
+        elif type(value) is dict:
+            entries[key] = child = _child_from(node, key, value, depth, True)
+            if child._names_ is not None:
+                adopt_names(node, child)
         else:
             entries[key] = entry = admit(node, key, value, depth)
             if isinstance(entry, Node) and entry._names_ is not None:
@@ -226,11 +230,16 @@ def _named_like(names: tuple[str | None, ...], key: str, child: Node) -> Node:
     return child
 
 
-def _child_from(node: Node, key: str, source: Mapping[Any, Value], depth: int) -> Node:
+def _child_from(
+    node: Node, key: str, source: Mapping[Any, Value], depth: int, fresh: bool = False
+) -> Node:
+    """`fresh` says that `node` is being built, so that nothing in `source` can hold it."""
     if depth >= errors.MAX_DEPTH:
         raise errors.too_deep(key)
     child = build.dense({}, node._shape_, node._device_, node._names_)
     fill(child, source, depth + 1)
+    if not fresh:
+        check_nesting(node, key, child)
     return child
 
 

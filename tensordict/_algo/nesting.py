@@ -25,7 +25,9 @@ def level(node: Node) -> int:
     count = 0
     while count <= MAX_DEPTH and not is_compiling() and node._parent_ is not None:
         parent = node._parent_()
-        if parent is None or not any(bare(c) is node for c in _below(parent) if isinstance(c, Node)):
+        if parent is None or not any(
+            bare(c) is node for c in _below(parent) if isinstance(c, Node)
+        ):
             break
         node, count = parent, count + 1
     return count

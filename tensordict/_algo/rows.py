@@ -99,7 +99,9 @@ class RowWriter:
         """Write a container, a dict, or one tensor or number for every tensor entry."""
         target = node._shape_ if index is None else index.shape + node._shape_[index.ndim :]
         if isinstance(node, NonTensorNode):
-            self.plan.append((node._assign_, index, _as_values(value, target, target, path)))
+            self.plan.append(
+                (node._assign_, index, _as_values(value, target, target, len(target), path))
+            )
         elif node._members_ is not None:
             self._members(node, index, value, target, path, keys)
         elif isinstance(value, Node) and not value._is_non_tensor_:
@@ -170,19 +172,37 @@ class RowWriter:
                     (node._write_, key, None, self._tensor(existing, None, value, (), path))
                 )
         elif isinstance(existing, Node) or not walk.is_tensor(existing):
-            shape = walk.entry_shape(existing)
-            full = shape if index is None else index.shape + shape[index.ndim :]
-            values = _as_values(value, target if given is None else given, full, path, len(target))
-            node._check_write_(key, index, values)
-            if values._shape_[len(target) :] != full[len(target) :] and not values._is_single_():
-                self.plan.append((_fold, node, key))
-            self.plan.append((node._write_, key, index, values))
+            self._values(
+                node, existing, index, value, target if given is None else given, target, path
+            )
         else:
             tensor = self._tensor(
                 existing, index, value, (given or ())[: len(target)], path, len(target)
             )
             self.plan.append((node._write_, key, index, tensor))
         return None
+
+    def _values(
+        self,
+        node: Node,
+        existing: Entry | EntryInfo,
+        index: BatchIndex | None,
+        value: Value,
+        given: Shape,
+        target: Shape,
+        path: KeyPath,
+    ) -> None:
+        shape, ndim = walk.entry_shape(existing), len(target)
+        full = shape if index is None else index.shape + shape[index.ndim :]
+        values = _as_values(value, given, full, ndim, path)
+        node._check_write_(path[-1], index, values)
+        lists = full[ndim:]
+        if lists and (values._is_single_() or values._shape_[min(len(given), ndim) :] != lists):
+            if isinstance(existing, NonTensorNode) and existing._where_ is not None:
+                # Replacing the entry of a view would leave the original as it was.
+                raise _wrong_shape(path, values._shape_, full)
+            self.plan.append((_fold, node, path[-1]))
+        self.plan.append((node._write_, path[-1], index, values))
 
     def _tensor(
         self,
@@ -396,25 +416,27 @@ def _as_tensor(value: Value, dtype: torch.dtype | None, path: KeyPath) -> Tensor
 
 
 def _as_values(
-    value: Value, given: Shape, full: Shape, path: KeyPath, batch_ndim: int | None = None
+    value: Value, given: Shape, full: Shape, batch_ndim: int, path: KeyPath
 ) -> NonTensorNode:
-    """Convert and check a value for a non-tensor entry whose selection has shape `full`."""
+    """Convert and check a value for a non-tensor entry whose selection has shape `full`.
+
+    Dimensions beyond the batch came from lists. Where they differ, the value's go back to lists.
+    """
     if isinstance(value, Tensor) and tuple(value.shape) == given:
         value = nontensor.per_row(value.flatten().tolist(), given)
     elif isinstance(value, list) and full:
         value = coerce.from_list(value)
     if not isinstance(value, NonTensorNode):
         return nontensor.single(value, ())
-    if value._is_single_() or value._shape_ == full:
-        return value
-    batch = full[:batch_ndim]
-    if value._shape_[: len(batch)] != batch and not broadcasts_to(value._shape_, full):
-        value = nontensor.folded(value, len(given))
-    else:
-        value = nontensor.folded(value, len(batch))
-    if not broadcasts_to(value._shape_, batch):
+    values: NonTensorNode = value
+    if values._shape_ == full or values._is_single_():
+        return values
+    own_ndim = min(len(given), batch_ndim)
+    if values._shape_[own_ndim:] != full[batch_ndim:]:
+        values, full = nontensor.folded(values, own_ndim), full[:batch_ndim]
+    if not broadcasts_to(values._shape_, full):
         raise _wrong_shape(path, value._shape_, full)
-    return value
+    return values
 
 
 def _fold(node: Node, key: str) -> None:

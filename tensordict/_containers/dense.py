@@ -197,7 +197,9 @@ class _Subclass(Node):
 
     @classmethod
     def _ingest_(cls, source: Node) -> Self:
-        return object.__new__(cls)._wrap_(coerce.shallow_copy(source) if source._backing_ is None else source)
+        return object.__new__(cls)._wrap_(
+            coerce.shallow_copy(source) if source._backing_ is None else source
+        )
 
     def _index_(self, index: BatchIndex) -> Self:
         return self._wrap_(Node._index_(self, index))

@@ -118,8 +118,15 @@ class LazyStackedTensorDict(TensorDictBase):
         children = [child for key in keys if (child := walk.child_of(source, key)) is not None]
         if source._members_ is None and keys and len(children) == len(keys):
             source = combine.lazy_stack(children, 0)
-        elif source._members_ is None and source._shape_ and source._shape_[0] and source._backing_ is None:
-            source = combine.lazy_stack(split.unbind(source, 0), 0, source._names_ and source._names_[0] or None)
+        elif (
+            source._members_ is None
+            and source._shape_
+            and source._shape_[0]
+            and source._backing_ is None
+        ):
+            source = combine.lazy_stack(
+                split.unbind(source, 0), 0, source._names_ and source._names_[0] or None
+            )
         return cast("Self", source)
 
     def _inner_shape_(self) -> Shape:

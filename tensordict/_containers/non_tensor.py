@@ -84,7 +84,9 @@ class NonTensorBase(NonTensorNode, TensorCollection):
         if not isinstance(other, NonTensorNode):
             return same_value(self._plain_(), other)
         shape = self._shape_ if broadcasts_to(other._shape_, self._shape_) else other._shape_
-        mine, theirs = [e._transform_(shapes.expand(e._shape_, shape))._flat_() for e in (self, other)]
+        mine, theirs = [
+            e._transform_(shapes.expand(e._shape_, shape))._flat_() for e in (self, other)
+        ]
         same = [same_value(first, second) for first, second in zip(mine, theirs, strict=True)]
         return torch.tensor(same, dtype=torch.bool).view(shape)
 
@@ -97,9 +99,7 @@ class NonTensorBase(NonTensorNode, TensorCollection):
         if self._is_single_():
             return f"{type(self).__name__}(data={self._first_()}, {', '.join(layout)})"
         rows = repr(self._plain_()) if not self._is_mapped_() else "..."
-        lines = ",\n".join(
-            [rows if len(rows) <= 400 else rows[:400] + "...", *layout]
-        )
+        lines = ",\n".join([rows if len(rows) <= 400 else rows[:400] + "...", *layout])
         return f"NonTensorStack(\n{textwrap.indent(lines, '    ')})"
 
     def _repr_html_(self) -> str | None:

@@ -54,7 +54,7 @@ def missing_key(key: str, owner: str, present: Iterable[str], under: KeyPath = (
     known = list(present)
     place = f" under {show_key(under)}" if under else ""
     return KeyError(
-        f'key "{key}" not found{place} in {owner} with keys {listing(known)}.'
+        f"key {key!r} not found{place} in {owner} with keys {listing(known)}."
         + suggestion(key, known)
     )
 

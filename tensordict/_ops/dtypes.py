@@ -52,7 +52,9 @@ class DtypeOps(Node):
     ) -> Self:
         """Cast to a dtype, or to that of a tensor type such as `torch.DoubleTensor`."""
         dtype = (
-            dst_type if isinstance(dst_type, torch.dtype) else torch.empty(0).type(cast("str", dst_type)).dtype
+            dst_type
+            if isinstance(dst_type, torch.dtype)
+            else torch.empty(0).type(cast("str", dst_type)).dtype
         )
         return _cast(self, dtype, cast_filter)
 
