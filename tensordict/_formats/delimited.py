@@ -32,8 +32,9 @@ _DECORATED_NUMBER = re.compile(
     rf"['(=\"]*{_UNIT}[-+\u2212\u2013]?{_UNIT}(?:{_GROUPED}|\d*[.,]?\d+(?:[eE][-+]?\d+)?)"
     rf"{_UNIT}[-)\"]?"
 )
+_TOTAL = re.compile(r"\s*(?:(?:grand |sub)?totals?|sum):?\s*", re.I)
 _PLACEHOLDER = re.compile(
-    r"\s*(?:[-\u2013\u2014?.#]*|#[A-Z/0]+[!?]?|n\.?/?a\.?|(?:grand |sub)?total:?|sum:?)\s*", re.I
+    rf"\s*(?:[-\u2013\u2014?.#]*|#[A-Z/0]+[!?]?|n\.?/?a\.?)\s*|{_TOTAL.pattern}", re.I
 )
 
 
@@ -48,9 +49,11 @@ def parse(text: str, where: str, options: dict[str, Value]) -> DataFrame:
         options["sep"] = _delimiter(text.split("\n", _SAMPLED_LINES)[:_SAMPLED_LINES])
     if options.get("sep") in (";", "\t", "|") and not options.keys() & {"decimal", "thousands"}:
         options["decimal"] = _decimal_mark(text, options["sep"], where)
+    if options.get("skipfooter"):
+        options.setdefault("engine", "python")  # The only one that can, and else pandas warns.
     plain = {name: value for name, value in options.items() if name not in _VALUE_OPTIONS}
     cells = pandas.read_csv(io.StringIO(text), dtype=str, na_filter=False, **plain)
-    if len(options.get("sep", ",") or "") == 1 and not options.keys() & {"engine", "skipfooter"}:
+    if len(options.get("sep", ",") or "") == 1 and "engine" not in options:
         options = {"float_precision": "round_trip", "low_memory": False, **options}
     frame = pandas.read_csv(io.StringIO(text), **options)
     converted = options.get("converters", ())
@@ -59,6 +62,12 @@ def parse(text: str, where: str, options: dict[str, Value]) -> DataFrame:
             del frame[name]  # A margin of the sheet.
         elif name not in converted and position not in converted:
             frame[name] = _mended(frame[name], cells[name], where, options)
+    label = cells.iloc[-1, 0] if cells.size and "skipfooter" not in options else None
+    if isinstance(label, str) and _TOTAL.fullmatch(label):
+        message = f"The last row of {where} is called {label!r}, and is read as data."
+        transitions.warn(
+            UserWarning, f"{message} Pass skipfooter=1 to leave it out, or 0 to keep it."
+        )
     return frame.rename(columns=lambda name: name.strip() if isinstance(name, str) else name)
 
 

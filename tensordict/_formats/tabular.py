@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from tensordict._algo.ingest import Wanted
+from tensordict._core import transitions
 from tensordict._core.extras import require
 from tensordict._core.node import Entry, Node
 from tensordict._core.types import PathLike, Value
@@ -61,13 +62,15 @@ def read_json(file: File, lines: bool, options: Options) -> DataFrame:
     if options:
         exact = {"convert_dates": False, "precise_float": True, "dtype": False}
         return pandas.read_json(io.StringIO(text), lines=lines, **{**exact, **options})
+    if lines and text.lstrip().startswith("["):
+        raise ValueError(f"{where} starts an array, not a record on each line. Pass lines=False.")
     if lines:
         numbered = enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"))
         data = [_parse_json(line, where, before) for before, line in numbered if line.strip()]
     else:
         data = _parse_json(text, where, 0)
     columns = _json_columns(data, where)
-    return pandas.DataFrame({name: _json_series(values) for name, values in columns.items()})
+    return pandas.DataFrame({name: _json_series(v, name, where) for name, v in columns.items()})
 
 
 def write_json(frame: DataFrame, file: File, lines: bool, options: Options) -> None:
@@ -232,9 +235,16 @@ def _json_columns(data: Value, where: str) -> dict[str, list[Value]]:
     return {name: [record.get(name) for record in data] for name in names}
 
 
-def _json_series(values: list[Value]) -> frames.Series:
+def _json_series(values: list[Value], name: str, where: str) -> frames.Series:
     """Let pandas choose the type of numbers and booleans, unless it would round an integer."""
     kinds = set(map(type, values)) - {type(None)}
+    if str in kinds and kinds & {int, float}:
+        text = next(value for value in values if type(value) is str)
+        transitions.warn(
+            UserWarning,
+            f"Field {name!r} of {where} holds numbers, but {text!r} in record "
+            f"{values.index(text) + 1}, so it does not become a tensor. A missing number is null.",
+        )
     huge = any(type(v) is int and abs(v) > frames.LARGEST_EXACT_FLOAT for v in values)
     inferred = kinds <= {int, float, bool} and not (huge and (None in values or float in kinds))
     return require("pandas", "tables").Series(values, dtype=None if inferred else object)
