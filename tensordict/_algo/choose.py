@@ -9,7 +9,6 @@ from tensordict._algo import pairwise
 from tensordict._algo.operands import Operand, OperandLike, line_up, plain, row_mask
 from tensordict._core import nontensor
 from tensordict._core.cells import interchangeable
-from tensordict._core.index import is_traced
 from tensordict._core.node import Entry, N, Node
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import KeyPath, Value
@@ -78,7 +77,9 @@ class _Choice(pairwise.Pairing):
 
 
 def _one_value(sides: list[NonTensorNode]) -> bool:
-    if is_traced() and len(sides) > 1:  # Reading the values would specialise a graph on them.
-        return sides[0]._cells_.uniform and sides[0]._cells_.pool is sides[1]._cells_.pool
-    singles = all([side._is_single_() for side in sides])
-    return singles and interchangeable(sides[0]._first_(), sides[-1]._first_())
+    first, last = sides[0], sides[-1]
+    if not (first._is_single_() and last._is_single_()):
+        return False
+    # Compiled code that need not read the values is not specialised on them.
+    shared = first._cells_.uniform and first._cells_.pool is last._cells_.pool
+    return shared or interchangeable(first._first_(), last._first_())

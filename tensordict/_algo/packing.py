@@ -128,8 +128,8 @@ def _layout_of(node: Node, shapes: dict[KeyPath, Shape], dim: int) -> PackLayout
     children = {path: walk.child_of(holder, path[-1]) for path, holder in walk.walk(node)}
     nested = [
         (as_key(path), child._shape_[len(node._shape_) :], _class_of(child))
-        for path in sorted(children, key=".".join)
-        if (child := children[path]) is not None
+        for path, child in sorted(children.items(), key=lambda item: ".".join(item[0]))
+        if child is not None
     ]
     keys = tuple([as_key(path) for path in paths])
     features = tuple([shapes[path] for path in paths])

@@ -12,9 +12,7 @@ from tensordict._algo import combine, pairwise, shapes, split, stacked, structur
 from tensordict._algo.operands import expanded
 from tensordict._core import build, nontensor, transitions
 from tensordict._core.batchop import BatchOp, follow_names
-from tensordict._core.cells import interchangeable
 from tensordict._core.errors import DimensionError, show_key
-from tensordict._core.index import is_traced
 from tensordict._core.layout import as_dim
 from tensordict._core.node import Entry, N, Node, Reason, bare
 from tensordict._core.nontensor import NonTensorNode
@@ -177,7 +175,7 @@ class Along:
         return tensor
 
     def values(self, entry: NonTensorNode, dims: Shape, shape: Shape) -> Entry | None:
-        """Values that differ along `dims` describe no row of the result, and are left out."""
+        """Values that can differ along `dims` describe no row of the result, and are left out."""
         if entry._is_single_():
             return nontensor.resized(entry, shape)
         if not is_constant(entry, dims):
@@ -250,10 +248,7 @@ class Whole(Along):
         return result.reshape(self.lead + (1,) * tensor.ndim) if self.keepdim else result
 
     def values(self, entry: NonTensorNode, dims: Shape, shape: Shape) -> Entry | None:
-        if entry._is_single_():
-            return nontensor.resized(entry, shape)
-        constant = is_constant(entry, tuple(range(len(entry._shape_))))
-        return nontensor.single(entry._first_(), shape) if constant else None
+        return nontensor.resized(entry, shape) if entry._is_single_() else None
 
     def ragged(self, node: Node, dims: Shape, path: KeyPath) -> Node:
         pooled = _pooled(node._members_ or [], path)
@@ -272,22 +267,12 @@ class Norm(Whole):
 
 
 def is_constant(entry: NonTensorNode, dims: Shape) -> bool:
-    """Say whether per-row values are the same along `dims`."""
-    shape = entry._shape_
-    if not dims:
-        return True
-    if not all([shape[dim] for dim in dims]):
-        return False
-    if entry._varying_ is not None and not any([dim in entry._varying_ for dim in dims]):
-        return True
-    if is_traced():  # Reading the values would specialise a graph on them.
-        return False
-    values = entry._flat_()
-    first = torch.arange(len(values), device="cpu").view(shape)
-    for dim in dims:
-        first = first.narrow(dim, 0, 1)
-    leaders = first.expand(shape).flatten().tolist()
-    return all(interchangeable(v, values[at]) for v, at in zip(values, leaders, strict=True))
+    """Say whether per-row values are known to be the same along `dims`, from how they were made.
+
+    They are not read, so that the keys of a result never depend on the data.
+    """
+    varying = range(len(entry._shape_)) if entry._varying_ is None else entry._varying_
+    return all([dim not in varying and entry._shape_[dim] > 0 for dim in dims])
 
 
 def _dropping(shape: Shape, dims: Shape, keepdim: bool) -> BatchOp:

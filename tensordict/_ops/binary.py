@@ -174,7 +174,8 @@ def _scaled(fn: LeafFunction, alpha: complex | None) -> LeafFunction:
 def _as_tensor(value: Value, leaf: Tensor) -> Tensor:
     if isinstance(value, Tensor):
         return value
-    return torch.tensor(value, dtype=torch.result_type(leaf, value), device=leaf.device)
+    inexact = leaf.is_floating_point() or leaf.is_complex()
+    return torch.tensor(value, dtype=leaf.dtype if inexact else None, device=leaf.device)
 
 
 def _of_tensors(fn: LeafFunction) -> LeafFunction:

@@ -39,8 +39,8 @@ class ReductionOps(ExtremaOps):
             reduce: bool | None = None, key_transform: Rename | None = None) -> Value:
         """Add up the elements of each leaf.
 
-        Non-tensor values stay if they are the same along the reduced dimensions. Those that
-        differ there belong to no row of the result, and are left out.
+        A single non-tensor value stays. Per-row values along a reduced dimension belong to no
+        row of the result, and are left out.
 
         Args:
             dim: The batch dimensions to reduce. `"feature"` reduces all others, and None all.
