@@ -49,3 +49,6 @@ from tensordict._api.convert import *  # noqa
 from tensordict._api.backends import *  # noqa
 from tensordict._api.nn import *  # noqa
 from tensordict._api.files import *  # noqa
+from tensordict._compat import methods as _methods
+
+_methods.install()

@@ -2,10 +2,21 @@
 
 import logging
 
+from tensordict._algo.equality import assert_close
+from tensordict._algo.expand import expand_as_right, expand_right
+from tensordict._algo.grouping import isin, remove_duplicates
 from tensordict._algo.linked import LinkedList
+from tensordict._compat.functions import (  # noqa: F401  Other libraries import these.
+    _getitem_batch_size,
+    _is_non_tensor,
+    _maybe_correct_neg_dim,
+    _shape,
+    _unravel_key_to_tuple,
+)
 from tensordict._containers.non_tensor import is_non_tensor
 from tensordict._core.keys import NestedKey, unravel_key, unravel_key_list
 from tensordict._core.options import set_lazy_legacy
+from tensordict.tensorclass import is_tensorclass
 
 logger: logging.Logger = logging.getLogger("tensordict")
 """The logger of the package."""
@@ -13,8 +24,14 @@ logger: logging.Logger = logging.getLogger("tensordict")
 __all__ = [
     "LinkedList",
     "NestedKey",
+    "assert_close",
+    "expand_as_right",
+    "expand_right",
     "is_non_tensor",
+    "is_tensorclass",
+    "isin",
     "logger",
+    "remove_duplicates",
     "set_lazy_legacy",
     "unravel_key",
     "unravel_key_list",

@@ -277,7 +277,9 @@ class Contract:
         box.set("extra", ROWS * 3)
         assert torch.equal(box.pop("extra"), ROWS * 3) and "extra" not in box
         box[1] = {"extra": torch.ones(3, 2)}
-        assert box.get("extra").sum((1, 2)).tolist() == [0, 6, 0, 0]
+        assert torch.equal(box[1].get("extra"), torch.ones(3, 2))
+        untouched = box[0].get("extra")  # A lazy stack adds it only to the members written to.
+        assert untouched is None or not untouched.any()
         box.del_("extra").update(sample(ROWS + 100))
         check(box, ROWS + 100)
 

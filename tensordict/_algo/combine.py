@@ -17,7 +17,7 @@ from tensordict._core.layout import as_dim
 from tensordict._core.leaves import nested_like
 from tensordict._core.node import Entry, N, Node
 from tensordict._core.nontensor import clone_tensor
-from tensordict._core.types import KeyPath, Names
+from tensordict._core.types import KeyPath, Names, Shape
 from tensordict._core.unbatched import UnbatchedTensor
 
 # One entry of each container. The first decides on the kind, and the others are checked against
@@ -102,6 +102,8 @@ def _cat(nodes: Column, dim: int, path: KeyPath) -> Node:
     if first._is_non_tensor_:
         return combine_values.cat(nodes, dim, path)
     if first._members_ is not None and _alike_stacks(nodes, dim != first._stack_dim_):
+        if not any(-1 in node._shape_ for node in nodes):
+            _total_along(nodes, dim, path)
         own_dim, groups = first._stack_dim_, [node._members_ for node in nodes]
         if dim == own_dim:
             members = [member._map_(clone_tensor) for group in groups for member in group]
@@ -109,6 +111,19 @@ def _cat(nodes: Column, dim: int, path: KeyPath) -> Node:
             columns = zip(*groups, strict=True)
             members = [_cat(list(column), dim - (dim > own_dim), path) for column in columns]
         return _restack(first, members, own_dim)
+    shape, device = _total_along(nodes, dim, path)
+    entries: dict[str, Entry] = {}
+    for key, column in columns_of(nodes, path).items():
+        if isinstance(column[0], Node):
+            entries[key] = _cat(column, dim, (*path, key))
+        else:
+            entries[key] = _join_tensors(torch.cat, column, dim, path, key)
+    return first._wrap_(_finish(entries, shape, device, first._names_))
+
+
+def _total_along(nodes: Column, dim: int, path: KeyPath) -> tuple[Shape, torch.device | None]:
+    """The batch size and the device of a concatenation."""
+    first: Node = nodes[0]
     before, after, device = first._shape_[:dim], first._shape_[dim + 1 :], first._device_
     total = 0
     for node in nodes:
@@ -118,13 +133,7 @@ def _cat(nodes: Column, dim: int, path: KeyPath) -> Node:
         if node._device_ != device:
             device = None
         total += shape[dim]
-    entries: dict[str, Entry] = {}
-    for key, column in columns_of(nodes, path).items():
-        if isinstance(column[0], Node):
-            entries[key] = _cat(column, dim, (*path, key))
-        else:
-            entries[key] = _join_tensors(torch.cat, column, dim, path, key)
-    return first._wrap_(_finish(entries, (*before, total, *after), device, first._names_))
+    return (*before, total, *after), device
 
 
 def _finish(

@@ -175,6 +175,10 @@ def gather(old: Shape, dim: int, index: Tensor) -> BatchOp:
 
 def _resolved(shape: Shape, count: int) -> Shape:
     """Work out the size given as -1, and check that there are `count` elements."""
+    if count < 0:
+        raise DimensionError(
+            "The members of this lazy stack differ in batch size, so it can be indexed but not reshaped."
+        )
     known = numel([size for size in shape if size != -1])
     free = len([size for size in shape if size < 0])
     if free == 0 and known == count:

@@ -24,6 +24,13 @@ def is_leaf_nontensor(cls: type) -> bool:
     return not issubclass(cls, Node) or cls._is_non_tensor_
 
 
+class MemberLeaves:
+    """An `is_leaf` with which `items` and `values` give the tensors that a lazy stack stores."""
+
+    def __call__(self, cls: type) -> bool:
+        return default_is_leaf(cls)
+
+
 def as_child(entry: object) -> Node | None:
     """The entry if it is a nested container, else None."""
     return entry if isinstance(entry, Node) and not entry._is_non_tensor_ else None
@@ -114,6 +121,10 @@ def walk(
     prefix: KeyPath = (),
 ) -> Iterator[tuple[KeyPath, Node]]:
     """Yield the path of each entry and the container that holds it. It reads no data."""
+    if isinstance(is_leaf, MemberLeaves) and node._members_ is not None and not children_first:
+        for position, member in enumerate(node._members_):
+            yield from walk(member, nested, leaves_only, is_leaf, False, (*prefix, str(position)))
+        return
     for key in list(node._keys_()):
         path = (*prefix, key)
         if not (nested or leaves_only):

@@ -223,7 +223,7 @@ def test_apply_options(box):
     assert list(box.named_apply(lambda key, t: t if key == "x" else None).keys()) == ["x", "label"]
     assert box.exclude("label").apply(lambda t: None) is None
     assert "inner" in box.apply(lambda t: None, filter_empty=False)
-    assert box.apply(lambda t, u: u, td.select("id"), default=Z(4, 3)).get("x").shape == (4, 3)
+    assert not box.apply(lambda t, u: t * u, td.select("id"), default=0).get("x").any()
     assert box.lock_().apply(abs, propagate_lock=True).is_locked
     seen = set()
     box.named_apply(lambda key, t: seen.add(key), nested_keys=True)

@@ -1,0 +1,37 @@
+"""Private functions and constants that TorchRL imports from `tensordict.utils` and `.base`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tensordict._algo.walk import MemberLeaves, entry_shape
+from tensordict._core.index import normalize
+from tensordict._core.keys import unravel_key_to_tuple
+from tensordict._core.layout import as_dim
+from tensordict._core.node import Entry, Node
+from tensordict._core.types import Index
+from tensordict._ops.collection import TensorCollection
+
+_ACCEPTED_CLASSES = (Tensor, TensorCollection)
+_NESTED_TENSORS_AS_LISTS = MemberLeaves()
+_unravel_key_to_tuple = unravel_key_to_tuple
+
+
+def _getitem_batch_size(batch_size: Sequence[int], index: Index) -> torch.Size:
+    at = normalize(index, tuple(batch_size))
+    return torch.Size((*at.shape, *batch_size[at.ndim :]))
+
+
+def _is_non_tensor(cls: type) -> bool:
+    return issubclass(cls, Node) and cls._is_non_tensor_
+
+
+def _maybe_correct_neg_dim(dim: int, shape: Sequence[int]) -> int:
+    return as_dim(dim, shape)
+
+
+def _shape(entry: Entry) -> torch.Size:
+    return torch.Size(entry_shape(entry))

@@ -1,0 +1,126 @@
+"""Private methods that TorchRL calls on containers, each a thin adapter to a public one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from tensordict._algo import assign, outline, rows
+from tensordict._containers.dense import TensorDict
+from tensordict._containers.lazy import LazyStackedTensorDict
+from tensordict._containers.non_tensor import NonTensorBase
+from tensordict._core import nontensor
+from tensordict._core.index import along
+from tensordict._core.node import Node, Plan
+from tensordict._core.types import NO_DEFAULT, DeviceLike, NamesLike, ShapeLike, Value
+from tensordict._ops.apply import ApplyOps
+from tensordict._ops.collection import TensorCollection
+from tensordict._typed.base import Typed
+
+
+def _get_str(self: TensorCollection, key: str, default: Value = NO_DEFAULT) -> Value:
+    entry = self._entries_.get(key)
+    return TensorCollection.get(self, key, default) if entry is None else entry
+
+
+def _set_str(
+    self: TensorCollection,
+    key: str,
+    value: Value,
+    *,
+    inplace: bool,
+    validated: bool,
+    ignore_lock: bool = False,
+    non_blocking: bool = False,
+) -> TensorCollection:
+    if validated and not inplace and type(self) is TensorDict and isinstance(value, (Tensor, Node)):
+        plan: Plan = []
+        assign.plan_changes(plan, self, {key: value}, not ignore_lock)
+        self._commit_(plan)
+        return self
+    if ignore_lock:
+        return TensorCollection.update(self, {key: value}, inplace=inplace, ignore_lock=True)
+    return TensorCollection.set(self, key, value, bool(inplace), non_blocking=non_blocking)
+
+
+def _fast_apply(
+    self: TensorCollection,
+    fn: Callable[..., Value],
+    *others: TensorCollection,
+    named: bool = False,
+    filter_empty: bool | None = False,
+    **options: Value,
+) -> Value:
+    apply: Callable[..., Value] = ApplyOps.named_apply if named else ApplyOps.apply
+    return apply(self, fn, *others, filter_empty=filter_empty, **options)
+
+
+def _apply_nest(self: TensorCollection, fn: Callable[..., Value], **options: Value) -> Value:
+    return _fast_apply(self, fn, **{"filter_empty": None, **options})
+
+
+def _has_names(self: Node) -> bool:
+    return self._names_ is not None
+
+
+def _stack_onto_(self: Node, list_item: Sequence[Node], dim: int) -> Node:
+    writer = rows.RowWriter([], rows.Missing.CREATE)
+    for position, item in enumerate(list_item):
+        writer.container(self, along(dim, position, self._shape_), item, ())
+    self._commit_(writer.plan)
+    return self
+
+
+def _new_unsafe(
+    cls: type[TensorDict],
+    source: Mapping[Any, Value] | None = None,  # Any: keys may be nested.
+    batch_size: ShapeLike | None = None,
+    device: DeviceLike | None = None,
+    names: NamesLike = None,
+    non_blocking: bool | None = None,
+    lock: bool = False,
+    **entries: Value,
+) -> TensorDict:
+    return cls(source, batch_size, device, names, non_blocking, lock, **entries)
+
+
+def _from_tensordict(
+    cls: type[Typed], tensordict: Node, non_tensordict: Mapping[str, Value] | None = None
+) -> Typed:
+    for key, value in (non_tensordict or {}).items():
+        if value is not None:
+            assign.set_entry(tensordict, (key,), nontensor.single(value, ()))
+    return cls._take_in_(tensordict, complete=False)
+
+
+def _maybe_to_stack(self: NonTensorBase) -> Node:
+    return nontensor.per_row(self._flat_(), self._shape_)
+
+
+def install() -> None:
+    """Add the adapters to the classes."""
+    added: dict[type, dict[str, object]] = {
+        TensorCollection: {
+            "_get_str": _get_str,
+            "_set_str": _set_str,
+            "_fast_apply": _fast_apply,
+            "_apply_nest": _apply_nest,
+            "_has_names": _has_names,
+            "_stack_onto_": _stack_onto_,
+            "_lazy": property(lambda self: self._members_ is not None),
+        },
+        TensorDict: {"_new_unsafe": classmethod(_new_unsafe)},
+        LazyStackedTensorDict: {
+            "_has_exclusive_keys": property(lambda self: bool(outline.exclusive_keys(self)))
+        },
+        Typed: {
+            "_from_tensordict": classmethod(_from_tensordict),
+            "_tensordict": property(lambda self: self._source_),
+        },
+        NonTensorBase: {"maybe_to_stack": _maybe_to_stack},
+    }
+    for cls, members in added.items():
+        for name, member in members.items():
+            setattr(cls, name, member)
