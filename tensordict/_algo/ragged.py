@@ -38,8 +38,10 @@ def read(
         return holder._present_(key, holder._read_(key), None)
     if as_padded_tensor:
         return _read_padded(holder, path, padding_value, left)
+    if as_nested_tensor and holder._members_ is None:
+        return holder._read_(key)
     rows = _read_rows(holder, key)
-    if as_list or isinstance(rows, Tensor):
+    if as_list:
         return rows
     if not all([isinstance(row, Tensor) for row in rows]):
         raise ValueError(
@@ -131,7 +133,9 @@ def nested(
     shapes = [row.shape for row in rows]
     varying = varying_dims(shapes, path)
     if not shapes[0] or rows[0].is_nested:
-        raise unlike_shapes(shapes, path, "a nested tensor is made of plain tensors of 1 or more dimensions")
+        raise unlike_shapes(
+            shapes, path, "a nested tensor is made of plain tensors of 1 or more dimensions"
+        )
     if layout is torch.strided:
         return torch.nested.as_nested_tensor(list(_promoted(rows)))
     if len(varying) > 1:

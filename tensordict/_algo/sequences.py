@@ -43,7 +43,9 @@ class Padder:
         lengths: The padded dimension of each tensor, its size in each sample, and its device.
     """
 
-    def __init__(self, pad_dim: int, fill: float, fills: Mapping[KeyPath, float], left: bool) -> None:
+    def __init__(
+        self, pad_dim: int, fill: float, fills: Mapping[KeyPath, float], left: bool
+    ) -> None:
         self.pad_dim, self.fill, self.fills, self.left = pad_dim, fill, fills, left
         self.lengths: dict[KeyPath, tuple[int, list[int], torch.device]] = {}
 
@@ -221,9 +223,9 @@ def _rows(node: Node, cuts: dict[KeyPath, Cut], path: KeyPath, cut: Cut | None) 
     shape = node._shape_[1:]
     for key, found in cuts.items():
         if key[: len(path)] == path and found[0] < len(shape):
-            if cut is not None and found != cut and _shortens(found, shape):
+            if cut is not None and found != cut:
                 raise ValueError(f"The mask of key {show_key(key)} differs from that of its batch.")
-            cut = cut if cut is not None and _shortens(cut, shape) else found
+            cut = found
     columns: dict[str, Sequence[Entry]] = {}
     for key, entry in node._read_all_().items():
         child = walk.as_child(entry)
@@ -243,10 +245,6 @@ def _rows(node: Node, cuts: dict[KeyPath, Cut], path: KeyPath, cut: Cut | None) 
     return rows
 
 
-def _shortens(cut: Cut, shape: Shape) -> bool:
-    return any([span != slice(0, shape[cut[0]]) for span in cut[1]])
-
-
 def _row(entry: Entry, batch: Shape, row: int, cut: Cut | None) -> Entry:
     entry = index_entry(entry, along(0, row, batch))
     if cut is None:
@@ -256,6 +254,10 @@ def _row(entry: Entry, batch: Shape, row: int, cut: Cut | None) -> Entry:
 
 
 def _unlike_kinds(column: combine.Column, path: KeyPath) -> TypeError:
-    kinds = {"nested tensor" if getattr(e, "is_nested", 0) is True else type(e).__name__ for e in column}
+    kinds = {
+        "nested tensor" if getattr(e, "is_nested", 0) is True else type(e).__name__ for e in column
+    }
     place = f"key {show_key(path)}" if path else "the samples"
-    return TypeError(f"Cannot pad {place}: expected containers or plain tensors, got {sorted(kinds)}.")
+    return TypeError(
+        f"Cannot pad {place}: expected containers or plain tensors, got {sorted(kinds)}."
+    )

@@ -126,7 +126,11 @@ def unflatten(children: Sequence[Value], old: Structure) -> Node:
     if sizes != old.sizes or None in sizes or -1 in shape:
         shape = _batch_size(old, entries)
         entries = {key: _fitted(key, child, old, shape) for key, child in entries.items()}
-        names = names if len(shape) == len(old.shape) else None
+        if (
+            len(shape) != len(old.shape)
+            or sum([a != b for a, b in zip(_static(shape), old.shape, strict=True)]) > 1
+        ):
+            names = None  # Dimensions may have changed places.
     if old.values:
         entries.update({key: followed(e, old.shape, shape, key) for key, e in old.values.items()})
         entries = {key: entries[key] for key in old.keys}
@@ -190,7 +194,9 @@ def _head(before: Shape | None, new: Shape, ndim: int) -> Shape | None:
 
 
 def _has_tensors(child: Value) -> bool:
-    return not isinstance(child, Node) or any([type(t) is not UnbatchedTensor for t in walk.tensors(child)])
+    return not isinstance(child, Node) or any(
+        [type(t) is not UnbatchedTensor for t in walk.tensors(child)]
+    )
 
 
 def _fitted(key: str, child: Value, old: Structure, shape: Shape) -> Entry:
@@ -206,7 +212,9 @@ def followed(node: Node, old: Shape, new: Shape, key: str) -> Node:
     """Give the batch size `new`, in place of `old`, to what has no tensor to tell it."""
     shape = new + node._shape_[len(old) :]
     if isinstance(node, NonTensorNode):
-        return nontensor.resized(node, shape) if node._cells_.uniform else _rows(node, old, new, key)
+        return (
+            nontensor.resized(node, shape) if node._cells_.uniform else _rows(node, old, new, key)
+        )
     if _static(new) == old or node._shape_[: len(old)] != old:
         return node
     entries: dict[str, Entry] = {
