@@ -40,6 +40,10 @@ class Typed(Wrapper):
 
     # What the two containers do differently.
 
+    def _set_attribute_(self, name: str, value: Value) -> None:
+        """Serve an assignment that has no shortcut."""
+        raise NotImplementedError
+
     def _convert_(self, field: Field, value: Value, route: Route) -> Value:
         """Turn a value into what the source is to store for a field, or into None."""
         raise NotImplementedError
@@ -183,7 +187,7 @@ class Typed(Wrapper):
                 raise strict.mismatch(schema, field, "None", "A required field cannot be unset.")
             if field is None and entry is not None:
                 raise schema.unknown(key)
-        strict.Check(self, schema).run(changes)
+        strict.check(self, schema, changes)
 
     def _check_write_(self, key: str, index: BatchIndex | None, values: Node) -> None:
         self._source_._check_write_(key, index, values)
@@ -324,12 +328,13 @@ class Typed(Wrapper):
                     raise self._schema_.unknown(key, "take the key")
 
     def _check_entries_(self) -> None:
-        schema = self._schema_
-        present = {name: self._describe_(name) for name in schema.fields if name in self._keys_()}
-        strict.Check(self, schema).run(present)
+        schema, entries = self._schema_, self._source_._entries_
+        if type(entries) is not dict or not strict.passes(self._source_, schema, entries):
+            present = [name for name in schema.fields if name in self._keys_()]
+            strict.Check(self, schema).run({name: self._describe_(name) for name in present})
 
     def _check_complete_(self) -> None:
-        keys, fields = self._keys_(), self._schema_.fields
+        keys, fields = self._source_._keys_(), self._schema_.fields
         missing = [n for n, f in fields.items() if n not in keys and not self._may_lack_(f)]
         if missing:
             raise strict.FieldTypeError(

@@ -12,11 +12,10 @@ from typing import Any
 
 from torch import Tensor
 
-from tensordict._algo import assign
-from tensordict._core import errors, transitions
+from tensordict._core import transitions
 from tensordict._core.node import Node
 from tensordict._core.types import Value
-from tensordict._typed import constructor, hints, options
+from tensordict._typed import attributes, constructor, hints, options
 from tensordict._typed.base import Typed
 from tensordict._typed.post_init import PostInit
 from tensordict._typed.schema import Field, Schema, collect
@@ -122,29 +121,13 @@ def _add_accessors(cls: Class, schema: Schema) -> None:
         found = getattr(cls, name, None)
         module = getattr(getattr(found, "fget", None), "__module__", "tensordict.")
         if schema.fields[name].owner is cls or module.startswith("tensordict."):
-            setattr(cls, name, _accessor(name))
+            setattr(cls, name, attributes.accessor(name, schema.fields[name].optional))
             direct.append(name)
     for name, field in schema.init_vars.items():
         if field.has_default and field.owner is cls:
             setattr(cls, name, field.default)  # dataclasses.replace() reads it.
     chosen = schema.options
     cls._direct_fields_ = frozenset(() if chosen.frozen or chosen.strict or chosen.autocast else direct)
-
-
-def _accessor(name: str) -> property:
-    def read(self: Typed) -> Value:
-        entry = self._source_._entries_.get(name)
-        return entry if type(entry) is Tensor else self._field_value_(name, entry)
-
-    def write(self: Typed, value: Value) -> None:
-        self._assign_field_(name, value)
-
-    def delete(self: Typed) -> None:
-        assign.delete(self, (name,))
-
-    for function in (read, write, delete):
-        typing.no_type_check(function)
-    return property(read, write, delete, f"The field `{name}`.")
 
 
 def _add_constructor(cls: Class, root: type[Typed], schema: Schema, parents: list[Schema]) -> None:
@@ -191,50 +174,6 @@ def init_of_root(instance: Typed, args: tuple[Value, ...], kwargs: dict[str, Val
             "__init__ assign them as attributes."
         )
     constructor.lay_out(instance, *layout)
-
-
-def set_other(instance: Typed, name: str, value: Value, private: bool) -> None:
-    """Assign an attribute that needs more than a place in the entries."""
-    member = getattr(type(instance), name, None)
-    if isinstance(member, property) and member.fset is not None:
-        member.fset(instance, value)
-    elif private or hasattr(type(member), "__set__"):
-        object.__setattr__(instance, name, value)
-    else:
-        raise instance._schema_.unknown(name)
-
-
-def missing_attribute(instance: Typed, name: str) -> Value:
-    """Serve `__getattr__`: a key that is stored without being a field, or else an error."""
-    cls = type(instance)
-    if hasattr(cls, name):  # A property raised AttributeError. Let it say why.
-        return object.__getattribute__(instance, name)
-    if name[:1] == "_":
-        raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
-    if cls._is_tensorclass_ and instance._source_ is not None and name in instance._keys_():
-        return instance._present_(name, instance._read_(name), None)
-    raise AttributeError(_Misspelt(cls, name))
-
-
-class _Misspelt:
-    """A message that is worked out when it is read, which keeps `hasattr` cheap."""
-
-    def __init__(self, cls: type[Typed], name: str) -> None:
-        self.cls, self.name = cls, name
-
-    def __str__(self) -> str:
-        fields = self.cls._schema_.fields
-        hint = errors.suggestion(self.name, fields) or errors.suggestion(self.name, dir(self.cls))
-        return (
-            f"{self.cls.__name__!r} object has no attribute or field {self.name!r}.{hint} Its "
-            f"fields are {errors.listing(fields)}."
-        )
-
-    def __repr__(self) -> str:
-        return repr(str(self))
-
-    def __reduce__(self) -> tuple[type[str], tuple[str]]:
-        return str, (str(self),)
 
 
 def exempt_from_type_checks(root: type) -> None:

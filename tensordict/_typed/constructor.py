@@ -102,6 +102,8 @@ class Constructor:
         for key, value in zip(self.keys, values):  # noqa: B905  # The InitVars come last.
             if direct and type(value) is Tensor and coerce.starts_with(value, shape):
                 entries[key] = value
+            elif direct and isinstance(value, Typed):
+                source._bind_(key, coerce.fit_child(source, key, value))
             else:
                 self._store(instance, key, value, values)
         if self.finishes or lock:

@@ -19,10 +19,16 @@ from tensordict._typed.hints import Annotation, Hint, alternatives, class_of, is
 from tensordict._typed.per_row import PerRow
 
 Test: TypeAlias = Callable[[Value], bool]
+Simple: TypeAlias = tuple[tuple[torch.dtype, ...] | None, tuple[str | int | None, ...] | None]
 
 # Checkers let an int stand for a float, and either for a complex number.
 _PROMOTED: dict[type, tuple[type, ...]] = {float: (float, int), complex: (complex, float, int)}
-_DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if type(d) is torch.dtype}
+# The usual dtypes come first, where a search ends soonest.
+_DTYPES = {
+    str(dtype).removeprefix("torch."): dtype
+    for dtype in (torch.float32, torch.int64, *vars(torch).values())
+    if type(dtype) is torch.dtype
+}
 _MAX_NESTING = 8  # An alias may refer to itself.
 
 
@@ -43,6 +49,7 @@ class Contract:
         values: The tests for other objects, of which one must pass.
         uniform: Whether such an object must be the same for the whole batch.
         named: Whether its shapes name dimensions that other fields may share.
+        simple: The dtypes and the sizes after `*batch`, if the one tensor it allows is that plain.
     """
 
     def __init__(self, hint: Hint) -> None:
@@ -57,6 +64,7 @@ class Contract:
             for rule in self.tensors
             for dim in rule.shape or ()
         )
+        self.simple = _simplified(self.tensors[0]) if len(self.tensors) == 1 else None
 
     def _allow(self, option: Annotation) -> None:
         kind = class_of(option)
@@ -75,13 +83,25 @@ class Contract:
                 self.tensors.append(_tensor_rule(option, Tensor))
 
 
+def _simplified(rule: TensorRule) -> Simple | None:
+    if rule.kind is not Tensor:
+        return None
+    if rule.shape is None:
+        return rule.dtypes, None
+    if not rule.shape or rule.shape[0].name != dims.BATCH:
+        return None
+    if any(dim.many or dim.broadcasts or dim.formula for dim in rule.shape[1:]):
+        return None
+    return rule.dtypes, tuple([dim.name or dim.size for dim in rule.shape[1:]])
+
+
 def _tensor_rule(option: Annotation, kind: type) -> TensorRule:
     if not is_shaped(option):
         return TensorRule(kind)
     dtypes = None
     if isinstance(option.dtypes, (list, tuple)):
         wanted = [re.compile(name) for name in option.dtypes]
-        dtypes = tuple({d for name, d in _DTYPES.items() if any(w.fullmatch(name) for w in wanted)})
+        dtypes = tuple([d for name, d in _DTYPES.items() if any(w.fullmatch(name) for w in wanted)])
     return TensorRule(kind, dtypes, dims.parse(option.dim_str))
 
 

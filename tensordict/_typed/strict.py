@@ -13,7 +13,7 @@ from tensordict._core import nontensor
 from tensordict._core.cells import interchangeable
 from tensordict._core.index import BatchIndex
 from tensordict._core.layout import numel
-from tensordict._core.node import Entry, EntryInfo, Node
+from tensordict._core.node import Changes, Entry, EntryInfo, Node
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import Shape, Value
 from tensordict._typed import dims
@@ -133,6 +133,53 @@ class Check:
             size = self.bound[dim.name].size if dim.name in self.bound else dim.text
             words += size if isinstance(size, tuple) else [size]
         return f"[{', '.join([str(word) for word in words])}]"
+
+
+def check(node: Node, schema: Schema, changes: Changes) -> None:
+    """Raise unless a container suits its annotations once these changes are made."""
+    entries = node._entries_
+    if type(entries) is dict:
+        staying = {name: entries[name] for name in schema.named if name in entries}
+        if passes(node, schema, {**staying, **changes}):
+            return
+    Check(node, schema).run(changes)
+
+
+def passes(node: Node, schema: Schema, entries: Changes) -> bool:
+    """The quick test of entries that fit the batch size. If it says no, `Check` has the last word."""
+    fields, skipped = schema.fields, len(node._shape_)
+    sizes: dict[str, int] = {}
+    for key, entry in entries.items():
+        contract = fields[key].contract if key in fields else None
+        if contract is None or entry is None:
+            continue
+        if type(entry) is not Tensor:
+            if isinstance(entry, NonTensorNode):
+                check_values(schema, fields[key], nontensor.folded(entry, skipped))
+            elif not isinstance(entry, contract.containers):
+                return False
+            continue
+        if contract.simple is None or entry.is_nested:
+            return False
+        dtypes, features = contract.simple
+        if dtypes is not None and entry.dtype not in dtypes:
+            return False
+        if features is not None and not _has_features(entry.shape, skipped, features, sizes):
+            return False
+    return True
+
+
+def _has_features(
+    shape: Shape, at: int, features: tuple[str | int | None, ...], sizes: dict[str, int]
+) -> bool:
+    if len(shape) != at + len(features):
+        return False
+    for wanted in features:
+        size = sizes.setdefault(wanted, shape[at]) if isinstance(wanted, str) else wanted
+        if size is not None and size != shape[at]:
+            return False
+        at += 1
+    return True
 
 
 def check_values(schema: Schema, field: Field, entry: NonTensorNode) -> None:

@@ -7,17 +7,14 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
-from torch import Tensor
-
-from tensordict._algo import assign, coerce, resize
+from tensordict._algo import assign, resize
 from tensordict._algo.linked import unwrap
-from tensordict._containers.dense import TensorDict
 from tensordict._core import build, errors, nontensor, transitions
 from tensordict._core.node import Entry, Node, Route, bare
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
 from tensordict._ops.collection import TensorCollection
-from tensordict._typed import builder, conversion, options
+from tensordict._typed import attributes, builder, conversion, options
 from tensordict._typed.base import Typed, check_source, from_items
 from tensordict._typed.schema import Field, Schema, settle
 
@@ -126,6 +123,12 @@ class TensorClassBase(Typed, TensorCollection):
             return False
         return True
 
+    def _set_attribute_(self, name: str, value: Value) -> None:
+        private = name[:1] == "_" == name[-1:] and name not in self._schema_.fields
+        if self._schema_.options.frozen and not private and self._assigned_ is None:
+            raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
+        attributes.set_member(self, name, value, private)
+
     def _convert_(self, field: Field, value: Value, route: Route) -> Value:
         chosen = self._schema_.options
         if value is None:
@@ -226,23 +229,9 @@ class TensorClass(TensorClassBase):
         builder.init_of_root(self, args, kwargs)
 
     def __getattr__(self, name: str) -> Value:
-        return builder.missing_attribute(self, name)
+        return attributes.missing_attribute(self, name)
 
-    def __setattr__(self, name: str, value: Value) -> None:
-        if type(value) is Tensor and name in self._direct_fields_:
-            source = self._source_
-            if (
-                type(source) is TensorDict
-                and source._device_ is None
-                and not source._locked_
-                and coerce.starts_with(value, source._shape_)
-            ):
-                source._entries_[name] = value
-                return
-        private = name[:1] == "_" == name[-1:] and name not in self._schema_.fields
-        if self._schema_.options.frozen and not private and self._assigned_ is None:
-            raise dataclasses.FrozenInstanceError(f"cannot assign to field {name!r}")
-        builder.set_other(self, name, value, private)
+    __setattr__ = attributes.set_attribute
 
     def __delattr__(self, name: str) -> None:
         if self._schema_.options.frozen:

@@ -6,17 +6,14 @@ import builtins
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from torch import Tensor
-
 from tensordict._algo.linked import unwrap
 from tensordict._containers.base import TensorDictBase
-from tensordict._containers.dense import TensorDict
 from tensordict._core import nontensor, transitions
 from tensordict._core.node import Entry, Node, Route
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
 from tensordict._ops.collection import TensorCollection
-from tensordict._typed import builder, options
+from tensordict._typed import attributes, builder, options
 from tensordict._typed.base import Typed, check_source, from_items
 from tensordict._typed.schema import Field, Schema
 
@@ -85,6 +82,9 @@ class TypedTensorDictBase(Typed, TensorDictBase):  # type: ignore[misc]  # As fo
         missing = cls._missing_in_(source)
         if missing and not cls._schema_.options.strict:
             transitions.missing_fields(cls.__name__, missing)
+
+    def _set_attribute_(self, name: str, value: Value) -> None:
+        attributes.set_member(self, name, value, private=name[:1] == "_")
 
     def _convert_(self, field: Field, value: Value, route: Route) -> Value:
         if value is None:
@@ -161,15 +161,9 @@ class TypedTensorDict(TypedTensorDictBase):
         builder.init_of_root(self, args, kwargs)
 
     def __getattr__(self, name: str) -> Value:
-        return builder.missing_attribute(self, name)
+        return attributes.missing_attribute(self, name)
 
-    def __setattr__(self, name: str, value: Value) -> None:
-        if type(value) is Tensor and name in self._direct_fields_:
-            source = self._source_
-            if type(source) is TensorDict and source._takes_(value):
-                source._entries_[name] = value
-                return
-        builder.set_other(self, name, value, private=name[:1] == "_")
+    __setattr__ = attributes.set_attribute
 
 
 builder.exempt_from_type_checks(TypedTensorDict)

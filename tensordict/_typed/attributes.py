@@ -1,0 +1,100 @@
+"""Reading and assigning the attributes of a typed container."""
+
+from __future__ import annotations
+
+import typing
+
+from torch import Tensor
+
+from tensordict._algo import assign, coerce
+from tensordict._containers.dense import TensorDict
+from tensordict._core import errors
+from tensordict._core.types import Value
+from tensordict._typed.base import Typed
+
+
+def accessor(name: str, optional: bool) -> property:
+    """The property of a field. Subscripting is the quicker read, unless the key is missing."""
+
+    def read(self: Typed) -> Value:
+        try:
+            entry = self._source_._entries_[name]
+        except KeyError:  # The field is unset, unless a backend has more to say.
+            return read_optional(self)
+        if type(entry) is Tensor or isinstance(entry, Typed):
+            return entry
+        return self._field_value_(name, entry)
+
+    def read_optional(self: Typed) -> Value:
+        entry = self._source_._entries_.get(name)
+        return entry if type(entry) is Tensor else self._field_value_(name, entry)
+
+    def write(self: Typed, value: Value) -> None:
+        self._assign_field_(name, value)
+
+    def delete(self: Typed) -> None:
+        assign.delete(self, (name,))
+
+    accessors = [typing.no_type_check(f) for f in (read_optional if optional else read, write, delete)]
+    return property(accessors[0], accessors[1], accessors[2], f"The field `{name}`.")
+
+
+def set_attribute(self: Typed, name: str, value: Value) -> None:
+    """Serve `__setattr__`. A plain tensor that fits goes straight into a dense source."""
+    if type(value) is Tensor and name in type(self)._direct_fields_:
+        source = self._source_
+        if type(source) is TensorDict and source._device_ is None and not source._locked_:
+            shape = source._shape_
+            # One more call would cost a fifth of the whole assignment.
+            try:
+                fits = value.shape[0] == shape[0] if len(shape) == 1 else coerce.starts_with(value, shape)
+            except (IndexError, RuntimeError):
+                fits = False
+            if fits:
+                source._entries_[name] = value
+                return
+    self._set_attribute_(name, value)
+
+
+def set_member(instance: Typed, name: str, value: Value, private: bool) -> None:
+    """Assign an attribute that needs more than a place in the entries."""
+    member = getattr(type(instance), name, None)
+    if isinstance(member, property) and member.fset is not None:
+        member.fset(instance, value)
+    elif private or hasattr(type(member), "__set__"):
+        object.__setattr__(instance, name, value)
+    else:
+        raise instance._schema_.unknown(name)
+
+
+def missing_attribute(instance: Typed, name: str) -> Value:
+    """Serve `__getattr__`: a key that is stored without being a field, or else an error."""
+    cls = type(instance)
+    if hasattr(cls, name):  # A property raised AttributeError. Let it say why.
+        return object.__getattribute__(instance, name)
+    if name[:1] == "_":
+        raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
+    if cls._is_tensorclass_ and instance._source_ is not None and name in instance._keys_():
+        return instance._present_(name, instance._read_(name), None)
+    raise AttributeError(_Misspelt(cls, name))
+
+
+class _Misspelt:
+    """A message that is worked out when it is read, which keeps `hasattr` cheap."""
+
+    def __init__(self, cls: type[Typed], name: str) -> None:
+        self.cls, self.name = cls, name
+
+    def __str__(self) -> str:
+        fields = self.cls._schema_.fields
+        hint = errors.suggestion(self.name, fields) or errors.suggestion(self.name, dir(self.cls))
+        return (
+            f"{self.cls.__name__!r} object has no attribute or field {self.name!r}.{hint} Its "
+            f"fields are {errors.listing(fields)}."
+        )
+
+    def __repr__(self) -> str:
+        return repr(str(self))
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
