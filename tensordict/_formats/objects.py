@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from torch import Tensor
@@ -14,12 +14,14 @@ from tensordict._algo import coerce, combine, records, walk
 from tensordict._algo.ingest import Wanted
 from tensordict._core import errors, nontensor, transitions
 from tensordict._core.cells import unnest
-from tensordict._core.node import Entry, Node, Reason
+from tensordict._core.node import Entry, N, Node, Reason
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import Value
 from tensordict._formats import frames
 
-# Slots that higher layers fill when they are imported, as in `_core/build.py`.
+Make: TypeAlias = Callable[[Mapping[Any, Value], Wanted], Node]
+
+# A slot that a higher layer fills when it is imported, as in `_core/build.py`.
 as_tensorclass: Callable[..., Value]
 """The function `tensordict.from_dataclass`."""
 
@@ -39,7 +41,7 @@ def from_items(items: Mapping[Any, Value], wanted: Wanted, model: Node | None = 
     return wanted.build(_prepared(items, wanted, model, 0))
 
 
-def from_any(obj: Value, wanted: Wanted) -> Value:
+def from_any(obj: Value, wanted: Wanted, make: Make = from_items) -> Value:
     """Convert by type. What stands for no container and is no list comes back as it is."""
     if isinstance(obj, Node):
         return wanted.impose(obj)
@@ -54,10 +56,10 @@ def from_any(obj: Value, wanted: Wanted) -> Value:
     if isinstance(obj, np.ndarray) and obj.dtype.names is not None:
         return records.from_struct_array(obj, wanted)
     items = _items_of(obj)
-    return obj if items is None else from_items(items, wanted)
+    return obj if items is None else make(items, wanted)
 
 
-def from_rows(rows: Sequence[Value], wanted: Wanted, lazy: bool | None) -> Node:
+def from_rows(rows: Sequence[Value], wanted: Wanted, lazy: bool | None, make: Make) -> Node:
     """Stack dicts or containers along a new first dimension."""
     shape, max_ndim = wanted.shape, wanted.max_ndim
     if max_ndim == 0 or (shape is not None and shape[:1] != (len(rows),)):
@@ -66,17 +68,19 @@ def from_rows(rows: Sequence[Value], wanted: Wanted, lazy: bool | None) -> Node:
             f"The first batch dimension is the list, which has {len(rows)} items, but got {asked}."
         )
     each = Wanted(wanted.infers, max_ndim and max_ndim - 1, wanted.device, shape and shape[1:])
-    members = [from_items(row, each) for row in rows]
+    members = [each.impose(row) if isinstance(row, Node) else make(row, each) for row in rows]
     stacked = combine.lazy_stack(members, 0) if lazy else combine.stack(members, 0, lazy is None)
     return Wanted(names=wanted.names).impose(stacked)
 
 
-def with_classes_of(model: Node, node: Node) -> Node:
+def with_classes_of(model: N, node: Node) -> N:
     """Give a new tree the classes that `model` has at the same keys."""
     for key in list(node._keys_()):
         inner, child = walk.child_of(model, key), walk.child_of(node, key)
         if inner is not None and child is not None and child._source_ is None:
             node._bind_(key, with_classes_of(inner, coerce.shallow_copy(child)))
+        elif model._is_tensorclass_ and _is_none(node._read_(key)):
+            node._delete_(key)
     # A TypedTensorDict checks no field here, so that some of its entries can be converted alone.
     return model._wrap_(node, Reason.INGEST if model._is_tensorclass_ else Reason.SHELL)
 
@@ -106,9 +110,20 @@ def dataclass_fields_of(obj: Value) -> dict[str, Value]:
     return {field.name: getattr(obj, field.name) for field in dataclasses.fields(obj)}
 
 
+def records_as_dicts(value: Value) -> Value:
+    """Turn named tuples and dataclass instances into dicts, at any depth of them and of dicts."""
+    is_record = hasattr(value, "_fields") or not isinstance(value, (tuple, Node))
+    items = _items_of(value) if is_record else None
+    return value if items is None else {key: records_as_dicts(item) for key, item in items.items()}
+
+
 def is_instance(obj: object, module: str, name: str) -> bool:
     """Test for a class of an optional library without importing it."""
     return isinstance(obj, getattr(sys.modules.get(module), name, ()))
+
+
+def _is_none(entry: Entry) -> bool:
+    return isinstance(entry, NonTensorNode) and entry._is_single_() and entry._first_() is None
 
 
 def _prepared(

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast, overload
 
 from numpy.typing import NDArray
 
-from tensordict._algo import convert, pytrees, records, walk
+from tensordict._algo import coerce, convert, pytrees, records, walk
 from tensordict._algo.convert import Style, TensorForm
 from tensordict._algo.ingest import Wanted, as_class
 from tensordict._core.keys import NestedKey
-from tensordict._core.node import Node
+from tensordict._core.node import Node, bare
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
 from tensordict._formats import objects
 
@@ -28,6 +28,11 @@ class ConvertOps(Node):
     The constructors take their layout options as `from_dict` does, and return the class on which
     they are called. The keys of their dicts are Any because `Mapping` is invariant in them.
     """
+
+    @classmethod
+    def _from_items_(cls, items: Mapping[Any, Value], wanted: Wanted) -> Node:
+        """The entries for an instance. A typed class converts the values as its fields ask."""
+        return objects.from_items(items, wanted)
 
     def to_dict(
         self,
@@ -138,11 +143,8 @@ class ConvertOps(Node):
         """Undo `to_dict`: as `from_dict`, with the classes that this container has at each key."""
         wanted = Wanted(auto_batch_size, batch_dims, device, batch_size, names, size_wins=True)
         node = objects.from_items(input_dict, wanted, self)
-        return (
-            node
-            if isinstance(node, type(self)) and node is input_dict
-            else objects.with_classes_of(self, node)
-        )
+        source = coerce.shallow_copy(bare(node)) if isinstance(input_dict, Node) else node
+        return objects.with_classes_of(self, source)
 
     @classmethod
     def from_list(
@@ -161,7 +163,7 @@ class ConvertOps(Node):
         With `lazy=None` the stack is dense if the keys and shapes agree, and lazy otherwise.
         """
         wanted = Wanted(auto_batch_size, batch_dims, device, batch_size, names, size_wins=True)
-        return as_class(cls, objects.from_rows(input, wanted, lazy))
+        return as_class(cls, objects.from_rows(input, wanted, lazy, cls._from_items_))
 
     @classmethod
     def fromkeys(cls, keys: Iterable[NestedKey], value: Value = 0) -> Self:
@@ -209,7 +211,7 @@ class ConvertOps(Node):
         wanted = Wanted(
             auto_batch_size, batch_dims, device, batch_size, size_wins=isinstance(obj, Mapping)
         )
-        result = objects.from_any(obj, wanted)
+        result = objects.from_any(obj, wanted, cls._from_items_)
         return as_class(cls, result) if walk.as_child(result) is not None else result
 
     @classmethod
@@ -224,7 +226,7 @@ class ConvertOps(Node):
     ) -> Self:
         """Store the items of a tuple under the keys `"0"`, `"1"` and so on."""
         wanted = Wanted(auto_batch_size, batch_dims, device, batch_size)
-        return as_class(cls, objects.from_items(objects.positions_of(obj), wanted))
+        return as_class(cls, cls._from_items_(objects.positions_of(obj), wanted))
 
     @classmethod
     def from_namedtuple(
@@ -238,7 +240,7 @@ class ConvertOps(Node):
     ) -> Self:
         """Store the fields of a named tuple, or of a result such as that of `torch.max`."""
         wanted = Wanted(auto_batch_size, batch_dims, device, batch_size)
-        return as_class(cls, objects.from_items(objects.named_fields_of(named_tuple), wanted))
+        return as_class(cls, cls._from_items_(objects.named_fields_of(named_tuple), wanted))
 
     @classmethod
     def from_struct_array(
@@ -323,7 +325,7 @@ class ConvertOps(Node):
                 batch_size=batch_size,
             )
         wanted = Wanted(auto_batch_size, batch_dims, device, batch_size)
-        return as_class(cls, objects.from_items(objects.dataclass_fields_of(dataclass), wanted))
+        return as_class(cls, cls._from_items_(objects.dataclass_fields_of(dataclass), wanted))
 
     @overload
     @classmethod
