@@ -18,6 +18,11 @@ def class_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
+def plain_name(saved: str) -> str:
+    """Spell `module:Name` or `<class 'module.Name'>` as `module.Name`."""
+    return saved.removeprefix("<class '").removesuffix("'>").replace(":", ".")
+
+
 def find_class(saved: str, preferred: type | None = None) -> type[Node] | None:
     """The container class that a saved name stands for, or None.
 
@@ -25,7 +30,7 @@ def find_class(saved: str, preferred: type | None = None) -> type[Node] | None:
         saved: `module.Name`, `module:Name` or `<class 'module.Name'>`.
         preferred: The class on which the loader was called. It wins if its own name matches.
     """
-    name = saved.removeprefix("<class '").removesuffix("'>").replace(":", ".")
+    name = plain_name(saved)
     last = name.rpartition(".")[2]
     if preferred is not None and issubclass(preferred, Node) and preferred.__name__ == last:
         return preferred

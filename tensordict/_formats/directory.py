@@ -1,0 +1,240 @@
+"""Saving a container as a memmap directory, or to memory without a name, and loading it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from tensordict._core import locking
+from tensordict._core.node import Node, bare
+from tensordict._core.types import KeyPath, PathLike
+from tensordict._formats import atomic, building, manifests, mapped, mapping, sharing
+from tensordict._formats.blocks import Block, Leaf, checksum_of
+from tensordict._formats.building import CPU, Builder
+from tensordict._formats.folder import Folder, owned_files, read_whole, token_of
+from tensordict._formats.mapped import MemoryMappedTensor
+from tensordict._formats.mapping import Mode
+from tensordict._formats.outline import Group, Item, Outline, Values, blocks_in, items_in
+from tensordict._formats.progress import Advance, on_threads, progress_bar
+from tensordict._formats.sharing import Shared
+
+
+@dataclasses.dataclass
+class Options:
+    """How to save. `TensorDict.memmap` describes each field."""
+
+    copy_existing: bool = False
+    num_threads: int = 0
+    share_non_tensor: bool = False
+    existsok: bool = True
+    robust_key: bool = True
+    checksums: bool = False
+    progress: bool = False
+
+
+def to_memory(outline: Outline, options: Options, inplace: Node | None = None) -> Node:
+    """Copy the blocks of an outline to shared memory without a name."""
+    blocks = blocks_in(outline)
+
+    def copy(block: Block) -> Tensor:
+        source = block.source
+        is_there = isinstance(source, MemoryMappedTensor) and source.is_shared()
+        if is_there and mapping.origin_of(source.untyped_storage()) is None:  # type: ignore[union-attr]  # Just checked.
+            return source  # type: ignore[return-value]  # As above.
+        tensor = mapping.typed_view(mapping.anonymous(block.nbytes), block.dtype, block.shape)
+        block.copy_into(tensor, advance)
+        return MemoryMappedTensor._over_(tensor)
+
+    with progress_bar(sum(block.nbytes for block in blocks), options.progress) as advance:
+        tensors = dict(zip(blocks, on_threads(copy, blocks, options.num_threads), strict=True))
+    backing = Shared(is_memmap=True, live=options.share_non_tensor)
+    return _finish(outline, tensors.__getitem__, backing, inplace)
+
+
+def save(outline: Outline, prefix: PathLike, options: Options, inplace: Node | None = None) -> Node:
+    """Replace the data in a directory, and return a container that maps the new files."""
+    manifests.place(outline, "", options.robust_key)
+    files = manifests.value_files(outline, options.checksums)
+    blocks, root = blocks_in(outline), os.path.abspath(prefix)
+    kept = _check_targets(blocks, os.path.realpath(prefix), options)
+    with atomic.replacing_folder(prefix, owned_files) as staged:
+        # Containers that map the files which stay must go on taking the directory for their own.
+        token = (_old_token(root, outline) if kept else None) or os.urandom(8).hex()
+        make_folders(staged, outline)
+        write_blocks(staged, blocks, kept, options)
+        write_files(staged, files | manifests.group_files(outline, options.robust_key, token))
+        source = Folder(staged, "r+", root)
+        tensors = {block: source.tensor(block) for block in blocks}
+    copied = any(t.numel() and mapped.whole_file(t) is None for t in list(tensors.values())[:8])
+    if copied and _old_token(root, outline) == token:  # The file system has no hard links.
+        tensors = {block: Folder(root, "r+").tensor(block) for block in blocks}
+    backing = Shared(False, True, root, "", os.fspath(prefix), token, options.share_non_tensor)
+    return _finish(outline, tensors.__getitem__, backing, inplace)
+
+
+def _finish(
+    outline: Outline, fetch: Callable[[Block], Tensor], backing: Shared, inplace: Node | None
+) -> Node:
+    result = Builder(fetch, device=CPU).run(outline)
+    if inplace is not None:
+        result = building.adopt(inplace, outline, result)
+    return locking.lock(sharing.mark(outline, result, backing))
+
+
+def _check_targets(blocks: list[Block], root: str, options: Options) -> set[Block]:
+    """Enforce `copy_existing` and `existsok`. Returns the blocks that are in place already."""
+    kept = set()
+    for block in blocks:
+        source, target = block.source, os.path.join(root, block.name)
+        origin = mapping.origin_of(source.untyped_storage()) if isinstance(source, Tensor) else None
+        home = os.path.realpath(origin.filename) if origin else ""
+        if home == target and mapped.whole_file(source) and source.nbytes == block.nbytes:  # type: ignore[union-attr]  # Only a tensor has an origin.
+            kept.add(block)
+            continue
+        if origin and isinstance(source, MemoryMappedTensor) and not home.startswith(root + os.sep):
+            mapped.check_copy(origin, options.copy_existing)
+        if not options.existsok and os.path.lexists(target):
+            raise mapped.in_the_way(target)
+    return kept
+
+
+def _old_token(root: str, outline: Outline) -> str | None:
+    with contextlib.suppress(OSError, ValueError):
+        token = token_of(manifests.Reader(Folder(root)).fields(outline.folder))
+        return token if isinstance(token, str) else None
+    return None
+
+
+def make_folders(root: Path, item: Item) -> None:
+    """Create the folders of an item."""
+    for _, below in items_in(item):
+        if not isinstance(below, Leaf) and below.folder:
+            os.makedirs(root / below.folder, exist_ok=True)
+
+
+def write_files(root: Path, files: dict[str, bytes]) -> None:
+    """Write small files. Two names that a file system takes for one are an error."""
+    for name, content in files.items():
+        with open(f"{root}/{name}", "xb") as file:
+            file.write(content)
+
+
+def write_blocks(root: Path, blocks: list[Block], kept: set[Block], options: Options) -> None:
+    """Write each block to its file. One that is `kept` gets a link to the file that it maps."""
+
+    def write(block: Block, advance: Advance) -> None:
+        origin = mapped.whole_file(block.source) if block in kept else None
+        if origin is not None:
+            atomic.link(origin.filename, root / block.name)
+            block.crc = checksum_of(block, advance) if options.checksums else None
+        elif block.nbytes:
+            with open(f"{root}/{block.name}", "xb") as file:
+                block.write(file, advance, sparse=True, checksum=options.checksums)
+
+    with progress_bar(sum(block.nbytes for block in blocks), options.progress) as advance:
+        on_threads(lambda block: write(block, advance), blocks, options.num_threads)
+
+
+def blank(outline: Outline) -> Outline:
+    """Make the tensors of an outline zeros. Nested tensors keep their sizes."""
+    for _, item in items_in(outline):
+        if isinstance(item, Leaf):
+            item.blocks["data"].source = None
+    return outline
+
+
+def reuse(outline: Outline, prefix: PathLike, robust_key: bool) -> None:
+    """Let a blank outline start from the rows that a directory holds under the same keys."""
+
+    def read(source: Folder) -> None:
+        old = dict(items_in(manifests.Reader(source, robust_key, lenient=True).outline("")))
+        for path, item in items_in(outline):
+            found = old.get(path)
+            if isinstance(item, Leaf) and isinstance(found, Leaf):
+                block, stored = item.blocks["data"], found.blocks["data"]
+                alike = (block.dtype, block.shape[1:]) == (stored.dtype, stored.shape[1:])
+                if alike and len(block.shape) == len(stored.shape):
+                    tensor = source.tensor(stored)
+                    block.source = tensor[: block.shape[0]] if block.shape else tensor
+            elif isinstance(item, Values) and isinstance(found, Values):
+                _reuse_values(item, found)
+
+    if os.path.exists(atomic.current(prefix) / manifests.MANIFEST):
+        with contextlib.suppress(ValueError, FileNotFoundError):  # Damaged data is replaced.
+            read_whole(prefix, "r+", read)
+
+
+def _reuse_values(item: Values, found: Values) -> None:
+    if found.items[:1] and isinstance(found.items[0], manifests.Pickled):
+        raise RuntimeError(
+            f"memmap_like() would keep the saved tensors, but cannot keep the pickled values in "
+            f"{found.folder!r}. Reopen the data with load_memmap(allow_pickle=True), or remove it."
+        )
+    if found.kind == "rows" and found.shape[1:] == item.shape[1:] and item.shape:
+        own = item.flat()
+        item.kind, item.items = "rows", (found.items + own[len(found.items) :])[: len(own)]
+        item.node = None
+
+
+@dataclasses.dataclass
+class Request:
+    """What to load. `TensorDict.load_memmap` describes the fields."""
+
+    builder: Callable[[Callable[[Block], Tensor], object], Builder]
+    subpath: KeyPath = ()
+    mode: Mode = None
+    robust_key: bool = True
+    allow_pickle: bool | None = None
+    num_threads: int = 0
+    # Whether the result will use the mappings themselves, or nothing of their content.
+    device: torch.device = CPU
+
+
+def read_outline(source: Folder, reader: manifests.Reader, subpath: KeyPath = ()) -> Outline:
+    """Read the manifests of a directory, and tell `source` which files this library wrote."""
+    outline = reader.descend(subpath)
+    source.exact = {folder for folder, token in reader.tokens.items() if token is not None}
+    return outline
+
+
+def load(prefix: PathLike, request: Request) -> Node:
+    """Map the data in a directory."""
+
+    def read(source: Folder) -> tuple[Outline, dict[Block, Tensor], object]:
+        reader = manifests.Reader(source, request.robust_key, request.allow_pickle)
+        outline = read_outline(source, reader, request.subpath)
+        tensors = {block: source.tensor(block) for block in blocks_in(outline)}
+        return outline, tensors, reader.tokens.get(outline.folder)
+
+    outline, tensors, token = read_whole(prefix, request.mode, read)
+    result = request.builder(tensors.__getitem__, prefix).run(outline)
+    if request.mode == "r" or request.device != CPU or not os.access(prefix, os.W_OK):
+        return result
+    backing = Shared(root=os.path.abspath(prefix), prefix=os.fspath(prefix), token=token)
+    return sharing.mark(outline, result, backing, request.allow_pickle)
+
+
+def home_of(node: Node) -> Path | None:
+    """The directory that a container was saved to or loaded from, if it still maps it."""
+    backing = node._backing_
+    if not isinstance(backing, Shared) or backing.root is None:
+        return None
+    return backing.path(backing.root)
+
+
+def check_distinct(outline: Outline) -> None:
+    """Raise if one container lies in two places, since it could map the files of only one."""
+    groups = [
+        item for _, item in items_in(outline) if isinstance(item, Group) and item.node is not None
+    ]
+    if len({id(bare(group.node)) for group in groups if group.node is not None}) < len(groups):
+        raise RuntimeError(
+            "memmap_() cannot map a tree that holds the same container twice. Call memmap(), "
+            "which gives each place a container of its own."
+        )

@@ -1,0 +1,159 @@
+"""The files of a memmap directory: reading them safely, and telling them from the user's."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from tensordict._core.errors import MAX_DEPTH
+from tensordict._core.types import PathLike
+from tensordict._formats import atomic, manifests, mapping
+from tensordict._formats.blocks import Block
+from tensordict._formats.manifests import ADDED, FIELDS, MANIFEST, PICKLES
+from tensordict._formats.mapped import MemoryMappedTensor
+from tensordict._formats.mapping import Mode
+from tensordict._formats.values import Json, damaged, parse_json
+
+R = TypeVar("R")
+
+GROWING = ".growing"
+"""Ends the name of an empty file that excuses extra bytes in another while rows are appended."""
+
+_ATTEMPTS = 100
+
+
+class Folder:
+    """A `manifests.Source` over a directory. It follows no symbolic link below its root.
+
+    Args:
+        root: Where the files are.
+        mode: How to map them.
+        final: Where they will be, if they are still to be moved.
+    """
+
+    def __init__(self, root: PathLike, mode: Mode = "r", final: PathLike | None = None) -> None:
+        self.root, self.mode = os.fspath(root), mode
+        self.final = os.path.abspath(final or root)
+        # PyPI's tensordict leaves a file too long when it saves over a larger tensor.
+        self.exact: set[str] = set()
+
+    def where(self, name: str) -> str:
+        """The path of a file."""
+        return f"{self.root}/{name}"
+
+    def has(self, name: str) -> bool:
+        """Say whether a file exists."""
+        return os.path.lexists(self.where(name))
+
+    def listing(self, folder: str) -> list[str]:
+        """The names directly in a folder."""
+        return os.listdir(self.where(folder)) if os.path.isdir(self.where(folder)) else []
+
+    def read(self, name: str) -> bytes:
+        """The content of a file. A folder is checked here, as its manifest is read first."""
+        folder = name.rpartition("/")[0]
+        if folder and os.path.islink(self.where(folder)):
+            raise mapping.link_refused(self.where(folder))
+        with mapping.opened(self.where(name), "r", follow_links=False) as file:
+            manifests.check_size(file.size, file.path)
+            with open(file.descriptor, "rb", buffering=0, closefd=False) as stream:
+                return stream.readall()
+
+    def tensor(self, block: Block) -> Tensor:
+        """Map the file of a block. A block without elements has none."""
+        nbytes, name = block.nbytes, block.name
+        if not nbytes and not self.has(name):
+            return MemoryMappedTensor._over_(
+                torch.empty(block.shape, dtype=block.dtype, device="cpu")
+            )
+        with mapping.opened(self.where(name), self.mode, follow_links=False) as file:
+            strict = file.size > nbytes and name[: name.rfind("/") + 1] in self.exact
+            if strict and not self.has(name + GROWING):
+                raise damaged(file.path, f"it has {file.size} bytes, but {nbytes} are expected")
+            storage = file.mapped(nbytes, os.path.join(self.final, name))
+        return MemoryMappedTensor._over_(mapping.typed_view(storage, block.dtype, block.shape))
+
+
+def read_whole(prefix: PathLike, mode: Mode, read: Callable[[Folder], R]) -> R:
+    """Read a directory, and start again if a save replaced its data meanwhile."""
+    for _ in range(_ATTEMPTS):
+        root = atomic.current(prefix)
+        before = stamp(root / MANIFEST)
+
+        def undisturbed(root: Path = root, before: object = before) -> bool:
+            return atomic.current(prefix) == root and stamp(root / MANIFEST) == before
+
+        try:
+            result = read(Folder(root, mode, prefix))
+        except (OSError, ValueError):
+            if undisturbed():
+                raise
+        else:
+            if undisturbed():
+                return result
+    raise RuntimeError(f"{prefix} was saved again during each of {_ATTEMPTS} attempts to read it.")
+
+
+def stamp(path: PathLike) -> tuple[int, int] | None:
+    """Something that changes when a file is replaced."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+def token_of(fields: Json) -> Json:
+    """The save that wrote a manifest."""
+    return (fields.get(ADDED) or {}).get("save")
+
+
+def owned_files(target: Path, incoming: Collection[str]) -> Iterator[str]:
+    """The files that a save may remove: those of the old data, and strays that it overwrites."""
+    source = Folder(target)
+    for name in _listed(source, "", 0):
+        yield from filter(source.has, (name, name + GROWING))
+    for name in incoming:
+        is_data = name.endswith(".memmap") or name.rpartition("/")[2] in PICKLES.values()
+        if os.path.isfile(source.where(name)) and (is_data or _is_manifest(source, name)):
+            yield name
+
+
+def _is_manifest(source: Folder, name: str) -> bool:
+    """A `meta.json` is the user's if it is sound JSON of another kind."""
+    try:
+        fields = parse_json(source.read(name), name)
+    except ValueError:
+        return True
+    return isinstance(fields, dict) and "_type" in fields
+
+
+def _listed(source: Folder, folder: str, depth: int) -> list[str]:
+    """The files that the manifests name, as far as they can be read."""
+    names: list[str] = []
+    reader = manifests.Reader(source)
+    with contextlib.suppress(OSError, ValueError, TypeError, AttributeError, LookupError):
+        fields = reader.fields(folder)
+        kind = manifests.kind_of(fields)
+        names.append(folder + MANIFEST)
+        children = [folder + FIELDS] if kind == "class" else []
+        if kind in PICKLES and fields.get("data", PICKLES["rows"]) == PICKLES["rows"]:
+            names.append(folder + PICKLES[kind])
+        if kind == "lazy":
+            children = [f"{folder}{name}/" for name in source.listing(folder) if name.isdecimal()]
+        for key, record in manifests.records_of(fields).items() if kind == "dense" else ():
+            if "type" in record:
+                children.append(reader.stem(folder, key, f"/{MANIFEST}", fields) + "/")
+                continue
+            stem = reader.stem(folder, key, ".memmap", fields)
+            parts = ["data", *(["shape"] if record.get("is_nested") else record.get("parts", ()))]
+            names += [manifests.block_file(stem, part) for part in parts if part.isalpha()]
+        for child in set(children) if depth <= 2 * MAX_DEPTH + 2 else ():
+            names += _listed(source, child, depth + 1)
+    return names
