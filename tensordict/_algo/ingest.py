@@ -59,7 +59,7 @@ class Wanted:
         """A container of `items`. `natural` is its batch size if no other was asked for."""
         node = build.dense({}, natural if self.shape is None else self.shape, self.device, None)
         coerce.fill(node, items)
-        return self._finish(node)
+        return self.finish(node)
 
     def impose(self, node: N) -> N:
         """An existing container, or a shallow copy of it if anything was asked for."""
@@ -69,9 +69,10 @@ class Wanted:
         node = node._map_(lambda tensor: tensor.to(device=device), True, device)
         if self.shape is not None:
             resize.set_batch_size(node, self.shape)
-        return self._finish(node)
+        return self.finish(node)
 
-    def _finish(self, node: N) -> N:
+    def finish(self, node: N) -> N:
+        """Compute the batch size of a new container if that was asked for, and name it."""
         if self.infers:
             resize.infer_batch_size(node, self.max_ndim)
         if self.names is not None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from tensordict._core import transitions
 from tensordict._core.extras import require
 from tensordict._core.types import Value
-from tensordict._formats.frames import LARGEST_EXACT_FLOAT, DataFrame, Series
+from tensordict._formats.frames import LARGEST_EXACT_FLOAT, DataFrame, Series, guesses_lossily
 
 _DELIMITERS = ",;\t|"
 _SAMPLED_LINES = 50
@@ -54,8 +54,10 @@ def parse(text: str, where: str, options: dict[str, Value]) -> DataFrame:
     plain = {name: value for name, value in options.items() if name not in _VALUE_OPTIONS}
     cells = pandas.read_csv(io.StringIO(text), dtype=str, na_filter=False, **plain)
     if len(options.get("sep", ",") or "") == 1 and "engine" not in options:
-        options = {"float_precision": "round_trip", "low_memory": False, **options}
-    frame = pandas.read_csv(io.StringIO(text), **options)
+        exact = {"float_precision": "round_trip"} if guesses_lossily() else {}
+        options = {"low_memory": False, **exact, **options}
+    frame = pandas.read_csv(io.StringIO(text), **options).reset_index(drop=True)
+    cells = cells.reset_index(drop=True)
     converted = options.get("converters", ())
     for position, name in enumerate(list(frame.columns)):
         if str(name).startswith("Unnamed: ") and (cells[name] == "").all():

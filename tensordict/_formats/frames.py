@@ -27,6 +27,12 @@ LARGEST_EXACT_FLOAT = 2**53
 """A float64 holds every integer up to this one."""
 
 
+def guesses_lossily() -> bool:
+    """Whether this is a pandas before 3.1, whose readers are exact only if they are told to be."""
+    major, minor = require("pandas", "tables").__version__.split(".")[:2]
+    return (int(major), int(minor)) < (3, 1)
+
+
 def from_frame(
     frame: DataFrame, wanted: Wanted, separator: str | None = None, dtype: torch.dtype | None = None
 ) -> Node:

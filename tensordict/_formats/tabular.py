@@ -60,7 +60,8 @@ def read_json(file: File, lines: bool, options: Options) -> DataFrame:
     pandas = require("pandas", "tables")
     text, where = _read_text(file, options), _name(file)
     if options:
-        exact = {"convert_dates": False, "precise_float": True, "dtype": False}
+        exact = {"precise_float": True, "dtype": False}
+        exact |= {"convert_dates": False} if frames.guesses_lossily() else {}
         return pandas.read_json(io.StringIO(text), lines=lines, **{**exact, **options})
     if lines and text.lstrip().startswith("["):
         raise ValueError(f"{where} starts an array, not a record on each line. Pass lines=False.")
