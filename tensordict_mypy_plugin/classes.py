@@ -146,10 +146,10 @@ def _check_name(
     """Let a field hide a member of the library if the class has `shadow`, and else report it."""
     owner = next((base for base in ctx.cls.info.mro[1:] if var.name in base.names), None)
     root_info = next(base for base in ctx.cls.info.mro if base.fullname == root)
-    if owner not in root_info.mro or owner.fullname == names.REPLACEABLE_MEMBERS:
+    if owner is None or owner not in root_info.mro:
         return
     var.allow_incompatible_override = True
-    if not shadow:
+    if not shadow and owner.fullname != names.REPLACEABLE_MEMBERS:
         message = (
             f'Field "{var.name}" hides a member of "{root_info.name}"; '
             "rename it, or set the class option shadow=True"

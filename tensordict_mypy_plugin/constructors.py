@@ -17,6 +17,7 @@ from mypy.nodes import (
     TypeInfo,
 )
 from mypy.plugin import FunctionSigContext
+from mypy.subtypes import is_same_type
 from mypy.types import AnyType, CallableType, Type, TypeOfAny
 
 from tensordict_mypy_plugin import names, schema
@@ -75,12 +76,17 @@ def _with_each_keyword_once(
     """Add the keywords to a custom `__init__`, and drop those whose name a field has taken."""
     if any(parameter.kind == ARG_STAR2 for parameter in parameters):
         return parameters
-    own = list(parameters)
-    for keyword in keywords:
-        if keyword in own:
-            own.remove(keyword)
+    own = [
+        parameter
+        for parameter in parameters
+        if not any(_is_same(parameter, keyword) for keyword in keywords)
+    ]
     taken = {parameter.name for parameter in own}
     return own + [keyword for keyword in keywords if keyword.name not in taken]
+
+
+def _is_same(left: _Parameter, right: _Parameter) -> bool:
+    return left.name == right.name and left.kind == right.kind and is_same_type(left.type, right.type)
 
 
 def _from_mapping(ctx: FunctionSigContext, parameters: list[_Parameter]) -> list[_Parameter]:

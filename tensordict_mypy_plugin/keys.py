@@ -86,9 +86,17 @@ def _merge(ctx: MethodContext, owner: Instance) -> None:
         result = paths.follow(ctx.api, owner, path)
         if isinstance(result, Missing):
             _report(ctx, result, writes=True)
-        # A dict is merged into a nested container, and need not be of its class.
-        elif result is not None and not schema.derives_from(value.type, "typing.Mapping"):
+        elif result is not None and not _merges_into(value.type, result.field.type):
             _check_value(ctx, result, value)
+
+
+def _merges_into(value: Type, field: Type) -> bool:
+    """Whether a value is a plain mapping whose entries go into a nested container."""
+    return (
+        schema.derives_from(value, "typing.Mapping")
+        and not schema.derives_from(value, names.TYPED_TENSORDICT)
+        and any(schema.derives_from(item, names.COLLECTION) for item in schema.alternatives(field))
+    )
 
 
 METHODS: Final[dict[str, Callable[[MethodContext, Instance], Type | None]]] = {

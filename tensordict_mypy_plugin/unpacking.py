@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from mypy.expandtype import expand_type_by_instance
+from mypy.maptype import map_instance_to_supertype
 from mypy.messages import format_type_distinctly
-from mypy.nodes import ARG_STAR2, CallExpr, Expression, MemberExpr
+from mypy.nodes import ARG_STAR2, CallExpr, Expression, FuncDef, MemberExpr
 from mypy.plugin import FunctionContext
-from mypy.subtypes import find_member, is_subtype
+from mypy.subtypes import is_subtype
+from mypy.typeops import bind_self
 from mypy.types import CallableType, Instance, Type, get_proper_type
 
 from tensordict_mypy_plugin import codes, internals, names, paths, schema
@@ -21,10 +24,18 @@ def check(ctx: FunctionContext) -> Type:
             for argument, kind in zip(call.args, call.arg_kinds, strict=True)
             if kind == ARG_STAR2 and (fields := _unpacked_fields(ctx, argument)) is not None
         }
-        init = get_proper_type(find_member("__init__", target, target))
-        if unpacked and isinstance(init, CallableType):
+        if unpacked and (init := _init_signature(target)):
             _match(ctx, target.type.name, init, unpacked)
     return ctx.default_return_type
+
+
+def _init_signature(target: Instance) -> CallableType | None:
+    """The signature of `__init__` without `self`, unless it is overloaded."""
+    method = target.type.get_method("__init__")
+    if not isinstance(method, FuncDef) or not isinstance(method.type, CallableType):
+        return None
+    owner = map_instance_to_supertype(target, method.info)
+    return expand_type_by_instance(bind_self(method.type, target), owner)
 
 
 def _unpacked_fields(ctx: FunctionContext, argument: Expression) -> list[Field] | None:
