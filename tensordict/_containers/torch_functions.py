@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tensordict._algo import combine, equality, gradients, inplace, pairwise, reduce
+from tensordict._algo import combine, equality, gradients, pairwise, reduce
+from tensordict._containers.tensor_operators import OPERATORS
 from tensordict._core.layout import as_device
 from tensordict._core.node import Node
 from tensordict._core.options import LAZY_LEGACY
@@ -35,18 +36,6 @@ _METHODS = """
     repeat_interleave reshape roll rot90 softmax split squeeze sum swapaxes swapdims tensor_split
     tile transpose unbind unflatten unsqueeze detach
 """
-# The methods of Tensor that stand behind operators, by the function that they equal.
-_OPERATORS = {
-    **dict.fromkeys(("add", "sub", "mul", "div", "lt", "le", "gt", "ge"), ()),
-    "eq": ("__eq__",),
-    "ne": ("__ne__",),
-    "pow": ("__pow__",),
-    "floor_divide": ("__floordiv__",),
-    "remainder": ("__mod__",),
-    "bitwise_and": ("__and__",),
-    "bitwise_or": ("__or__",),
-    "bitwise_xor": ("__xor__",),
-}
 # Keywords that torch spells differently from the methods.
 _KEYWORDS = {
     "axis": "dim",
@@ -196,22 +185,6 @@ def _equality(equal: bool) -> Handler:
     return handler
 
 
-def _in_place(func: Handler) -> Handler:
-    def handler(input: Value, other: Value) -> Value:
-        return inplace.modify(input, func, other) if isinstance(input, Node) else NotImplemented
-
-    return handler
-
-
-def _register_operators() -> None:
-    """Between a tensor and a container, torch.compile looks for an operator here and only here."""
-    for name, aliases in _OPERATORS.items():
-        handler = TORCH_FUNCTIONS[getattr(torch, name)]
-        TORCH_FUNCTIONS.update({getattr(Tensor, alias): handler for alias in (name, *aliases)})
-    for func in (Tensor.add_, Tensor.sub_, Tensor.mul_, Tensor.div_, Tensor.pow_, Tensor.__ipow__):
-        TORCH_FUNCTIONS[func] = _in_place(func)
-
-
 def _register() -> None:
     named: dict[str, Handler] = {
         **{name: _pointwise(getattr(torch, name)) for name in _POINTWISE.split()},
@@ -238,8 +211,8 @@ def _register() -> None:
         functional.huber_loss,
     )
     TORCH_FUNCTIONS.update({loss: _loss(loss) for loss in losses})
+    TORCH_FUNCTIONS.update(OPERATORS.items())
     TORCH_FUNCTIONS[torch.autograd.grad] = gradients.grad
 
 
 _register()
-_register_operators()
