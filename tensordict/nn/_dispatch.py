@@ -1,0 +1,159 @@
+"""`dispatch`: calling a function of a container with plain tensors."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self, TypeVar, overload
+
+from tensordict._algo import coerce, resize
+from tensordict._core import build, transitions
+from tensordict._core.keys import NestedKey, as_path
+from tensordict._core.node import Node
+from tensordict._core.types import Value
+from tensordict.nn._entries import IGNORED, read
+from tensordict.nn._switches import DISPATCH
+
+# Any: the decorated function keeps whatever signature it has.
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class dispatch:
+    """Decorate a function of a container so that tensors can be passed in its place.
+
+    The first parameter after `self` must be called `tensordict`. Positional tensors fill the
+    input keys in order, and keyword tensors are matched to them by name. Such a call returns the
+    outputs instead of the container: one value, or a tuple. A container passes straight through.
+
+    Args:
+        separator: What joins the parts of a nested key to give its keyword.
+        source: The input keys, or the attribute of `self` that lists them.
+        dest: The output keys, or the attribute of `self` that lists them.
+        auto_batch_size: Whether the container takes the leading shape common to the inputs as
+            its batch size. Otherwise it has none.
+    """
+
+    DEFAULT_SEPARATOR: ClassVar[str] = "_"
+    DEFAULT_SOURCE: ClassVar[str] = "in_keys"
+    DEFAULT_DEST: ClassVar[str] = "out_keys"
+
+    separator: str
+    source: str | Sequence[NestedKey]
+    dest: str | Sequence[NestedKey]
+    auto_batch_size: bool
+
+    @overload
+    def __new__(cls, function: F, /) -> F: ...  # type: ignore[misc]  # Bare, it decorates.
+    @overload
+    def __new__(
+        cls,
+        separator: str = "_",
+        source: str | Sequence[NestedKey] = "in_keys",
+        dest: str | Sequence[NestedKey] = "out_keys",
+        auto_batch_size: bool = True,
+    ) -> Self: ...
+    def __new__(  # type: ignore[misc]  # The function arrives as `separator`.
+        cls,
+        separator: str | F = "_",
+        source: str | Sequence[NestedKey] = "in_keys",
+        dest: str | Sequence[NestedKey] = "out_keys",
+        auto_batch_size: bool = True,
+    ) -> Self | F:
+        self = super().__new__(cls)
+        self.source, self.dest, self.auto_batch_size = source, dest, auto_batch_size
+        if isinstance(separator, str):
+            self.separator = separator
+            return self
+        self.separator = cls.DEFAULT_SEPARATOR
+        return self(separator)
+
+    def __call__(self, func: F) -> F:
+        """Wrap a function or a method."""
+        signature = inspect.signature(func)
+        names = list(signature.parameters)
+        position = 1 if names[:1] in (["self"], ["cls"]) else 0
+        if names[position : position + 1] != ["tensordict"]:
+            raise RuntimeError(
+                "@dispatch needs a function whose first parameter, after self, is named "
+                f"'tensordict', but the parameters are {names}."
+            )
+        if not DISPATCH.value:
+            return func
+
+        @functools.wraps(func)
+        def wrapper(*args: Value, **kwargs: Value) -> Value:
+            if (len(args) > position and isinstance(args[position], Node)) or not DISPATCH.value:
+                return func(*args, **kwargs)
+            return self._call_with_values(func, args[:position], args[position:], kwargs)
+
+        wrapper.__dict__["__signature__"] = _with_optional_container(signature, position)
+        return wrapper  # type: ignore[return-value]  # It takes all that `func` takes.
+
+    def get_source(self, func: object, self_func: object) -> Sequence[NestedKey]:
+        """Return the input keys for the module `self_func`. Deprecated."""
+        transitions.warn(
+            DeprecationWarning, "dispatch.get_source() is deprecated. Read the module's in_keys."
+        )
+        return _resolve(self.source, (self_func,))
+
+    def _call_with_values(
+        self,
+        func: Callable[..., Value],
+        bound: tuple[object, ...],
+        args: tuple[Value, ...],
+        kwargs: dict[str, Value],
+    ) -> Value:
+        source = _resolve(self.source, bound)
+        if "tensordict" in kwargs and "tensordict" not in source:
+            return func(*bound, *args, **kwargs)
+        inputs = self._take_inputs(source, args, kwargs)
+        container = build.dense({}, (), None, None)
+        coerce.fill(container, inputs)
+        if self.auto_batch_size:
+            resize.infer_batch_size(container)
+        result = func(*bound, container, *args[len(inputs) :], **kwargs)
+        outputs = [read(result, key) for key in _resolve(self.dest, bound) if key != IGNORED]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _take_inputs(
+        self, source: Sequence[NestedKey], args: tuple[Value, ...], kwargs: dict[str, Value]
+    ) -> dict[NestedKey, Value]:
+        """Pair the keys with arguments. The keywords that are used leave `kwargs`."""
+        inputs: dict[NestedKey, Value] = {}
+        for key in source:
+            if key in inputs:
+                continue
+            name = key if isinstance(key, str) else self.separator.join(as_path(key))
+            if len(inputs) < len(args):
+                if name in kwargs:
+                    raise RuntimeError(
+                        f"Duplicated argument in args and kwargs. The input {name!r} was given "
+                        f"at position {len(inputs)} and by keyword."
+                    )
+                inputs[key] = args[len(inputs)]
+            elif name in kwargs:
+                inputs[key] = kwargs.pop(name)
+        return inputs
+
+
+def _resolve(keys: str | Sequence[NestedKey], bound: tuple[object, ...]) -> Sequence[NestedKey]:
+    if not isinstance(keys, str):
+        return keys
+    if not bound:
+        raise TypeError(
+            f"A plain function has no attribute {keys!r} to read keys from. Pass them as lists: "
+            "@dispatch(source=[...], dest=[...])."
+        )
+    found: Sequence[NestedKey] = getattr(bound[0], keys)
+    return found
+
+
+def _with_optional_container(signature: inspect.Signature, position: int) -> inspect.Signature:
+    """The signature with a default for `tensordict`, so that `torch.export` can bind keywords."""
+    parameters = list(signature.parameters.values())
+    for at, parameter in enumerate(parameters[position:], position):
+        positional = parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+        if positional and parameter.default is parameter.empty:
+            parameters[at] = parameter.replace(default=None)
+    return signature.replace(parameters=parameters)

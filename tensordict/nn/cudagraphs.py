@@ -1,0 +1,225 @@
+"""`CudaGraphModule`: record the kernels of a function once, and replay them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from tensordict._algo import assign, structure, walk
+from tensordict._core import transitions
+from tensordict._core.errors import show_key
+from tensordict._core.keys import NestedKey, key_tree
+from tensordict._core.node import Node
+from tensordict._core.nontensor import NonTensorNode, clone_tensor
+from tensordict._core.types import DeviceLike, KeyPath, Value
+from tensordict.nn._entries import Keys, key_list
+from tensordict.nn._switches import InteractionType, interaction_type
+
+__all__ = ["CudaGraphModule"]
+
+R = TypeVar("R")
+
+Call = tuple[tuple[Value, ...], dict[str, Value]]
+"""Positional and keyword arguments."""
+
+
+class CudaGraphModule(Generic[R]):
+    """Call a function through a CUDA graph, which launches all its kernels at once.
+
+    The function must run the same kernels at every call. So its inputs keep their shapes and
+    require no gradient, other arguments keep their values, and it does not branch on data. To
+    train, put the backward pass and the optimizer step inside it. Results are copies. Without
+    CUDA it warns once and calls the function directly.
+
+    Args:
+        module: A function or module over tensors or containers.
+        warmup: The number of the call that records. Those before it run as usual.
+        in_keys: The entries that it reads of a container, unless the module lists them.
+            By default it may read all.
+        out_keys: The entries that it writes, likewise.
+        device: The CUDA device. By default the current one.
+    """
+
+    def __init__(
+        self,
+        module: Callable[..., R],
+        warmup: int = 2,
+        in_keys: Keys | None = None,
+        out_keys: Keys | None = None,
+        device: DeviceLike | None = None,
+    ) -> None:
+        if not isinstance(warmup, int) or warmup < 1:
+            raise ValueError(f"warmup must be a whole number from 1 up, but got {warmup!r}.")
+        self.module: Callable[..., R] = module
+        self.warmup: int = warmup
+        self.counter: int = 0
+        self.in_keys: list[NestedKey] | None = _keys_of(module, "in_keys", in_keys)
+        self.out_keys: list[NestedKey] | None = _keys_of(module, "out_keys", out_keys)
+        self.device: DeviceLike | None = device
+        self._buffers: Buffers | None = None
+        self._recorded_type: InteractionType | None = None
+        self._has_cuda = torch.cuda.is_available()
+        if self._has_cuda:  # CUDA only
+            self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]  # In torch.
+            self._graph = torch.cuda.CUDAGraph()
+        else:
+            transitions.warn(UserWarning, "CUDA is not available, so no graph will be recorded.")
+
+    def __call__(self, *args: Value, **kwargs: Value) -> R:
+        """Run, record or replay, as the number of calls so far says."""
+        self.counter += 1
+        return self._on_cuda((args, kwargs)) if self._has_cuda else self.module(*args, **kwargs)
+
+    def _on_cuda(self, call: Call) -> R:  # CUDA only
+        with torch.cuda.device(self._stream.device):
+            if self.counter < self.warmup:
+                return self._warm_up(call)
+            if self._buffers is None:
+                self._buffers, self._recorded_type = self._record(call), interaction_type()
+            elif interaction_type() is not self._recorded_type:
+                transitions.warn(
+                    UserWarning,
+                    f"The graph repeats the interaction type {self._recorded_type} that it was "
+                    "recorded with. Make one CudaGraphModule for each type.",
+                )
+            self._buffers.fill(call)
+            self._graph.replay()
+            result: R = self._buffers.deliver(call)
+            return result
+
+    def _warm_up(self, call: Call) -> R:  # CUDA only
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            result = self.module(*call[0], **call[1])
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return result
+
+    def _record(self, call: Call) -> Buffers:  # CUDA only
+        buffers = Buffers(call, self.in_keys)
+        for place, value in buffers.inputs.items():
+            if isinstance(value, Tensor) and not value.is_cuda:
+                raise ValueError(
+                    f"{_name(place)} must be on a CUDA device, but is on {value.device}."
+                )
+        with torch.cuda.graph(self._graph, stream=self._stream):
+            buffers.run(self.module)
+        return buffers
+
+    def state_dict(self) -> dict[str, Value]:
+        """Return that of the module, or an empty one for a plain function."""
+        state: dict[str, Value] = getattr(self.module, "state_dict", dict)()
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Value]) -> None:
+        """Load it into the module, if that has state."""
+        load = getattr(self.module, "load_state_dict", None)
+        if load is not None:
+            load(state_dict)
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}(module={self.module!r}, warmup={self.warmup}, "
+            f"in_keys={self.in_keys}, out_keys={self.out_keys})"
+        )
+
+
+class Buffers:
+    """The memory that a recorded call reads and writes, and the copies to and from it."""
+
+    def __init__(self, call: Call, in_keys: list[NestedKey] | None) -> None:
+        self.in_keys = in_keys
+        self.call: Call = _map(_copied, _map(self._needed, call))
+        self.inputs = self._values(self.call)
+        self.output: Value = None
+        for place, value in self._values(call).items():
+            if isinstance(value, Tensor) and value.requires_grad:
+                raise RuntimeError(
+                    f"{_name(place)} requires a gradient, which cannot pass through a graph. "
+                    "Detach it, or let the function read it from its enclosing scope."
+                )
+
+    def _needed(self, value: Value) -> Value:
+        if not (self.in_keys and isinstance(value, Node)):
+            return value
+        return structure.select(value, key_tree(self.in_keys), strict=False)
+
+    def _values(self, call: Call) -> dict[KeyPath, Value]:
+        """Each tensor or other value among the arguments, by its place."""
+        values: dict[KeyPath, Value] = {}
+        named = {**dict(enumerate(call[0])), **call[1]}
+        for route, argument in _pytree.tree_flatten_with_path(named, _is_container)[0]:
+            place = _pytree.keystr(route)
+            if not isinstance(argument, Node):
+                values[place,] = argument
+                continue
+            for path, leaf in walk.leaves(self._needed(argument)).items():
+                values[place, *path] = leaf._plain_() if isinstance(leaf, NonTensorNode) else leaf
+        return values
+
+    def run(self, function: Callable[..., Value]) -> None:
+        """Call the function on the buffers, and keep its output."""
+        self.output = function(*self.call[0], **self.call[1])
+
+    def fill(self, call: Call) -> None:
+        """Copy new arguments in, after checking that they match the recorded ones."""
+        given = self._values(call)
+        missing = [_name(place) for place in self.inputs if place not in given]
+        if missing:
+            raise KeyError(f"The recorded call had {missing}, which this one lacks.")
+        for place, recorded in self.inputs.items():
+            if _signature(given[place]) != _signature(recorded):
+                raise ValueError(
+                    f"{_name(place)} was recorded as {_signature(recorded)!r}, but is now "
+                    f"{_signature(given[place])!r}. Only the contents of tensors may change."
+                )
+        for place, recorded in self.inputs.items():
+            if isinstance(recorded, Tensor):
+                recorded.detach().copy_(given[place].detach())
+
+    def deliver(self, call: Call) -> Value:
+        """A copy of the output. Where the function wrote into an argument, so does this."""
+        arguments = [*zip(self.call[0], call[0], strict=True)]
+        arguments += [(recorded, call[1][name]) for name, recorded in self.call[1].items()]
+        inputs = {id(value) for value in self.inputs.values()}
+        for recorded, given in arguments:
+            if recorded is self.output and isinstance(given, Node):
+                leaves = walk.leaves(recorded).items()
+                written = {path: _copied(leaf) for path, leaf in leaves if id(leaf) not in inputs}
+                assign.Update().run(given, written)
+                return given
+        return _map(_copied, self.output)
+
+
+def _keys_of(module: object, name: str, given: Keys | None) -> list[NestedKey] | None:
+    own: Keys | None = getattr(module, name, None)
+    keys = [None if found is None else key_list(found, name) for found in (own, given)]
+    if keys[0] is not None and keys[1] and keys[0] != keys[1]:
+        transitions.warn(UserWarning, f"The module's own {name} apply. Leave the argument out.")
+    return keys[1] if keys[0] is None else keys[0]
+
+
+def _is_container(value: object) -> bool:
+    return isinstance(value, Node)
+
+
+def _map(function: Callable[[Value], Value], tree: Value) -> Value:
+    return _pytree.tree_map(function, tree, is_leaf=_is_container)
+
+
+def _copied(value: Value) -> Value:
+    if isinstance(value, Node):
+        return value._map_(clone_tensor)
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
+def _signature(value: Value) -> object:
+    """What must stay the same about an argument."""
+    return (list(value.shape), value.dtype) if isinstance(value, Tensor) else value
+
+
+def _name(place: KeyPath) -> str:
+    return f"argument {place[0]}" + (f" at key {show_key(place[1:])}" if place[1:] else "")
