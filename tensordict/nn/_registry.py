@@ -6,7 +6,8 @@ from collections.abc import Iterator, MutableMapping
 
 from torch import Tensor, nn
 
-from tensordict._algo import walk
+from tensordict._algo import coerce, walk
+from tensordict._core import errors
 from tensordict._core.node import Node
 
 
@@ -36,9 +37,11 @@ class Registry(MutableMapping[str, Tensor]):
         assert isinstance(tensor, Tensor)
         return tensor
 
-    def __setitem__(self, name: str, tensor: Tensor) -> None:
+    def __setitem__(self, name: str, tensor: Tensor | None) -> None:
         holder, key = locate(self.node, name) or (self.node, name)
-        holder._bind_(key, tensor)
+        if tensor is not None and not coerce.starts_with(tensor, holder._shape_):
+            raise errors.batch_mismatch(name, holder._shape_, tensor.shape)
+        holder._change_({key: tensor})
 
     def __delitem__(self, name: str) -> None:
         holder, key = self._locate(name)

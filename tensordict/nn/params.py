@@ -209,6 +209,12 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
             self._guards_source_ = False
             return TensorDictBase.lock_(self)
 
+        def __setattr__(self, name, value):
+            if "." in name:  # As `load_state_dict(assign=True)` does. torch would refuse the name.
+                self._buffers[name] = value
+            else:
+                nn.Module.__setattr__(self, name, value)
+
         def __getattr__(self, name):
             source = self.__dict__.get("_source_")
             if source is None or name not in source._keys_():
