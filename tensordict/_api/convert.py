@@ -1,5 +1,6 @@
 """The public conversion functions."""
 
+from tensordict._containers import data_parallel  # noqa: F401  Importing it hooks into torch.
 from tensordict._containers.conversions import (
     from_any,
     from_arrow,
