@@ -8,4 +8,4 @@ from mypy.types import Type
 
 def data(ctx: AttributeContext) -> Type:
     """`data` is an instance of the same class, where no field has taken the name."""
-    return ctx.type
+    return ctx.default_attr_type if ctx.is_lvalue else ctx.type

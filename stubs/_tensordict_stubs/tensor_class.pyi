@@ -1,6 +1,6 @@
 import dataclasses
 from abc import ABCMeta
-from typing import Any, Literal, TypeAlias, TypeVar, dataclass_transform
+from typing import Any, Literal, Self, TypeAlias, TypeVar, dataclass_transform
 
 from _tensordict_stubs.keywords import keyword
 from tensordict._core.types import CastFilter, DeviceLike, NamesLike, ShapeLike
@@ -28,10 +28,33 @@ _Flags: TypeAlias = (
     eq_default=False, field_specifiers=(dataclasses.field, dataclasses.Field, keyword)
 )
 class TensorClassMeta(ABCMeta):
-    def __getitem__(cls: _Class, flags: _Flags, /) -> _Class:
-        """Set class options, as in `TensorClass["frozen", "nocast"]`."""
+    # pyright checks class keywords against this, and ty against `__init_subclass__`.
+    def __new__(
+        cls,
+        name: str,
+        bases: tuple[type, ...],
+        namespace: dict[str, Any],
+        /,
+        *,
+        autocast: bool = ...,
+        nocast: bool = ...,
+        tensor_only: bool = ...,
+        frozen: bool = ...,
+        shadow: bool = ...,
+        skip_post_init_on_rebuild: bool = ...,
+        strict: bool = ...,
+        kw_only: bool = ...,
+        cast_filter: CastFilter | None = ...,
+    ) -> Self: ...
 
-class ReplaceableMembers(TensorClassBase):
+# ty compares an override with every base, except those that a nearer base already contradicts.
+class ForgottenMembers(TensorClassBase):
+    @property  # type: ignore[misc]
+    def data(self) -> object: ...  # type: ignore[override]
+    @property
+    def fields(self) -> object: ...  # type: ignore[override]
+
+class ReplaceableMembers(ForgottenMembers):
     # A field of any type may take either name without `shadow`. The mypy plugin restores the
     # members' types where no field does.
     data: Any
@@ -52,8 +75,8 @@ class TensorClass(ReplaceableMembers, metaclass=TensorClassMeta):
     __keyword_names__: NamesLike = keyword(alias="names", default=None, kw_only=True)
     __keyword_lock__: bool | None = keyword(alias="lock", default=None, kw_only=True)
 
-    # pyright only asks that this exists. ty checks the flags through the metaclass.
-    def __class_getitem__(cls, flags: Any, /) -> Any: ...
+    def __class_getitem__(cls: _Class, flags: _Flags, /) -> _Class:
+        """Set class options, as in `TensorClass["frozen", "nocast"]`."""
     def __init_subclass__(
         cls,
         *,

@@ -1,6 +1,6 @@
 import dataclasses
 from abc import ABCMeta
-from typing import Any, Literal, TypeAlias, TypeVar, dataclass_transform
+from typing import Any, Literal, Self, TypeAlias, TypeVar, dataclass_transform
 
 from _tensordict_stubs.keywords import keyword
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike
@@ -15,8 +15,21 @@ _Flag: TypeAlias = Literal["frozen", "shadow", "strict", "autocast", "nocast", "
     field_specifiers=(dataclasses.field, dataclasses.Field, keyword),
 )
 class TypedTensorDictMeta(ABCMeta):
-    def __getitem__(cls: _Class, flags: _Flag | tuple[_Flag, ...], /) -> _Class:
-        """Set class options, as in `TypedTensorDict["frozen", "shadow"]`."""
+    # pyright checks class keywords against this, and ty against `__init_subclass__`.
+    def __new__(
+        cls,
+        name: str,
+        bases: tuple[type, ...],
+        namespace: dict[str, Any],
+        /,
+        *,
+        frozen: bool = ...,
+        shadow: bool = ...,
+        strict: bool = ...,
+        autocast: bool = ...,
+        nocast: bool = ...,
+        tensor_only: bool = ...,
+    ) -> Self: ...
 
 class TypedTensorDict(TypedTensorDictBase, metaclass=TypedTensorDictMeta):
     """A tensordict with declared fields, which read both as attributes and by key.
@@ -36,7 +49,8 @@ class TypedTensorDict(TypedTensorDictBase, metaclass=TypedTensorDictMeta):
     )
     __keyword_lock__: bool | None = keyword(alias="lock", default=None, kw_only=True)
 
-    def __class_getitem__(cls, flags: Any, /) -> Any: ...
+    def __class_getitem__(cls: _Class, flags: _Flag | tuple[_Flag, ...], /) -> _Class:
+        """Set class options, as in `TypedTensorDict["frozen", "shadow"]`."""
     def __init_subclass__(
         cls,
         *,

@@ -1,3 +1,5 @@
-"""Public names."""
+"""Public names for static typing."""
 
-__all__: list[str] = []
+from tensordict._typed.key_of import key_of
+
+__all__ = ["key_of"]
