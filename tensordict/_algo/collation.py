@@ -17,6 +17,14 @@ from tensordict._core.node import Node, Reason, bare
 from tensordict._core.types import KeyPath, Value
 
 
+def stack_samples(samples: Sequence[Node]) -> Node:
+    """Stack densely, and lazily where that fails. Trying is much faster than comparing first."""
+    try:
+        return combine.stack(samples, 0)
+    except RuntimeError:
+        return combine.stack(samples, 0, lazy_if_needed=True)
+
+
 class Collator:
     """One call of `collate`."""
 
@@ -55,7 +63,7 @@ class Collator:
     def _containers(self, nodes: list[Node]) -> Node:
         named = [*self.fills, *self.jagged]
         if not named:
-            return combine.stack(nodes, 0, lazy_if_needed=True)
+            return stack_samples(nodes)
         self._check(nodes, named)
         padder = sequences.Padder(0, 0, self.fills, False)
         first = nodes[0]
@@ -86,7 +94,7 @@ class Collator:
         if nodes[0]._source_ is not None:
             nodes = combine.sources_of(nodes, path)
         unnamed: KeyTree = dict.fromkeys(named)
-        batch = combine.stack([structure.exclude(n, unnamed) for n in nodes], 0, lazy_if_needed=True)
+        batch = stack_samples([structure.exclude(node, unnamed) for node in nodes])
         for key, below in named.items():
             column: combine.Column = [node._read_(key) for node in nodes]
             at = (*path, key)

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor
+from torch.compiler import is_exporting
 
 from tensordict._algo import shapes, walk
 from tensordict._core import build, nontensor
@@ -95,15 +96,16 @@ def flatten(node: Node, order: tuple[str, ...]) -> tuple[list[Value], Structure]
         known = [key for key in order if key in entries]
         keys = tuple(known + sorted([key for key in keys if key not in order]))
         entries = {key: entries[key] for key in keys}
-    children: list[Value] = list(entries.values())
-    sizes = _sizes(children)
-    found = Structure(keys, sizes, _static(node._shape_), node._device_, node._names_)
-    if None in sizes:
-        children = _set_values_aside(entries, found)
+    children: list[Value] = [*entries.values()]
+    sizes = _plain_sizes(children)
+    found = Structure(keys, sizes, node._shape_, node._device_, node._names_)
+    if not sizes:
+        children = _describe(entries, found)
     return children, found
 
 
-def _set_values_aside(entries: Mapping[str, Entry], found: Structure) -> list[Value]:
+def _describe(entries: Mapping[str, Entry], found: Structure) -> list[Value]:
+    """Record what is special about the entries, and return those that are children."""
     children: list[Value] = []
     found.values = {}
     for key, entry in entries.items():
@@ -113,37 +115,52 @@ def _set_values_aside(entries: Mapping[str, Entry], found: Structure) -> list[Va
             children.append(entry._first_())
         else:
             found.values[key] = entry
-    found.sizes = _sizes(children)
+    found.sizes, found.shape = [_size(child) for child in children], _static(found.shape)
     found.unbatched = [key for key, entry in entries.items() if isinstance(entry, UnbatchedTensor)]
     return children
 
 
 def unflatten(children: Sequence[Value], old: Structure) -> Node:
     """Build a dense container around new children, with the batch size that suits them."""
-    shape, device, names = old.shape, old.device, old.names
-    entries: dict[str, Value] = dict(zip(old.child_keys(), children))  # noqa: B905  torch has counted them.
-    sizes = _sizes(children)
-    if sizes != old.sizes or None in sizes or -1 in shape:
+    shape, device, names, values = old.shape, old.device, old.names, old.values
+    entries: dict[str, Value] = dict(zip(old.child_keys() if values else old.keys, children))  # noqa: B905  torch has counted them.
+    if _plain_sizes(children) != old.sizes:
         shape = _batch_size(old, entries)
         entries = {key: _fitted(key, child, old, shape) for key, child in entries.items()}
-        if (
-            len(shape) != len(old.shape)
-            or sum([a != b for a, b in zip(_static(shape), old.shape, strict=True)]) > 1
-        ):
-            names = None  # Dimensions may have changed places.
-    if old.values:
-        entries.update({key: followed(e, old.shape, shape, key) for key, e in old.values.items()})
+        names = names if _same_dimensions(old.shape, shape) else None
+    if values:
+        entries.update({key: followed(e, old.shape, shape, key) for key, e in values.items()})
         entries = {key: entries[key] for key in old.keys}
     if device is not None and not all([_lies_on(child, device) for child in children]):
         device = None
     return build.dense(entries, shape, device, names)
 
 
-def _sizes(children: Sequence[Value]) -> Sizes:
+def _plain_sizes(children: Sequence[Value]) -> Sizes:
+    """`_size` for each of the usual children, quickly. Any other child gives an empty list."""
+    if is_exporting():
+        return []
+    sizes: Sizes = []
     try:
-        return [child.shape if type(child) is Tensor else _size(child) for child in children]
+        for child in children:
+            if type(child) is Tensor:
+                sizes.append(child.shape)
+            elif isinstance(child, Node) and not child._is_non_tensor_:
+                for size in child._shape_:
+                    if type(size) is not int:
+                        return []
+                sizes.append(child._shape_)
+            else:
+                return []
     except RuntimeError:  # A strided nested tensor has no shape.
-        return [_size(child) for child in children]
+        return []
+    return sizes
+
+
+def _same_dimensions(old: Shape, new: Shape) -> bool:
+    """If two sizes changed, the dimensions may have changed places."""
+    changed = [a != b and -1 not in (a, b) for a, b in zip(old, _static(new), strict=False)]
+    return len(old) == len(new) and sum(changed) <= 1
 
 
 def _size(child: object) -> Shape | None:
@@ -155,10 +172,12 @@ def _size(child: object) -> Shape | None:
 
 def _static(shape: Shape) -> Shape:
     """Hide symbolic sizes, since comparing one would tie an exported program to its value."""
-    for size in shape:
-        if not isinstance(size, int):
-            return tuple([size if isinstance(size, int) else -1 for size in shape])
-    return shape
+    if is_exporting():
+        # Dynamo takes a symbolic size for an int. This import is slow, but export has made it.
+        from torch.fx.experimental.symbolic_shapes import has_static_value
+
+        return tuple([size if has_static_value(size) else -1 for size in shape])
+    return tuple([size if isinstance(size, int) else -1 for size in shape])
 
 
 def _batch_size(old: Structure, entries: Mapping[str, Value]) -> Shape:
@@ -225,6 +244,8 @@ def followed(node: Node, old: Shape, new: Shape, key: str) -> Node:
 
 
 def _rows(entry: NonTensorNode, old: Shape, new: Shape, key: str) -> Node:
+    if entry._is_mapped_() and new == old:
+        return entry  # Nothing can write to it.
     if new == old[: len(new)] or -1 in old or -1 in _static(new):
         return entry._copy_()
     if entry._is_single_():

@@ -7,8 +7,7 @@ from typing import Any, TypeVar, overload
 
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from tensordict._algo import combine
-from tensordict._algo.collation import Collator
+from tensordict._algo.collation import Collator, stack_samples
 from tensordict._core.keys import NestedKey, as_path
 from tensordict._core.node import Node
 from tensordict._core.types import Value
@@ -66,7 +65,7 @@ def collate(
 
 def _default_collate(batch: Sequence[Node] | Node, *, collate_fn_map: object = None) -> Node:
     # A container that is its own dataset has read the whole batch at once.
-    return batch if isinstance(batch, Node) else combine.stack(batch, 0, lazy_if_needed=True)
+    return batch if isinstance(batch, Node) else stack_samples(batch)
 
 
 default_collate_fn_map[Node] = _default_collate

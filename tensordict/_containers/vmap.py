@@ -102,12 +102,14 @@ def _vmap_with_containers(
 ) -> Tree:
     inputs = _side_of(args, in_dims, False) if isinstance(in_dims, (int, tuple)) else None
     outputs: list[tuple[Side, bool]] = []
+    # jacfwd moves the mapped dimension behind the features afterwards, so it joins no batch size.
+    dims = None if getattr(func, "__name__", "") == "push_jvp" else out_dims
 
     def mapped(*leaves: Tree, **keywords: Tree) -> Tree:
         result = func(*(leaves if inputs is None else inputs.assemble(leaves)), **keywords)
         # As for a tensor, one container may be given its dimension in a tuple.
         boxed = isinstance(result, Node) and isinstance(out_dims, tuple)
-        side = _side_of((result,) if boxed else result, out_dims, True)
+        side = _side_of((result,) if boxed else result, dims, True)
         if side is None:
             return result
         outputs[:] = [(side, boxed)]  # Each chunk gives the same structure.

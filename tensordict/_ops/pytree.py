@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import ClassVar, TypeAlias
 
 import torch
+from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.utils import _pytree
 
 from tensordict._algo import treespec, walk
 from tensordict._algo.treespec import Structure
 from tensordict._core import build, nontensor
 from tensordict._core.node import Node, Reason, bare
-from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import Value
 from tensordict._formats import values
 
-# For a lazy stack it is the stack dimension and its name.
-Context: TypeAlias = Structure | tuple[int, str | None]
+# A tuple holds the dimension of a lazy stack and its name, or is a structure `_as_constants`.
+Context: TypeAlias = Structure | tuple[Value, ...]
 
 _ITSELF = "data"  # The key under which a non-tensor entry lies in its own context.
 
@@ -50,8 +50,17 @@ class FieldKey(_pytree.MappingKey[str, Value]):
 
 
 def _register(cls: type[Node]) -> None:
-    def unflatten(children: Iterable[Value], context: Context) -> Node:
-        return _unflatten(cls, list(children), context)
+    def unflatten(children: Value, context: Context) -> Node:
+        if type(context) is Structure:
+            source = treespec.unflatten(children, context)
+        else:
+            source = _unflatten_other(cls, children, context)
+        if type(source) is cls:
+            return source
+        if cls._is_non_tensor_:
+            return source._read_(_ITSELF)  # type: ignore[return-value]  # It is a non-tensor entry.
+        # The leaves may be gradients or placeholders, which __post_init__ must not take for data.
+        return object.__new__(cls)._wrap_(source, Reason.SHELL)
 
     _pytree.register_pytree_node(
         cls,
@@ -73,28 +82,26 @@ def _flatten(node: PytreeOps) -> tuple[list[Value], Context]:
         return walk.members_of(node), (dim, names[dim] if names else None)
     if source._is_non_tensor_:
         source = build.dense({_ITSELF: source}, source._shape_, None, None)
+    if is_dynamo_compiling() and is_exporting():
+        children, found = treespec.flatten(source, node._field_order_)
+        return children, _as_constants(found)
     return treespec.flatten(source, node._field_order_)
 
 
 def _flatten_with_keys(node: PytreeOps) -> tuple[list[tuple[Value, Value]], Context]:
     children, context = _flatten(node)
-    if not isinstance(context, Structure):
+    if node._members_:
         return [(_pytree.SequenceKey(at), child) for at, child in enumerate(children)], context
+    found = context if isinstance(context, Structure) else _from_constants(context)
     step = FieldKey if node._is_tensorclass_ else _pytree.MappingKey
-    return [(step(k), child) for k, child in zip(context.child_keys(), children, strict=True)], context
+    steps = [step(key) for key in found.child_keys()]
+    return list(zip(steps, children, strict=True)), context
 
 
-def _unflatten(cls: type[Node], children: list[Value], context: Context) -> Node:
-    if isinstance(context, Structure):
-        source = treespec.unflatten(children, context)
-    else:
-        source = _restack(cls, children, *context)
-    if type(source) is cls:
-        return source
-    if cls._is_non_tensor_:
-        return source._read_(_ITSELF)  # type: ignore[return-value]  # It is a non-tensor entry.
-    # The leaves may be gradients or placeholders, which a __post_init__ must not take for data.
-    return object.__new__(cls)._wrap_(source, Reason.SHELL)
+def _unflatten_other(cls: type[Node], children: list[Value], context: Value) -> Node:
+    if len(context) == 2:
+        return _restack(cls, children, *context)
+    return treespec.unflatten(children, _from_constants(context))
 
 
 def _restack(cls: type[Node], members: list[Value], dim: int, name: str | None) -> Node:
@@ -105,32 +112,35 @@ def _restack(cls: type[Node], members: list[Value], dim: int, name: str | None) 
     return build.lazy(members, min(dim, len(members[0]._shape_)), name)
 
 
+def _as_constants(found: Structure) -> tuple[Value, ...]:
+    """A structure in built-in types, which is all that Dynamo can export or a file can hold."""
+    entries = {
+        key: (None, e._first_()) if e._is_single_() else (e._shape_, e._flat_())
+        for key, e in (found.values or {}).items()
+    }
+    sizes = [None if size is None else tuple(size) for size in found.sizes]
+    layout = found.shape, found.device and str(found.device), found.names
+    return (found.keys, sizes, *layout, entries, found.unbatched)
+
+
+def _from_constants(parts: tuple[Value, ...]) -> Structure:
+    keys, sizes, shape, device, names, saved, unbatched = parts
+    entries = {
+        key: nontensor.single(value, shape) if rows is None else nontensor.per_row(value, rows)
+        for key, (rows, value) in saved.items()
+    }
+    return Structure(keys, sizes, shape, device and torch.device(device), names, entries, unbatched)
+
+
 def _dump(context: Context) -> str:
     """The context as JSON, for `torch.export.save`."""
-    parts: Value = context
-    if isinstance(context, Structure):
-        entries = {key: _dump_entry(entry) for key, entry in (context.values or {}).items()}
-        sizes = [None if size is None else tuple(size) for size in context.sizes]
-        layout = context.shape, context.device and str(context.device), context.names
-        parts = (context.keys, sizes, *layout, entries, context.unbatched)
+    parts = _as_constants(context) if isinstance(context, Structure) else context
     return json.dumps(values.encode(parts))
 
 
-def _dump_entry(entry: NonTensorNode) -> Value:
-    shape = tuple([size if isinstance(size, int) else 0 for size in entry._shape_])
-    return (True, entry._first_(), shape) if entry._is_single_() else (False, entry._flat_(), shape)
-
-
 def _load(dumped: str) -> Context:
-    parts = values.decode(values.parse_json(dumped, "the pytree"), "the pytree")
-    if len(parts) == 2:
-        return parts[0], parts[1]
-    keys, sizes, shape, device, names, saved, unbatched = parts
-    entries = {
-        key: nontensor.single(value, size) if single else nontensor.per_row(value, size)
-        for key, (single, value, size) in saved.items()
-    }
-    return Structure(keys, sizes, shape, device and torch.device(device), names, entries, unbatched)
+    parts: tuple[Value, ...] = values.decode(values.parse_json(dumped, "the pytree"), "the pytree")
+    return parts if len(parts) == 2 else _from_constants(parts)
 
 
 @contextlib.contextmanager

@@ -44,7 +44,7 @@ def test_a_container_is_a_dataset(make, collate_fn):
 
 def test_a_loader_without_batching_yields_rows(make):
     rows = ids(2, 3)
-    for row, expected in zip(DataLoader(make(rows), batch_size=None), rows, strict=True):
+    for row, expected in zip(DataLoader(make(rows), None, collate_fn=collate), rows, strict=True):
         check(row, expected)
 
 

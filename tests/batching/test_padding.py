@@ -188,7 +188,7 @@ def one(*shape, **options):
         ),
         ([one(1)], dict(pad_dim=1), IndexError, "out of range for key 'x'"),
         ([one(1)], dict(padding_side="up"), ValueError, "'left' or 'right'"),
-        ([one(1)], dict(padding_value={"y": 1}), KeyError, '"y" not found'),
+        ([one(1)], dict(padding_value={"y": 1}), KeyError, "'y' not found"),
         ([one(1, s="s")], dict(padding_value={"s": 1}), KeyError, "holds no tensor"),
         ([one(1)], dict(return_mask="x"), ValueError, "would replace"),
         ([one(1)], dict(return_mask=("x", "m")), KeyError, "is a leaf"),
@@ -212,7 +212,7 @@ def test_bad_input_to_pad_sequence(samples, options, error, message):
             r"shape \[1, 3\], but got \[1, 2\]",
         ),
         (one(1, 3, batch_size=1), torch.tensor([[1, 0, 1]]), ValueError, "contiguous"),
-        (one(1, 3, batch_size=1), TensorDict(), KeyError, '"x" not found'),
+        (one(1, 3, batch_size=1), TensorDict(), KeyError, "'x' not found"),
         (one(1, 3, batch_size=1), TensorDict(x="s"), KeyError, "no tensor"),
         (
             one(1, 2, y=torch.ones(1, 2), batch_size=[1, 2]),

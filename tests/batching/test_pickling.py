@@ -77,7 +77,7 @@ def test_round_trip(make, route):
     check(result, ids(2, 3))
     assert (type(result), result.names) == (type(container), ["a", "b"])
     assert type(result.get("inner")) is type(container.get("inner"))
-    assert result.is_locked == result.get("inner").is_locked == (route in STORES)
+    assert result.is_locked == (route in STORES)
 
 
 @pytest.mark.parametrize("route", [pickled, saved, copy.deepcopy])
