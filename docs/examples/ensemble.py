@@ -8,7 +8,7 @@ from typing import assert_type
 import torch
 from torch import Tensor, nn
 
-from tensordict import TensorClass, TensorClassModuleBase, TensorDict, from_modules
+from tensordict import TensorClass, TensorClassModuleBase, TensorDictBase, from_modules
 
 MEMBERS = 8
 STEPS = 200
@@ -50,7 +50,7 @@ class Ensemble(TensorClassModuleBase[Query, Prediction]):
     def forward(self, query: Query) -> Prediction:
         """Predict with every member. The batch size gains a first dimension for them."""
 
-        def run_member(weights: TensorDict) -> Prediction:
+        def run_member(weights: TensorDictBase) -> Prediction:
             with weights.to_module(self.template):
                 return self.template(query)
 

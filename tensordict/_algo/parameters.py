@@ -32,8 +32,8 @@ def collect(
     if use_state_dict:
         return unflattened(module.state_dict())
     if isinstance(module, Node):
-        shared: TensorDict = coerce.shallow_copy(module)
-        return shared
+        shared = coerce.shallow_copy(module)._read_all_()
+        return build.dense(dict(shared), module._shape_, module._device_, module._names_)
     registered = [*module._parameters.items(), *module._buffers.items()]
     entries: dict[str, Entry] = {name: tensor for name, tensor in registered if tensor is not None}
     for name, child in module._modules.items():
@@ -57,7 +57,7 @@ def stack(trees: Sequence[TensorDict], lazily: bool, expand_identical: bool) -> 
         raise ValueError("from_modules() needs at least one module.")
     leaves = [walk.leaves(tree) for tree in trees]
     for path, leaf in [item for found in leaves for item in found.items()]:
-        if nn.parameter.is_lazy(leaf):
+        if isinstance(leaf, Tensor) and nn.parameter.is_lazy(leaf):
             raise RuntimeError(
                 f"{show_key(path)} is not initialised yet, so it cannot be stacked. Call each lazy "
                 "module once first."

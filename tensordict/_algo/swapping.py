@@ -176,7 +176,7 @@ def _is_transformed(tensor: Tensor) -> bool:
     """Whether `torch.func` or forward-mode differentiation is following this tensor."""
     if torch._C._are_functorch_transforms_active():
         return True
-    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]  # In torch.
 
 
 def _submodule(module: nn.Module | Node, name: str, path: KeyPath) -> nn.Module | Node:

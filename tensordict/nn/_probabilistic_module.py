@@ -260,7 +260,7 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
     def forward(self, *args: Value, **kwargs: Value) -> Value: ...
     @dispatch(auto_batch_size=False)
     @set_skip_existing(None)
-    def forward(  # type: ignore[misc]  # `dispatch` adds the form without a container.
+    def forward(
         self,
         tensordict: TensorCollection,
         tensordict_out: Node | None = None,

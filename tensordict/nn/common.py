@@ -93,7 +93,7 @@ class TensorDictModule(TensorDictModuleBase):
     @overload
     def forward(self, *args: Value, **kwargs: Value) -> Value: ...
     @dispatch(auto_batch_size=False)
-    def forward(  # type: ignore[misc]  # `dispatch` adds the form without a container.
+    def forward(
         self, tensordict: Node, *args: Value, tensordict_out: Node | None = None, **kwargs: Value
     ) -> Node:
         """Run the callable. `tensordict_out` receives the outputs, and `kwargs` are passed on."""

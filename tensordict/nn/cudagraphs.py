@@ -150,7 +150,7 @@ class Buffers:
     def _values(self, call: Call) -> dict[KeyPath, Value]:
         """Each tensor or other value among the arguments, by its place."""
         values: dict[KeyPath, Value] = {}
-        named = {**dict(enumerate(call[0])), **call[1]}
+        named = dict([*enumerate(call[0]), *call[1].items()])
         for route, argument in _pytree.tree_flatten_with_path(named, _is_container)[0]:
             place = _pytree.keystr(route)
             if not isinstance(argument, Node):

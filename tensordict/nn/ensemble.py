@@ -13,7 +13,7 @@ from torch.utils import _pytree
 from tensordict._algo import coerce, combine, parameters, swapping, walk
 from tensordict._containers.base import TensorDictBase
 from tensordict._core.layout import numel
-from tensordict._core.node import Node, bare
+from tensordict._core.node import Node
 from tensordict._core.types import Shape, Value
 from tensordict._ops.collection import TensorCollection
 from tensordict.nn._base import C, TensorDictModuleBase, reset_children
@@ -160,7 +160,7 @@ class EnsembleModule(TensorDictModuleBase):
         run = torch.vmap(
             self._run_copy_, (0, None if self.expand_input else 0), randomness="different"
         )
-        result: C = run(bare(self.params_td), tensordict)
+        result: C = run(self.params_td, tensordict)
         return result
 
     def _run_copy_(self, row: TensorCollection, tensordict: Node) -> Value:

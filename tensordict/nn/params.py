@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ from tensordict.nn._registry import Registry
 
 __all__ = ["TensorDictParams"]
 
+P = TypeVar("P", bound="TensorDictParams")
 ReadHook: TypeAlias = "Callable[[TensorDictParams, Tensor], Tensor | None]"
 
 _TRAINED_DTYPES = (torch.float16, torch.float32, torch.float64)
@@ -227,7 +228,7 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
                 else object.__new__(type(self))._attach_(child, self.no_convert)
             )
 
-    def __hash__(self) -> int:  # type: ignore[override]  # torch keeps modules in sets.
+    def __hash__(self) -> int:  # torch keeps modules in sets.
         return id(self)
 
     def __repr__(self) -> str:
@@ -237,11 +238,14 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
         return self._like_self_(coerce.shallow_copy(self))
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
-        return _restore(*copy.deepcopy(self.__reduce_ex__(2)[1], memo))
+        return _restore(type(self), copy.deepcopy(self._state_(), memo))
 
     def __reduce_ex__(self, protocol: object) -> tuple[Callable[..., Value], tuple[Value, ...]]:
+        return _restore, (type(self), self._state_())
+
+    def _state_(self) -> dict[str, Value]:
         derived = ("_parameters", "_buffers", "_undo_", "_open_blocks_")
-        return _restore, (type(self), {k: v for k, v in self.__dict__.items() if k not in derived})
+        return {name: value for name, value in self.__dict__.items() if name not in derived}
 
     # As a module.
 
@@ -268,7 +272,7 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
         doubted: list[str] = []
         nn.Module._load_from_state_dict(
             self, state_dict, prefix, local_metadata, strict, missing_keys, doubted, error_msgs
-        )  # type: ignore[no-untyped-call]  # In torch.
+        )
         known = {prefix + name for name in (*self._parameters, *self._buffers)}
         unexpected_keys += [name for name in doubted if name not in known]
         loader = checkpoint.Loader(self, None)
@@ -276,7 +280,7 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
         loader.write(in_place=True)
 
 
-def _restore(cls: type[TensorDictParams], state: dict[str, Value]) -> Value:
+def _restore(cls: type[P], state: dict[str, Value]) -> P:
     params = object.__new__(cls)._attach_(state["_source_"], state["no_convert"])
     params.__dict__.update(state)
     return params

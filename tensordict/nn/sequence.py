@@ -60,14 +60,14 @@ class TensorDictSequential(TensorDictModule):
         if selected_out_keys is not None:
             self._select_(key_list(selected_out_keys, "selected_out_keys"))
 
-    @overload  # type: ignore[override]  # Only here may tensordict_out be positional.
+    @overload
     def forward(self, tensordict: TensorCollection, tensordict_out: C, **kwargs: Value) -> C: ...
     @overload
     def forward(self, tensordict: C, **kwargs: Value) -> C: ...
     @overload
     def forward(self, *args: Value, **kwargs: Value) -> Value: ...
     @dispatch(auto_batch_size=False)
-    def forward(  # type: ignore[misc]  # `dispatch` adds the form without a container.
+    def forward(
         self, tensordict: Node, tensordict_out: Node | None = None, **kwargs: Value
     ) -> Node:
         """Run the modules. With `tensordict_out`, the outputs go there and the input is kept."""

@@ -45,7 +45,8 @@ class TensorClassModuleBase(nn.Module, abc.ABC, Generic[In, Out]):
                 continue
             # The base may be a generic subclass, which has passed on type variables of its own.
             given = dict(zip(vars(origin)["__parameters__"], typing.get_args(base), strict=False))
-            for name, variable in (("input_type", In), ("output_type", Out)):
+            variables = vars(TensorClassModuleBase)["__parameters__"]
+            for name, variable in zip(("input_type", "output_type"), variables, strict=True):
                 inherited = getattr(origin, name, variable)
                 setattr(cls, name, given.get(inherited, inherited))
 
