@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+from torch.compiler import is_compiling
 
 from tensordict._core import nontensor
 from tensordict._core.cells import interchangeable
@@ -23,6 +24,8 @@ def stack(column: Sequence[object], dim: int, path: KeyPath = ()) -> NonTensorNo
     may_merge = CAPTURE_NON_TENSOR_STACK.value or all(e._is_metadata_ for e in entries)
     if may_merge and _one_value(entries):
         return nontensor.resized(first, shape)
+    if may_merge and is_compiling():
+        return nontensor.join(entries, lambda slots: torch.stack(slots, dim), _label(entries))
     if not first._shape_ and not is_traced():
         return nontensor.per_row([entry._first_() for entry in entries], shape)
     result = nontensor.join(entries, lambda slots: torch.stack(slots, dim))
@@ -42,7 +45,7 @@ def cat(column: Sequence[object], dim: int, path: KeyPath = ()) -> NonTensorNode
         shape = entries[0]._shape_
         total = sum([entry._shape_[dim] for entry in entries])
         return nontensor.resized(entries[0], (*shape[:dim], total, *shape[dim + 1 :]))
-    return nontensor.join(entries, lambda slots: torch.cat(slots, dim))
+    return nontensor.join(entries, lambda slots: torch.cat(slots, dim), _label(entries))
 
 
 def _one_value(entries: Sequence[NonTensorNode]) -> bool:
@@ -51,10 +54,16 @@ def _one_value(entries: Sequence[NonTensorNode]) -> bool:
         entry._is_single_()
         and (
             (entry._cells_.uniform and entry._cells_.pool is first._cells_.pool)
-            or interchangeable(entry._first_(), first._first_())
+            or (not is_compiling() and interchangeable(entry._first_(), first._first_()))
         )
         for entry in entries
     )
+
+
+def _label(entries: Sequence[NonTensorNode]) -> type[NonTensorNode] | None:
+    """Compiled code compares no values, and leaves it to the first read to find them alike."""
+    deferred = is_compiling() and not any([entry._is_per_row_ for entry in entries])
+    return type(entries[0]) if deferred else None
 
 
 def _checked(column: Sequence[object], path: KeyPath, free_dim: int | None) -> list[NonTensorNode]:

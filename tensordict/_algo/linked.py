@@ -53,9 +53,7 @@ def unwrap(holder: Node, key: str | None, entry: Entry) -> Value:
     """A tensor or child as it is, and the value or the rows of a non-tensor entry."""
     if not isinstance(entry, NonTensorNode):
         return entry
-    if entry._is_single_():
-        return entry._first_()
-    if is_compiling() or entry._is_mapped_():
+    if is_compiling() or entry._is_single_() or entry._is_mapped_():
         return entry._plain_()
     if type(holder._entries_) is dict or len(entry._shape_) > len(holder._shape_):
         holder, key = entry, None  # Then a list never writes to a later entry of the same key.

@@ -109,7 +109,7 @@ class RowWriter:
             if given != target:
                 _check_batch(given, target, path)
             self._entries(node, index, value._read_all_(), given, target, path, keys)
-            if value._source_ is not None and keys is None:
+            if value._source_ is not None and keys is None and index is not None:
                 self._clear_unset(node, index, value, target, path)
         elif isinstance(value, Mapping):
             self._entries(node, index, coerce.grouped(value), None, target, path, keys)

@@ -34,12 +34,20 @@ class Pool:
     def values(self) -> list[Value]:
         """The list."""
         if self.parts:
-            self.items, self.parts = [v for part in self.parts for v in part.values()], ()
+            # A loop, since each compiled write adds a level.
+            items, waiting = [], list(self.parts)[::-1]
+            while waiting:
+                part = waiting.pop()
+                items += part.items
+                waiting += list(part.parts)[::-1]
+            self.items, self.parts = items, ()
         return self.items
 
     def is_mapped(self) -> bool:
         """Whether it is read inside vmap, where one element stands for many rows."""
-        return any([part.is_mapped() for part in self.parts])
+        return torch._C._are_functorch_transforms_active() and any(
+            [p.is_mapped() for p in self.parts]
+        )
 
 
 class Cells:
@@ -47,47 +55,39 @@ class Cells:
 
     Attributes:
         uniform: Whether all slots hold the one value in the pool.
-        borrowed: Whether `slots` holds arbitrary places in a pool that belongs to others. This is
-            how traced code selects values without reading them.
+        lookup: The place in the pool of each slot, if they are not in order. With it, traced code
+            selects and writes values without reading them.
         on_write: Called after each write, by whoever mirrors the values elsewhere.
     """
 
-    __slots__ = ("borrowed", "on_write", "pool", "shape", "slots", "uniform")
+    __slots__ = ("lookup", "numbers", "on_write", "pool", "shape", "uniform")
 
     def __init__(
-        self, pool: Pool, shape: Shape, uniform: bool, slots: Tensor | None = None
+        self, pool: Pool, shape: Shape, uniform: bool, lookup: Tensor | None = None
     ) -> None:
         self.pool = pool
         self.shape = shape
         self.uniform = uniform
-        self.slots = slots
-        self.borrowed = slots is not None
+        self.lookup = lookup
+        self.numbers: Tensor | None = None
         self.on_write: Callable[[], None] | None = None
 
     def grid(self) -> Tensor:
-        """The slot numbers. They mean nothing, and touch no memory, while the cells are uniform."""
-        if not self.borrowed and is_traced():
+        """The slot numbers, in a tensor that the views of these cells are views of."""
+        if is_traced():
             return torch.arange(numel(self.shape), device="cpu").view(self.shape)
-        if self.slots is None:
-            if self.uniform:
-                self.slots = torch.empty(self.shape, dtype=torch.int64, device="cpu")
-            else:
-                self.slots = torch.arange(numel(self.shape), device="cpu").view(self.shape)
-        return self.slots
+        if self.numbers is None:
+            self.numbers = torch.arange(numel(self.shape), device="cpu").view(self.shape)
+        return self.numbers
 
-    def make_writable(self) -> None:
-        """Give each element a slot of its own, in a pool that nothing else reads."""
-        if not (self.uniform or self.borrowed or self.pool.lent):
-            return
-        values, count = self.pool.values(), numel(self.shape)
+    def settle(self) -> None:
+        """Put the values in slot order, in a pool of their own."""
+        values = self.pool.values()
         if self.uniform:
-            values = values * count
-        else:
-            values = [values[slot] for slot in self.grid().flatten().tolist()]
-        if self.slots is not None:
-            # In place, for the views; through NumPy, which ignores inference mode.
-            self.slots.numpy()[...] = np.arange(count).reshape(self.shape)
-        self.pool, self.uniform, self.borrowed = Pool(values, count), False, False
+            values = values * numel(self.shape)
+        elif self.lookup is not None:
+            values = [values[place] for place in self.lookup.flatten().tolist()]
+        self.pool, self.uniform, self.lookup = Pool(list(values), len(values)), False, None
 
 
 def same_value(first: Value, second: Value) -> bool:

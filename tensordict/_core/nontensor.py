@@ -57,22 +57,24 @@ class NonTensorNode(Node):
 
     def _is_mapped_(self) -> bool:
         """Whether it lies inside vmap, where it has no value to read."""
-        return self._cells_.borrowed and self._cells_.pool.is_mapped()
+        return self._cells_.lookup is not None and self._cells_.pool.is_mapped()
 
     def _is_single_(self) -> bool:
-        """Whether it reads as one value."""
-        if self._is_per_row_ or self._is_mapped_():
+        """Whether it reads as one value. Traced code says so only if it need not look."""
+        if self._is_per_row_:
             return False
-        if self._cells_.uniform or not self._shape_:
+        if self._cells_.uniform:
             return True
-        values = self._flat_()
-        return bool(values) and all(value is values[0] for value in values)
+        if is_compiling() or self._is_mapped_():
+            return isinstance(self._where_, int)
+        return len(self._shape_) == 0 or _all_alike(self._flat_())
 
     def _first_(self) -> Value:
         cells, where = self._cells_, self._where_
         if cells.uniform:
             return cells.pool.values()[0]
-        return cells.pool.values()[where] if isinstance(where, int) else self._flat_()[0]
+        in_order = isinstance(where, int) and cells.lookup is None
+        return cells.pool.values()[where] if in_order else self._flat_()[0]  # type: ignore[index]  # It is an int.
 
     def _flat_(self) -> list[Value]:
         """The value of each element, in a new list."""
@@ -81,55 +83,66 @@ class NonTensorNode(Node):
                 "Inside vmap, a per-row value can be passed on but not read, as the function "
                 "runs once for all rows."
             )
-        cells, where = self._cells_, self._where_
+        cells = self._cells_
+        if cells.lookup is not None and not is_traced():
+            cells.settle()
         values = cells.pool.values()
         if cells.uniform:
             return values * numel(self._shape_)
-        if isinstance(where, int):
-            return [values[where]]
-        if where is None and not cells.borrowed:
+        if self._where_ is None and cells.lookup is None:
             return list(values)
-        return [values[slot] for slot in self._slots_().flatten().tolist()]
+        return [values[place] for place in self._slots_().flatten().tolist()]
 
     def _plain_(self) -> Value:
         """The one value, or nested lists of them."""
         if self._is_mapped_():
             return self
-        return self._first_() if self._is_single_() else nest(self._flat_(), self._shape_)
+        if self._is_single_():
+            return self._first_()
+        if is_compiling() and not self._is_per_row_ and _all_alike(self._cells_.pool.values()):
+            return self._cells_.pool.values()[0]
+        return nest(self._flat_(), self._shape_)
 
-    def _slots_(self) -> Tensor:
+    def _numbers_(self) -> Tensor:
+        """The slot of each element."""
         where = self._where_
         if where is None:
             return self._cells_.grid()
         return torch.tensor(where, device="cpu") if isinstance(where, int) else where
 
+    def _slots_(self) -> Tensor:
+        """The place in the pool of each element's value."""
+        cells = self._cells_
+        if cells.uniform:
+            return torch.zeros(self._shape_, dtype=torch.int64, device="cpu")
+        if cells.lookup is None:
+            return self._numbers_()
+        return cells.lookup if self._where_ is None else _take(cells.lookup, self._numbers_())
+
     # Traversals.
 
     def _index_(self, index: BatchIndex) -> Self:
-        whole = self._where_ is None and not self._cells_.borrowed
-        if whole and type(index.at) is int and len(self._shape_) == 1 and not is_compiling():
-            return self._view_(self._cells_, index.at % self._shape_[0], (), None)
+        if self._where_ is None and type(index.at) is int and len(self._shape_) == 1:
+            row = index.at if index.at >= 0 else index.at + self._shape_[0]
+            return self._view_(self._cells_, row, (), None)
         return self._transform_(index.as_op())
 
     def _transform_(self, op: BatchOp) -> Self:
         cells = self._cells_
         shape = op.shape + self._shape_[op.ndim :]
         varying = self._varying_after_(op.ndim, op.dims)
-        if cells.uniform and (op.copies or is_traced()):
-            result = self._view_(_lend(cells, shape, None), None, shape, varying)
+        where = None
+        if op.copies:
+            cells = _copied(
+                cells, shape, None if cells.uniform else op.leaf(self._slots_(), op.shape)
+            )
         else:
-            slots = self._slots_()
-            picked = op.leaf(slots, op.shape)
-            if is_traced():
-                result = self._view_(_lend(cells, shape, picked.clone()), None, shape, varying)
-            elif picked.untyped_storage().data_ptr() == slots.untyped_storage().data_ptr():
-                result = self._view_(cells, picked, shape, varying)
-            elif cells.uniform:
-                result = self._view_(_lend(cells, shape, None), None, shape, varying)
-            else:
-                values = cells.pool.values()
-                gathered = [values[slot] for slot in picked.flatten().tolist()]
-                result = self._view_(_own(gathered, shape), None, shape, varying)
+            numbers = self._numbers_()
+            where = op.leaf(numbers, op.shape)
+            if not _shares_storage(where, numbers):
+                places = where if cells.lookup is None else _take(cells.lookup, where)
+                cells, where = _copied(cells, shape, None if cells.uniform else places), None
+        result = self._view_(cells, where, shape, varying)
         if self._names_ is not None and op.keeps_names:
             result._names_ = follow_names(self._names_, op.ndim, op.dims)
         return result
@@ -151,7 +164,7 @@ class NonTensorNode(Node):
         """The same values in cells of their own. `deep` copies mutable values too."""
         cells, shape = self._cells_, self._shape_
         if is_traced():
-            cells = _lend(cells, shape, None if cells.uniform else self._slots_().clone())
+            cells = _copied(cells, shape, None if cells.uniform else self._slots_().clone())
         elif cells.uniform:
             value = self._first_()
             cells = Cells(Pool([cloned(value) if deep else value], 1), shape, True)
@@ -175,9 +188,8 @@ class NonTensorNode(Node):
         self, cells: Cells, where: Tensor | int | None, shape: Shape, varying: Shape | None
     ) -> Self:
         kind: type[NonTensorNode] = type(self)
-        if self._is_per_row_ or not cells.uniform:
-            one_value = not shape or varying == ()
-            kind = build.non_tensor_data if one_value else build.non_tensor_stack
+        if self._is_per_row_ and (len(shape) == 0 or varying == ()):
+            kind = build.non_tensor_data
         view = make(kind, cells, shape)
         view._where_, view._varying_, view._device_ = where, varying, self._device_
         if where is not None:
@@ -191,14 +203,17 @@ class NonTensorNode(Node):
         cells = self._cells_
         one_value = value._is_single_()
         if one_value and cells.uniform:
-            if interchangeable(self._first_(), value._first_()):
-                return
-            if (index is None and self._where_ is None) or not cells.shape:
-                cells.pool = Pool([value._first_()], 1)
+            if (index is None and self._where_ is None) or len(cells.shape) == 0:
+                cells.pool = resized(value, ())._cells_.pool
                 return self._written_()
+            if not is_compiling() and interchangeable(self._first_(), value._first_()):
+                return None
+        if is_compiling():
+            return self._redirect_(index, value)
         incoming = [value._first_()] if one_value else value._flat_()
-        cells.make_writable()
-        slots = self._slots_()
+        if cells.uniform or cells.lookup is not None or cells.pool.lent:
+            cells.settle()
+        slots = self._numbers_()
         if index is not None:
             slots = slots[index.on(slots.device)]
         values, places = cells.pool.values(), slots.flatten().tolist()
@@ -215,6 +230,19 @@ class NonTensorNode(Node):
                 if not one_value:
                     entry._varying_ = None
         return self._written_()
+
+    def _redirect_(self, index: BatchIndex | None, value: NonTensorNode) -> None:
+        """A write for compiled code: point the slots at the pool of `value`."""
+        cells, theirs = self._cells_, value._cells_.pool
+        slots = self._numbers_()
+        if index is not None:
+            slots = slots[index.on(slots.device)]
+        lookup = make(type(self), cells, cells.shape)._slots_().flatten().clone()
+        lookup[slots.flatten()] = (value._slots_() + cells.pool.size).expand_as(slots).flatten()
+        theirs.lent = True
+        cells.pool = Pool([], cells.pool.size + theirs.size, [cells.pool, theirs])
+        cells.lookup, cells.uniform = lookup.view(cells.shape), False
+        self._written_()
 
     def _written_(self) -> None:
         if self._cells_.on_write is not None:
@@ -265,9 +293,14 @@ def folded(entry: NonTensorNode, ndim: int) -> NonTensorNode:
 
 
 def join(
-    entries: Sequence[NonTensorNode], combine: Callable[[list[Tensor]], Tensor]
+    entries: Sequence[NonTensorNode],
+    combine: Callable[[list[Tensor]], Tensor],
+    label: type[NonTensorNode] | None = None,
 ) -> NonTensorNode:
-    """Merge entries as `combine` merges tensors of their shapes."""
+    """Merge entries as `combine` merges tensors of their shapes.
+
+    Traced code passes a `label` for a result that reads as one value if all turn out alike.
+    """
     numbers: list[Tensor] = []
     pools: list[Pool] = []
     start = 0
@@ -288,7 +321,7 @@ def join(
     picked, pool = combine(numbers), Pool([], start, pools)
     shape = tuple(picked.shape)
     if is_traced():
-        kind = build.non_tensor_stack if shape else build.non_tensor_data
+        kind = label or (build.non_tensor_stack if shape else build.non_tensor_data)
         return make(kind, Cells(pool, shape, False, picked), shape)
     values = pool.values()
     return per_row([values[slot] for slot in picked.flatten().tolist()], shape)
@@ -298,8 +331,26 @@ def _own(values: list[Value], shape: Shape) -> Cells:
     return Cells(Pool(values, len(values)), shape, False)
 
 
-def _lend(cells: Cells, shape: Shape, slots: Tensor | None) -> Cells:
-    """New cells over the same pool. A uniform pool is replaced and never written to."""
-    if slots is not None:
+def _copied(cells: Cells, shape: Shape, places: Tensor | None) -> Cells:
+    """New cells with the values at these places of the pool, or with its one value."""
+    if places is None:  # A uniform pool is replaced and never written to, so it can be shared.
+        return Cells(cells.pool, shape, True)
+    if is_traced():
         cells.pool.lent = True
-    return Cells(cells.pool, shape, slots is None, slots)
+        return Cells(cells.pool, shape, False, places)
+    values = cells.pool.values()
+    return _own([values[place] for place in places.flatten().tolist()], shape)
+
+
+def _take(lookup: Tensor, slots: Tensor) -> Tensor:
+    return lookup.flatten()[slots.flatten()].view(slots.shape)
+
+
+def _shares_storage(result: Tensor, source: Tensor) -> bool:
+    if is_traced():  # Of the operations that declare no copy, only a reshape may make one.
+        return result is source or result._base is not None
+    return result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
+
+
+def _all_alike(values: list[Value]) -> bool:
+    return len(values) > 0 and all([interchangeable(value, values[0]) for value in values])
