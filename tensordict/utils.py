@@ -2,6 +2,8 @@
 
 import logging
 
+from torch.nn import Buffer
+
 from tensordict._algo.equality import assert_close
 from tensordict._algo.expand import expand_as_right, expand_right
 from tensordict._algo.grouping import isin, remove_duplicates
@@ -16,14 +18,18 @@ from tensordict._compat.functions import (  # noqa: F401  Other libraries import
 from tensordict._containers.non_tensor import is_non_tensor
 from tensordict._core.keys import NestedKey, unravel_key, unravel_key_list
 from tensordict._core.options import set_lazy_legacy
+from tensordict._formats.progress import TensorDictFuture
+from tensordict._formats.survey import print_directory_tree
 from tensordict.tensorclass import is_tensorclass
 
 logger: logging.Logger = logging.getLogger("tensordict")
 """The logger of the package."""
 
 __all__ = [
+    "Buffer",
     "LinkedList",
     "NestedKey",
+    "TensorDictFuture",
     "assert_close",
     "expand_as_right",
     "expand_right",
@@ -31,6 +37,7 @@ __all__ = [
     "is_tensorclass",
     "isin",
     "logger",
+    "print_directory_tree",
     "remove_duplicates",
     "set_lazy_legacy",
     "unravel_key",

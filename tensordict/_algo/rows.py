@@ -40,8 +40,10 @@ def write(
 ) -> None:
     """Validate a write, then make it. Without an index it writes whole entries."""
     writer = RowWriter([], missing, non_blocking)
-    if index is not None and not index.basic:
-        check_bounds(index, node._shape_)
+    if index is not None:
+        writer.whole_rows = True
+        if not index.basic:
+            check_bounds(index, node._shape_)
     writer.container(node, index, value, (), keys)
     if writer.skipped and not writer.matched:
         raise walk.not_found(node, writer.skipped)
@@ -79,12 +81,13 @@ def nested_under(path: KeyPath, value: Value) -> dict[Any, Value]:
 class RowWriter:
     """Collects validated in-place writes."""
 
-    __slots__ = ("matched", "missing", "non_blocking", "plan", "skipped")
+    __slots__ = ("matched", "missing", "non_blocking", "plan", "skipped", "whole_rows")
 
     def __init__(self, plan: Plan, missing: Missing, non_blocking: bool = False) -> None:
         self.plan = plan
         self.missing = missing
         self.non_blocking = non_blocking
+        self.whole_rows = False
         self.matched = False
         self.skipped: KeyPath = ()
 
@@ -109,7 +112,7 @@ class RowWriter:
             if given != target:
                 _check_batch(given, target, path)
             self._entries(node, index, value._read_all_(), given, target, path, keys)
-            if value._source_ is not None and keys is None and index is not None:
+            if value._source_ is not None and keys is None and self.whole_rows:
                 self._clear_unset(node, index, value, target, path)
         elif isinstance(value, Mapping):
             self._entries(node, index, coerce.grouped(value), None, target, path, keys)
@@ -198,8 +201,10 @@ class RowWriter:
         node._check_write_(path[-1], index, values)
         lists = full[ndim:]
         if lists and (values._is_single_() or values._shape_[min(len(given), ndim) :] != lists):
-            if isinstance(existing, NonTensorNode) and existing._where_ is not None:
-                # Replacing the entry of a view would leave the original as it was.
+            if isinstance(existing, NonTensorNode) and (
+                existing._where_ is not None or existing._cells_.on_write
+            ):
+                # Replacing the entry of a view or of a file would leave the original as it was.
                 raise _wrong_shape(path, values._shape_, full)
             self.plan.append((_fold, node, path[-1]))
         self.plan.append((node._write_, path[-1], index, values))

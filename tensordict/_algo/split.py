@@ -65,6 +65,9 @@ def _cut(node: N, dim: int, sizes: list[int] | None) -> list[N]:
             table[key] = piece
     dense = build.dense
     made = [dense(table, size, device, names) for table, size in zip(tables, shapes, strict=True)]
+    if node._backing_ is not None:
+        for piece in made:
+            node._backing_.viewed(piece)
     return made if not made or type(made[0]) is type(node) else [node._wrap_(p) for p in made]  # type: ignore[return-value]  # As above.
 
 

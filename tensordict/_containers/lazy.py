@@ -16,7 +16,7 @@ from tensordict._core.errors import DimensionError, KeyMismatchError
 from tensordict._core.index import BatchIndex
 from tensordict._core.layout import as_device, as_dim, as_names, as_shape, padded_names, tidy_names
 from tensordict._core.leaves import common_shape
-from tensordict._core.node import Entry, EntryInfo, Node, Plan, Route
+from tensordict._core.node import Entry, EntryInfo, Node, Plan, Route, bare
 from tensordict._core.types import DeviceLike, Names, NamesLike, Shape, ShapeLike, Value
 from tensordict._core.unbatched import UnbatchedTensor
 from tensordict._ops.collection import TensorCollection
@@ -189,7 +189,10 @@ class LazyStackedTensorDict(TensorDictBase):
         if isinstance(first, UnbatchedTensor):
             return UnbatchedTensor(first, self._shape_)
         if all([isinstance(entry, Node) for entry in column]):
-            return cast("Node", combine.lazy_stack(column, self._stack_dim_, self._stack_name_))
+            child: Node = combine.lazy_stack(column, self._stack_dim_, self._stack_name_)
+            if self._locked_ and not child._is_non_tensor_:
+                bare(child)._locked_ = True
+            return child
         if not all([isinstance(entry, Tensor) and entry.shape == first.shape for entry in column]):
             found = list(
                 dict.fromkeys(f"{type(e).__name__}{list(walk.entry_shape(e))}" for e in column)

@@ -82,7 +82,7 @@ class NonTensorBase(NonTensorNode, TensorCollection):
     def __eq__(self, other: object) -> Value:
         """Compare with another entry element by element, or with a plain value as a whole."""
         if not isinstance(other, NonTensorNode):
-            return same_value(self._plain_(), other)
+            return same_value(self._flat_() if self._is_mapped_() else self._plain_(), other)
         shape = self._shape_ if broadcasts_to(other._shape_, self._shape_) else other._shape_
         mine, theirs = [
             e._transform_(shapes.expand(e._shape_, shape))._flat_() for e in (self, other)
@@ -203,4 +203,5 @@ def is_non_tensor(data: object) -> TypeIs[NonTensorData | MetaData | NonTensorSt
 
 
 build.non_tensor_data = NonTensorData
+build.meta_data = MetaData
 build.non_tensor_stack = NonTensorStack

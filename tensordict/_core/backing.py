@@ -24,6 +24,9 @@ class Backing:
         """Copy the container to a device in one block. None leaves it to go leaf by leaf."""
         return None
 
+    def viewed(self, view: Node) -> None:
+        """Mark a view of the container as lying in the same storage."""
+
     def reduce(self, node: Node) -> tuple[object, ...] | None:
         """Pickle the container, as `__reduce__` would. None leaves it to go leaf by leaf."""
         return None

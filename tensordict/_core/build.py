@@ -25,6 +25,7 @@ lazy: Callable[[list[Node], int, str | None], LazyStackedTensorDict]
 """Takes members, the stack dimension and its name. It checks nothing and keeps the list."""
 
 non_tensor_data: type[NonTensorNode]
+meta_data: type[NonTensorNode]
 non_tensor_stack: type[NonTensorNode]
 
 tensor_attrs: Callable[..., Node]

@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C._functorch import get_unwrapped, is_gradtrackingtensor
+from torch.compiler import is_compiling
 
 from tensordict._core.index import is_traced
 from tensordict._core.layout import numel
@@ -86,8 +88,18 @@ class Cells:
         if self.uniform:
             values = values * numel(self.shape)
         elif self.lookup is not None:
-            values = [values[place] for place in self.lookup.flatten().tolist()]
+            values = [values[place] for place in listed(self.lookup)]
         self.pool, self.uniform, self.lookup = Pool(list(values), len(values)), False, None
+
+
+def listed(numbers: Tensor) -> list[int]:
+    """Read a tensor of slots or places, even one that was made inside torch.func.grad."""
+    if is_compiling():
+        return numbers.flatten().tolist()
+    while is_gradtrackingtensor(numbers):
+        numbers = get_unwrapped(numbers)
+    with torch._C._DisableFuncTorch():
+        return numbers.flatten().tolist()
 
 
 def same_value(first: Value, second: Value) -> bool:

@@ -205,12 +205,15 @@ class Node:
     def _index_(self, index: BatchIndex) -> Self:
         """Select rows."""
         names = self._names_
-        return build.dense(  # type: ignore[return-value]  # As in `_wrap_`.
+        result = build.dense(
             self._read_all_(index),  # type: ignore[arg-type]  # An indexed read is a new dict.
             index.shape + self._shape_[index.ndim :],
             self._device_,
             names and follow_names(names, index.ndim, index.dims),
         )
+        if self._locked_ and index.basic and self._backing_ is not None:
+            self._backing_.viewed(result)
+        return result  # type: ignore[return-value]  # As in `_wrap_`.
 
     def _subscript_(self, index: BatchIndex) -> Self:
         """What brackets return. A backend may give a view that writes through."""

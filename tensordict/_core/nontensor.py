@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 
 from tensordict._core import build, errors
 from tensordict._core.batchop import BatchOp, Dims, follow_names
-from tensordict._core.cells import Cells, Pool, cloned, interchangeable, nest
+from tensordict._core.cells import Cells, Pool, cloned, interchangeable, listed, nest
 from tensordict._core.index import BatchIndex, is_traced
 from tensordict._core.layout import numel
 from tensordict._core.node import Node
@@ -91,7 +91,7 @@ class NonTensorNode(Node):
             return values * numel(self._shape_)
         if self._where_ is None and cells.lookup is None:
             return list(values)
-        return [values[place] for place in self._slots_().flatten().tolist()]
+        return [values[place] for place in listed(self._slots_())]
 
     def _plain_(self) -> Value:
         """The one value, or nested lists of them."""
@@ -164,7 +164,12 @@ class NonTensorNode(Node):
         """The same values in cells of their own. `deep` copies mutable values too."""
         cells, shape = self._cells_, self._shape_
         if is_traced():
-            cells = _copied(cells, shape, None if cells.uniform else self._slots_().clone())
+            whole = cells.uniform or (self._where_ is None and cells.lookup is None)
+            if not cells.uniform:
+                cells.pool.lent = True
+            cells = Cells(
+                cells.pool, shape, cells.uniform, None if whole else self._slots_().clone()
+            )
         elif cells.uniform:
             value = self._first_()
             cells = Cells(Pool([cloned(value) if deep else value], 1), shape, True)
@@ -216,12 +221,12 @@ class NonTensorNode(Node):
         slots = self._numbers_()
         if index is not None:
             slots = slots[index.on(slots.device)]
-        values, places = cells.pool.values(), slots.flatten().tolist()
+        values, places = cells.pool.values(), listed(slots)
         if one_value:
             incoming = incoming * len(places)
         elif value._shape_ != slots.shape:
             order = torch.arange(len(incoming), device="cpu").view(value._shape_)
-            incoming = [incoming[at] for at in order.expand_as(slots).flatten().tolist()]
+            incoming = [incoming[at] for at in listed(order.expand_as(slots))]
         for place, item in zip(places, incoming, strict=True):
             values[place] = item
         for entry in (self, self._owner_):
@@ -324,7 +329,7 @@ def join(
         kind = label or (build.non_tensor_stack if shape else build.non_tensor_data)
         return make(kind, Cells(pool, shape, False, picked), shape)
     values = pool.values()
-    return per_row([values[slot] for slot in picked.flatten().tolist()], shape)
+    return per_row([values[slot] for slot in listed(picked)], shape)
 
 
 def _own(values: list[Value], shape: Shape) -> Cells:
@@ -339,7 +344,7 @@ def _copied(cells: Cells, shape: Shape, places: Tensor | None) -> Cells:
         cells.pool.lent = True
         return Cells(cells.pool, shape, False, places)
     values = cells.pool.values()
-    return _own([values[place] for place in places.flatten().tolist()], shape)
+    return _own([values[place] for place in listed(places)], shape)
 
 
 def _take(lookup: Tensor, slots: Tensor) -> Tensor:
@@ -349,7 +354,7 @@ def _take(lookup: Tensor, slots: Tensor) -> Tensor:
 def _shares_storage(result: Tensor, source: Tensor) -> bool:
     if is_traced():  # Of the operations that declare no copy, only a reshape may make one.
         return result is source or result._base is not None
-    return result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
+    return bool(torch._C._is_alias_of(result, source))
 
 
 def _all_alike(values: list[Value]) -> bool:

@@ -44,8 +44,11 @@ from tensordict._ops.unary import UnaryOps
 from tensordict._ops.update import UpdateOps
 
 # Any: torch passes on whatever the function was called with.
-TORCH_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
-"""The torch functions that take containers, each with its implementation."""
+TORCH_FUNCTIONS: dict[Callable[..., Any] | str, Callable[..., Any]] = {}
+"""The torch functions that take containers, each with its implementation.
+
+The methods of Tensor behind operators are listed by name, which is how Dynamo finds them.
+"""
 
 
 class TensorCollection(
@@ -101,7 +104,7 @@ class TensorCollection(
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        handler = TORCH_FUNCTIONS.get(func)
+        handler = TORCH_FUNCTIONS.get(func) or TORCH_FUNCTIONS.get(func.__name__)
         if handler is None:
             return NotImplemented
         return handler(*args, **kwargs) if kwargs else handler(*args)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self, overload
 import torch
 from torch import Tensor
 
-from tensordict._algo import assign, resize, shapes, writeback
+from tensordict._algo import assign, resize, shapes, walk, writeback
 from tensordict._core import context, locking
 from tensordict._core.batchop import BatchOp
 from tensordict._core.errors import DimensionError
@@ -166,7 +166,17 @@ def applied(node: N, op: BatchOp, inplace: bool) -> N:
 
 def _view(node: N, op: BatchOp) -> N:
     result = node._transform_(op)
-    return locking.lock(result) if node._locked_ else result
+    if not node._locked_:
+        return result
+    if node._backing_ is not None and _all_views(result, node):
+        node._backing_.viewed(result)
+    return locking.lock(result)
+
+
+def _all_views(result: Node, node: Node) -> bool:
+    """Whether no tensor was copied, as a reshape may have to."""
+    pairs = zip(walk.tensors(result), walk.tensors(node), strict=False)
+    return result._members_ is None and all(torch._C._is_alias_of(new, old) for new, old in pairs)
 
 
 def _reshaped(node: N, op: BatchOp) -> N:

@@ -151,6 +151,23 @@ def test_result_keeps_its_strings_when_the_input_is_written_to(make):
     check(box, torch.tensor([0, 1, 7]))
 
 
+def test_strings_are_written_through_views(make):
+    def step(t, row):
+        t[1:][0] = row
+        return t[2:]
+
+    box = make(ids(4))
+    view = compiled(step)(box, make(torch.tensor(7)))
+    view[1] = make(torch.tensor(9))
+    check(box, torch.tensor([0, 7, 2, 9]))
+
+
+def test_one_string_survives_a_concatenation(make):
+    first, second = (make(ids(2)).set("label", "".join("ab")) for _ in range(2))
+    joined = compiled(lambda *parts: torch.cat(parts))(first, second)
+    assert joined.get_non_tensor("label") == "ab"
+
+
 def test_inductor():
     def step(t):
         t = torch.cat([t, t.flip((0,))]).reshape(2, -1)[:, 1:]
