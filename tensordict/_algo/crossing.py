@@ -125,4 +125,6 @@ class Crossing:
     def _names(self, names: Names, dim: int | None) -> Names:
         if names is None or dim is None:
             return names
-        return tidy_names(names[:dim] + ((None, *names[dim:]) if self.outward else names[dim + 1 :]))
+        return tidy_names(
+            names[:dim] + ((None, *names[dim:]) if self.outward else names[dim + 1 :])
+        )

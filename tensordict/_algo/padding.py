@@ -124,7 +124,9 @@ def _filler(model: Node, value: float, path: KeyPath) -> Node:
         if isinstance(entry, Node):
             entries[key] = _filler(entry, value, (*path, key))
         else:
-            entries[key] = entry if isinstance(entry, UnbatchedTensor) else torch.full_like(entry, value)
+            entries[key] = (
+                entry if isinstance(entry, UnbatchedTensor) else torch.full_like(entry, value)
+            )
     filler = build.dense(entries, model._shape_, model._device_, model._names_)
     return model._wrap_(filler, Reason.SHELL)
 

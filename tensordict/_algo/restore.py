@@ -33,7 +33,10 @@ def dense(
     for key, entry in entries.items():
         if not isinstance(key, str) or not isinstance(entry, (Tensor, Node)):
             raise TypeError(f"A pickled container holds a {type(entry).__name__} at {key!r}.")
-        if not isinstance(entry, UnbatchedTensor) and walk.entry_shape(entry)[: len(known)] != known:
+        if (
+            not isinstance(entry, UnbatchedTensor)
+            and walk.entry_shape(entry)[: len(known)] != known
+        ):
             raise errors.batch_mismatch(key, shape, walk.entry_shape(entry))
         if isinstance(entry, Node):
             nesting.check_nesting(node, key, entry)
@@ -44,7 +47,12 @@ def dense(
 
 
 def lazy(
-    members: list[Node], dim: int, name: str | None, shape: Shape, device: torch.device | None, lock: bool
+    members: list[Node],
+    dim: int,
+    name: str | None,
+    shape: Shape,
+    device: torch.device | None,
+    lock: bool,
 ) -> Node:
     """A lazy stack. `shape` and `device` matter only if it has no members."""
     shape = _checked_shape(shape)
@@ -59,7 +67,12 @@ def lazy(
 
 
 def values(
-    kind: type[Node], items: list[Value], shape: Shape, varying: Shape | None, device: torch.device | None, names: Names
+    kind: type[Node],
+    items: list[Value],
+    shape: Shape,
+    varying: Shape | None,
+    device: torch.device | None,
+    names: Names,
 ) -> Node:
     """A non-tensor entry, from its one value or from the value of each element."""
     shape = _checked_shape(shape)
@@ -88,7 +101,10 @@ def jagged(data: Tensor, offsets: Tensor, lengths: Tensor | None, dim: int) -> T
     """A jagged tensor. torch's own pickle of one loads safely only once Dynamo is imported."""
     sizes = offsets.diff() if lengths is None else lengths
     if len(sizes) and not offsets.is_meta:
-        if min(offsets.min(), sizes.min()) < 0 or (offsets[:-1] + sizes).max() > data.shape[dim - 1]:
+        if (
+            min(offsets.min(), sizes.min()) < 0
+            or (offsets[:-1] + sizes).max() > data.shape[dim - 1]
+        ):
             raise ValueError("The offsets of a pickled jagged tensor lie outside its values.")
         bounds = int(sizes.min()), int(sizes.max())
     else:
@@ -132,7 +148,9 @@ def _checked_shape(shape: Shape) -> Shape:
 
 def _shared_device(node: Node, saved: torch.device | None) -> torch.device | None:
     """The device of the entries, which `map_location` may have changed."""
-    children = [entry for entry in node._entries_.values() if not isinstance(entry, nontensor.NonTensorNode)]
+    children = [
+        entry for entry in node._entries_.values() if not isinstance(entry, nontensor.NonTensorNode)
+    ]
     devices = {entry.device if isinstance(entry, Tensor) else entry._device_ for entry in children}
     return saved if not devices else devices.pop() if len(devices) == 1 else None
 

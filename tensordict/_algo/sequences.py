@@ -203,7 +203,8 @@ def _cuts(data: Node, mask: Node | Tensor, pad_dim: int) -> dict[KeyPath, Cut]:
         expected = [leaf.shape[0], leaf.shape[dim + 1]]
         if list(valid.shape) != expected:
             raise ValueError(
-                f"Key {show_key(path)} needs a mask of shape {expected}, but got {list(valid.shape)}."
+                f"Key {show_key(path)} needs a mask of shape {expected}, but got "
+                f"{list(valid.shape)}."
             )
         cuts[path] = dim, _runs(valid.bool(), path)
     return cuts
@@ -221,10 +222,12 @@ def _runs(valid: Tensor, path: KeyPath) -> list[slice]:
 def _rows(node: Node, cuts: dict[KeyPath, Cut], path: KeyPath, cut: Cut | None) -> list[Node]:
     """`cut` is that of the batch dimensions of the parent, if one of them was padded."""
     shape = node._shape_[1:]
-    for key, found in cuts.items():
-        if key[: len(path)] == path and found[0] < len(shape):
+    for below, found in cuts.items():
+        if below[: len(path)] == path and found[0] < len(shape):
             if cut is not None and found != cut:
-                raise ValueError(f"The mask of key {show_key(key)} differs from that of its batch.")
+                raise ValueError(
+                    f"The mask of key {show_key(below)} differs from that of its batch."
+                )
             cut = found
     columns: dict[str, Sequence[Entry]] = {}
     for key, entry in node._read_all_().items():

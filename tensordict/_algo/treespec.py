@@ -253,8 +253,8 @@ def _rows(entry: NonTensorNode, old: Shape, new: Shape, key: str) -> Node:
     added = len(new) - len(old)
     if added < 0 or new[added:] != old:
         raise DimensionError(
-            f"The tensors went from batch size {list(old)} to {list(new)}, which does not tell what "
-            f"became of the per-row values at key {key!r}. Index or reshape the container itself."
+            f"The tensors went from batch size {list(old)} to {list(new)}, which does not tell "
+            f"what became of the per-row values at key {key!r}. Index the container itself."
         )
     expanded = entry._transform_(shapes.expand(old, new))._copy_()
     expanded._varying_ = tuple(range(added, len(expanded._shape_)))

@@ -89,7 +89,8 @@ class PaddingOps(Node):
             "pin_memory_() replaces the tensors and does not change them. Write "
             "pin_memory(inplace=True).",
         )
-        return PaddingOps.pin_memory(self, num_threads, inplace=True)
+        PaddingOps.pin_memory(self, num_threads, inplace=True)
+        return self
 
 
 def pad(
@@ -108,7 +109,8 @@ def pad(
 def pad_sequence(
     list_of_tensordicts: Sequence[C],
     pad_dim: int = 0,
-    padding_value: float | Mapping[Any, float] = 0.0,  # Any: the key type of a Mapping is invariant.
+    padding_value: float
+    | Mapping[Any, float] = 0.0,  # Any: the key type of a Mapping is invariant.
     out: C | None = None,
     return_mask: bool | NestedKey = False,
     padding_side: Literal["left", "right"] = "right",
@@ -129,7 +131,9 @@ def pad_sequence(
     """
     left = ragged.pads_left(padding_side)
     if isinstance(padding_value, Mapping):
-        padder = sequences.Padder(pad_dim, 0, {as_path(k): v for k, v in padding_value.items()}, left)
+        padder = sequences.Padder(
+            pad_dim, 0, {as_path(k): v for k, v in padding_value.items()}, left
+        )
     else:
         padder = sequences.Padder(pad_dim, padding_value, {}, left)
     key = sequences.MASKS if return_mask is True else as_path(return_mask) if return_mask else None
@@ -141,7 +145,7 @@ def pad_sequence(
 
 
 @overload
-def unpad_sequence(  # type: ignore[overload-overlap]  # A typed container keeps its class; a TensorDict cannot.
+def unpad_sequence(
     padded: TensorDict, mask: TensorCollection | Tensor | None = None, *, pad_dim: int = 0
 ) -> LazyStackedTensorDict: ...
 @overload

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import copy
 import sys
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self, SupportsIndex, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import reduce_tensor
 
 from tensordict._algo import coerce, restore, structure
 from tensordict._core import build
-from tensordict._core.node import Entry, N, Node
+from tensordict._core.node import Entry, Node
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import Value
 
@@ -28,7 +30,9 @@ class PickleOps(Node):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | Recipe:
         cls, version = type(self), int(protocol)
-        customised = cls.__reduce__ is not object.__reduce__ or cls.__getstate__ is not object.__getstate__
+        customised = (
+            cls.__reduce__ is not object.__reduce__ or cls.__getstate__ is not object.__getstate__
+        )
         if isinstance(self, NonTensorNode) and not customised:
             return _values_recipe(self, version)
         source = self._source_
@@ -67,18 +71,32 @@ class _Call:
         return self.recipe
 
 
+class _View:
+    """Part of a larger storage. torch would write all of it, once for each such tensor."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Value:
+        return self.tensor.clone().__reduce_ex__(protocol)
+
+
+# Another process gets the view itself, so that writes to shared memory still reach both.
+ForkingPickler.register(_View, lambda view: reduce_tensor(view.tensor))
+
+
 def _in_memory(node: Node) -> bool:
     return node._members_ is not None or type(node._entries_) is dict
 
 
 def _recipe(node: Node) -> Recipe:
+    recipe = None if node._backing_ is None else node._backing_.reduce(node)
+    if recipe is not None:
+        return recipe
     shape, device, names, lock = node._shape_, node._device_, node._names_, node._locked_
     if node._members_ is not None:
         dim = node._stack_dim_
         return restore.lazy, (node._members_, dim, names and names[dim], shape, device, lock)
-    recipe = None if node._backing_ is None else node._backing_.reduce(node)
-    if recipe is not None:
-        return recipe
     entries = {key: _portable(entry) for key, entry in node._read_all_().items()}
     return restore.dense, (entries, shape, device, names, lock)
 
@@ -90,12 +108,19 @@ def _values_recipe(entry: NonTensorNode, protocol: int) -> Recipe:
     return restore.values, (_named(type(entry), protocol), items, *layout)
 
 
-def _portable(entry: Value) -> Entry | _Call:
-    if type(entry) is Tensor or not isinstance(entry, Tensor) or entry.layout is not torch.jagged:
-        return entry  # type: ignore[no-any-return]  # It is an entry.
-    jagged: Value = entry  # torch does not annotate these members.
-    data = jagged.values().detach().requires_grad_(entry.requires_grad)
-    return _Call((restore.jagged, (data, jagged.offsets(), jagged.lengths(), jagged._ragged_idx)))
+def _portable(entry: object) -> object:
+    if not isinstance(entry, Tensor):
+        return entry
+    if entry.layout is torch.jagged:
+        jagged: Value = entry  # torch does not annotate these members.
+        data = jagged.values().detach().requires_grad_(entry.requires_grad)
+        return _Call(
+            (restore.jagged, (data, jagged.offsets(), jagged.lengths(), jagged._ragged_idx))
+        )
+    plain = type(entry) is Tensor and entry.layout is torch.strided
+    if not plain or entry.is_nested or entry.requires_grad:
+        return entry
+    return _View(entry) if entry.untyped_storage().nbytes() > entry.nbytes else entry
 
 
 def _named(cls: type[Node], protocol: int) -> type[Node] | _Call:
@@ -108,9 +133,13 @@ def _named(cls: type[Node], protocol: int) -> type[Node] | _Call:
     return _Call((restore.imported_class, (cls.__module__, cls.__qualname__)))
 
 
-def _deep_copy(node: N, memo: Memo) -> Node:
+def _deep_copy(node: Node, memo: Memo) -> Node:
     if node._source_ is not None:
-        return copy.deepcopy(node._source_, memo) if _in_memory(node) else _deep_copy(node._source_, memo)
+        return (
+            copy.deepcopy(node._source_, memo)
+            if _in_memory(node)
+            else _deep_copy(node._source_, memo)
+        )
     if node._members_:
         return structure.each_member(node, lambda member: copy.deepcopy(member, memo))
     if node._members_ is not None:
@@ -120,10 +149,13 @@ def _deep_copy(node: N, memo: Memo) -> Node:
 
 
 def _deep_entry(entry: Entry, memo: Memo) -> Entry:
-    """torch's deep copy refuses a tensor inside a graph, and takes all the storage behind a view."""
-    if isinstance(entry, Node) or (entry.requires_grad and entry.is_leaf and not entry.is_nested):
+    """Clone plain data: torch refuses a tensor in a graph, and copies all that is behind a view."""
+    if isinstance(entry, (Node, torch.nn.Parameter, torch.nn.Buffer)) or (
+        entry.requires_grad and entry.is_leaf and not entry.is_nested
+    ):
         return copy.deepcopy(entry, memo)
     if id(entry) not in memo:
         memo[id(entry)] = entry.clone()
         memo.setdefault(id(memo), []).append(entry)  # Its id must not be used again.
-    return memo[id(entry)]  # type: ignore[no-any-return]  # It is the clone.
+    clone: Tensor = memo[id(entry)]
+    return clone

@@ -94,7 +94,7 @@ def _flatten_with_keys(node: PytreeOps) -> tuple[list[tuple[Value, Value]], Cont
         return [(_pytree.SequenceKey(at), child) for at, child in enumerate(children)], context
     found = context if isinstance(context, Structure) else _from_constants(context)
     step = FieldKey if node._is_tensorclass_ else _pytree.MappingKey
-    steps = [step(key) for key in found.child_keys()]
+    steps: list[Value] = [step(key) for key in found.child_keys()]
     return list(zip(steps, children, strict=True)), context
 
 

@@ -2,6 +2,7 @@ import copy
 import io
 import pickle
 import sys
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -115,7 +116,17 @@ def test_non_tensor_entries(route, entry):
     )
 
 
+def test_a_view_of_shared_memory_stays_one_for_another_process():
+    td = TensorDict(x=torch.zeros(4).share_memory_(), batch_size=[4])
+    pickle.loads(ForkingPickler.dumps(td[1:3]))["x"].add_(1)
+    assert td["x"].tolist() == [0, 1, 1, 0]
+
+
 def test_a_row_is_pickled_without_the_other_rows():
+    row = TensorDict(x=torch.ones(100), batch_size=[100])[0]
+    assert pickled(row)["x"].untyped_storage().nbytes() == 4
+    block = torch.zeros(8, dtype=torch.uint8)
+    assert saved(TensorDict(a=block[:4], b=block[4:].view(torch.int32)))["b"] == 0
     assert b"c2" not in pickle.dumps(hand(1, 2)[0])
 
 

@@ -99,7 +99,7 @@ def test_a_partly_set_scalar_is_refused_and_never_dropped(cls):
     first, second = lines(cls, 1, 1)
     batch = collate([first.exclude("score"), second])
     for densify in (batch.densify, batch.contiguous, lambda: batch.pad([0, 0]).contiguous()):
-        with pytest.raises(KeyError, match="Only some members.*'score'"):
+        with pytest.raises(KeyError, match=r"Only some members.*'score'"):
             densify()
 
 
