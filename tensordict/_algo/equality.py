@@ -56,6 +56,8 @@ class _Equality(pairwise.Pairing):
         first = _or_unset(node, entry, path, True)
         second = _or_unset(other, pairwise.descend(operands[0], path).value, path, False)
         if isinstance(first, NonTensorNode) and isinstance(second, NonTensorNode):
+            if entry is None and second._is_single_() and second._first_() is None:
+                return None
             for dim, position, count in operands[0].picks:
                 if second._shape_[dim : dim + 1] == (count,):
                     second = second._index_(along(dim, position, second._shape_))

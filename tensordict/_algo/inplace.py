@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,16 +12,21 @@ from torch.compiler import is_compiling
 from tensordict._algo import pairwise, walk
 from tensordict._algo.operands import Operand, OperandLike, line_up
 from tensordict._core.errors import DimensionError
+from tensordict._core.index import is_traced
 from tensordict._core.layout import broadcasts_to
 from tensordict._core.leaves import shape_of
 from tensordict._core.node import EntryInfo, N, Node, Plan
 from tensordict._core.types import KeyPath, Value
 from tensordict._core.unbatched import UnbatchedTensor
 
+_PLAIN = (Tensor, torch.nn.Parameter)
 
-def modify(node: N, fn: Callable[..., object], *others: OperandLike) -> N:
+
+def modify(node: N, fn: Callable[..., object], *others: OperandLike, fills: bool = False) -> N:
     """Call an in-place function on each leaf and the matching part of each other operand."""
-    return Modification(fn).run(*line_up(node, others, grows=False))
+    if not is_traced() and _all_at_once(node, fn, others):
+        return node
+    return Modification(fn, fills).run(*line_up(node, others, grows=False))
 
 
 def fill(node: N, path: KeyPath, value: Value) -> N:
@@ -100,16 +106,11 @@ class Modification:
             return
         if isinstance(leaf, Tensor):
             _check_writable(leaf, self.fills)
-        self._rehearse(leaf, values)
-
-    def _rehearse(self, leaf: Tensor | EntryInfo, values: list[Value]) -> None:
-        """Let torch judge dtypes, devices and numbers on single elements, once for each mix."""
         kinds = [(v.dtype, v.device, v.ndim > 0) for v in values if isinstance(v, Tensor)]
         mix = (leaf.dtype, leaf.device, *kinds)
         if mix not in self.rehearsed:
             self.rehearsed.add(mix)
-            samples = [_sample(value) if isinstance(value, Tensor) else value for value in values]
-            self.fn(torch.ones(1, dtype=leaf.dtype, device=leaf.device or "cpu"), *samples)
+            _rehearse(self.fn, leaf, values)
 
 
 def _partners(operands: list[Operand], path: KeyPath, nested: bool) -> list[Operand]:
@@ -122,8 +123,73 @@ def _partners(operands: list[Operand], path: KeyPath, nested: bool) -> list[Oper
     return partners
 
 
-def _sample(tensor: Tensor) -> Tensor:
-    return torch.ones((1,) if tensor.ndim else (), dtype=tensor.dtype, device=tensor.device)
+def _all_at_once(node: Node, fn: Callable[..., object], others: Sequence[Value]) -> bool:
+    """The shortcut through `torch._foreach_*`, which takes few kernels on an accelerator.
+
+    It is for numbers, and for containers in memory whose tensors are just like those of `node`.
+    It says whether it did the work. If not, nothing has changed.
+    """
+    method, keywords = (fn.func, fn.keywords) if isinstance(fn, partial) else (fn, {})
+    foreach = getattr(torch, f"_foreach_{method.__name__}", None)
+    leaves: list[Tensor] = []
+    if foreach is None or not _gather(node, node, leaves) or not leaves:
+        return False
+    columns: list[Value] = [other if type(other) in (int, float) else [] for other in others]
+    for other, column in zip(others, columns, strict=True):
+        if column is not other and not (isinstance(other, Node) and _gather(node, other, column)):
+            return False
+    mixes = {(leaf.dtype, leaf.device): place for place, leaf in enumerate(leaves)}
+    try:
+        for place in mixes.values() if len(mixes) > 1 else ():  # Else the first leaf fails first.
+            values = [column[place] if isinstance(column, list) else column for column in columns]
+            _rehearse(fn, leaves[place], values)
+        foreach(leaves, *columns, **keywords)
+    except (RuntimeError, TypeError):
+        return False  # The general way succeeds, or names the key.
+    return True
+
+
+def _gather(node: Node, other: Node, found: list[Tensor]) -> bool:
+    """List the tensors of `other` in the order of `node`, and say whether all were ordinary."""
+    ours, theirs = node._entries_, other._entries_
+    if type(ours) is not dict or type(theirs) is not dict or node._shape_ != other._shape_:
+        return False
+    watched = torch.is_grad_enabled()
+    for key, entry in ours.items():
+        partner: Value = theirs.get(key)
+        if isinstance(entry, Node):
+            below = isinstance(partner, Node) and _gather(entry, partner, found)
+            if not (below or entry._is_non_tensor_):
+                return False
+        elif type(partner) not in _PLAIN or (watched and partner.requires_grad):
+            return False
+        elif _is_ordinary(entry) if partner is entry else _is_like(partner, entry):
+            found.append(partner)
+        else:
+            return False
+    return True
+
+
+def _is_ordinary(leaf: Tensor) -> bool:
+    dense = leaf.layout is torch.strided and not leaf.is_nested
+    return dense and leaf.is_contiguous() and not leaf.is_inference()
+
+
+def _is_like(tensor: Tensor, leaf: Tensor) -> bool:
+    if tensor.dtype is not leaf.dtype or tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    return tensor.shape == leaf.shape and tensor.device == leaf.device
+
+
+def _rehearse(fn: Callable[..., object], leaf: Tensor | EntryInfo, values: list[Value]) -> None:
+    """Let torch judge the dtypes, devices and numbers, on single elements."""
+    samples = [
+        torch.ones((1,) if v.ndim else (), dtype=v.dtype, device=v.device)
+        if isinstance(v, Tensor)
+        else v
+        for v in values
+    ]
+    fn(torch.ones(1, dtype=leaf.dtype, device=leaf.device or "cpu"), *samples)
 
 
 def _check_shapes(leaf: Tensor | EntryInfo, values: list[Value]) -> None:

@@ -35,7 +35,7 @@ class Operand:
         picks: The rows to select once the rank of the leaf is known.
     """
 
-    __slots__ = ("ndim", "per_row", "picks", "value")
+    __slots__ = ("by_rank", "ndim", "per_row", "picks", "value")
 
     def __init__(
         self, value: Value, ndim: int = 0, per_row: bool = False, picks: _Picks = ()
@@ -44,6 +44,7 @@ class Operand:
         self.ndim = ndim
         self.per_row = per_row
         self.picks = picks
+        self.by_rank: dict[int, Tensor] = {}
 
     def holding(self, value: Value) -> Operand:
         """An entry of this container, lined up in the same way."""
@@ -67,6 +68,11 @@ class Operand:
         value = self.value
         if not isinstance(value, Tensor) or isinstance(value, UnbatchedTensor) or not value.ndim:
             return value
+        if rank not in self.by_rank:
+            self.by_rank[rank] = self._reshaped(value, rank)
+        return self.by_rank[rank]
+
+    def _reshaped(self, value: Tensor, rank: int) -> Tensor:
         rank += len(self.picks)
         if value.ndim > rank and (self.per_row or self.picks):
             raise DimensionError(

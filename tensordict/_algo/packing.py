@@ -96,30 +96,30 @@ def pack(node: Node, dim: int, layout: PackLayout[Any] | None) -> tuple[Tensor, 
     else:
         _check_layout(layout, shapes, dim, ndim)
     paths = [as_path(key) for key in layout.keys]
-    columns = [leaves[path].reshape(*batch, numel(shapes[path])) for path in paths]
+    columns = [reduce.as_features(leaves[path], ndim) for path in paths]
     flat = torch.cat(columns, -1) if columns else torch.empty(*batch, 0, device=node._device_)
     return flat.movedim(-1, dim).contiguous(), layout
 
 
 def _packable(node: Node) -> dict[KeyPath, Tensor]:
-    for path, holder in walk.walk(node, leaves_only=True, is_leaf=walk.is_leaf_nontensor):
-        if not walk.is_tensor(holder._describe_(path[-1])):
+    reduce.check_regular(node, ())
+    leaves: dict[KeyPath, Tensor] = {}
+    first = None
+    for path, leaf in walk.leaves(node).items():
+        if not isinstance(leaf, Tensor):
             raise TypeError(
                 f"Key {show_key(path)} holds no tensor, so it cannot be packed. Call "
                 "filter_non_tensor_data() first."
             )
-    leaves = reduce.dense_tensors(node)
-    first = next(iter(leaves.values()), None)
-    for path, leaf in leaves.items():
         if isinstance(leaf, UnbatchedTensor) or leaf.is_nested:
-            raise RuntimeError(
-                f"Key {show_key(path)} has no fixed number of features for each row."
-            )
-        if first is not None and (leaf.dtype, leaf.device) != (first.dtype, first.device):
+            raise RuntimeError(f"Key {show_key(path)} has no fixed number of features per row.")
+        first = leaf if first is None else first
+        if leaf.dtype != first.dtype or leaf.device != first.device:
             raise TypeError(
                 f"Packed leaves share one dtype and device, but the first is {first.dtype} on "
                 f"{first.device} and {show_key(path)} is {leaf.dtype} on {leaf.device}. Use to()."
             )
+        leaves[path] = leaf
     return leaves
 
 
@@ -138,6 +138,8 @@ def _layout_of(node: Node, shapes: dict[KeyPath, Shape], dim: int) -> PackLayout
 
 def _class_of(node: Node) -> type[Node] | None:
     """The class that operations on a typed container return."""
+    if node._source_ is None:
+        return None
     result = node._wrap_(structure.like(node, {}), Reason.SHELL)
     return None if result._source_ is None else type(result)
 

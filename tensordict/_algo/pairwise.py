@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Literal, TypeAlias
 
 import torch
@@ -22,6 +22,8 @@ from tensordict._core.unbatched import UnbatchedTensor
 LeafFunction: TypeAlias = Callable[..., Tensor]
 Default: TypeAlias = Tensor | float | Literal["intersection"] | None
 """What stands in for an entry that one side lacks."""
+
+_Table: TypeAlias = "Mapping[str, Entry] | None"
 
 
 def unary(
@@ -133,16 +135,35 @@ class Pairing:
             ]
             return node._wrap_(build.lazy(members, dim, names[dim] if names else None))
         ours = node._read_all_()
-        keys = dict.fromkeys(ours)
-        for operand in operands:
-            if isinstance(operand.value, Node):
-                keys.update(dict.fromkeys(every_key(operand.value)))
+        tables = _tables(node, operands)
         entries: dict[str, Entry] = {}
-        for key in keys:
-            result = self.entry(node, ours.get(key), operands, (*path, key))
+        for key in _all_keys(ours, operands):
+            entry = ours.get(key)
+            result: Entry | None = None
+            if tables is not None and type(entry) is Tensor:
+                result = self._plain_leaf(entry, key, operands, tables)
+            if result is None:
+                result = self.entry(node, entry, operands, (*path, key))
             if result is not None:
                 entries[key] = result
         return node._wrap_(structure.like(node, entries))
+
+    def _plain_leaf(
+        self, leaf: Tensor, key: str, operands: list[Operand], tables: list[_Table]
+    ) -> Tensor | None:
+        """A shortcut for `entry`. It gives None for anything unusual, and for any error."""
+        rank = leaf.ndim
+        values = []
+        try:
+            for operand, table in zip(operands, tables, strict=True):
+                values.append(operand.beside(rank) if table is None else table.get(key))
+                if table is not None and (
+                    type(values[-1]) is not Tensor or values[-1].ndim != rank
+                ):
+                    return None
+            return None if leaf.is_nested else self.fn(leaf, *values)
+        except (RuntimeError, TypeError):
+            return None
 
     def entry(
         self, node: Node, entry: Entry | None, operands: list[Operand], path: KeyPath
@@ -215,6 +236,30 @@ class Pairing:
     def missing(self, path: KeyPath, in_first: bool) -> KeyError:
         """The error for a key that one side lacks."""
         return one_sided(path, in_first, "Give both the same keys, for example with select().")
+
+
+def _tables(node: Node, operands: list[Operand]) -> list[_Table] | None:
+    """The entries of each operand that has some, if all are sure to keep the batch size."""
+    tables: list[_Table] = []
+    for operand in operands:
+        value = operand.value
+        if isinstance(value, Node):
+            if operand.picks or value._shape_ != node._shape_ or type(value._entries_) is not dict:
+                return None
+        elif isinstance(value, Tensor):
+            fits = operand.per_row and operand.ndim <= len(node._shape_) + len(operand.picks)
+            if type(value) is not Tensor or (value.ndim and not fits):
+                return None
+        tables.append(value._entries_ if isinstance(value, Node) else None)
+    return tables
+
+
+def _all_keys(ours: Mapping[str, Entry], operands: list[Operand]) -> list[str]:
+    keys = dict.fromkeys(ours)
+    for operand in operands:
+        if isinstance(operand.value, Node):
+            keys.update(dict.fromkeys(every_key(operand.value)))
+    return list(keys)
 
 
 def descend(operand: Operand, path: KeyPath) -> Operand:

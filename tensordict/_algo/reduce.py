@@ -14,6 +14,7 @@ from tensordict._core import build, nontensor, transitions
 from tensordict._core.batchop import BatchOp, follow_names
 from tensordict._core.errors import DimensionError, show_key
 from tensordict._core.layout import as_dim
+from tensordict._core.locking import children
 from tensordict._core.node import Entry, N, Node, Reason, bare
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import KeyPath, Names, Shape, Value
@@ -107,7 +108,7 @@ def side_by_side(node: Node, dims: Shape) -> tuple[Tensor, Shape]:
 
 def dense_tensors(node: Node) -> dict[KeyPath, Tensor]:
     """The tensors by key. A lazy stack is read as if it were dense, and must allow that."""
-    _check_regular(node, ())
+    check_regular(node, ())
     return {path: leaf for path, leaf in walk.leaves(node).items() if isinstance(leaf, Tensor)}
 
 
@@ -187,7 +188,7 @@ class Along:
         """Reduce a lazy stack that has no dense form, member by member."""
         own = node._stack_dim_
         if own in dims:
-            _check_regular(node, path)
+            check_regular(node, path)
         inner = tuple([dim - (dim > own) for dim in dims])
         members = [self.run(member, inner, path) for member in node._members_ or ()]
         place = len(self.lead) + own - (0 if self.keepdim else sum([dim < own for dim in dims]))
@@ -231,7 +232,7 @@ class _Features(Along):
         if tensor.is_nested and batch_ndim:
             rows = [self.leaf(row, dims, batch_ndim - 1) for row in tensor.unbind()]
             return torch.stack(rows, len(self.lead))
-        return self.fn(_as_features(tensor, batch_ndim), (batch_ndim,))
+        return self.fn(as_features(tensor, batch_ndim), (batch_ndim,))
 
 
 class Whole(Along):
@@ -291,7 +292,8 @@ def _reduced(fn: Reducer, tensor: Tensor, dims: Shape, keepdim: bool, lead: int)
     return result
 
 
-def _as_features(tensor: Tensor, batch_ndim: int) -> Tensor:
+def as_features(tensor: Tensor, batch_ndim: int) -> Tensor:
+    """The tensor with exactly one dimension after the batch dimensions."""
     if not batch_ndim:
         return flat(tensor)
     return tensor.unsqueeze(-1) if tensor.ndim == batch_ndim else tensor.flatten(batch_ndim)
@@ -303,8 +305,12 @@ def _features_together(node: Node, fn: Reducer, ndim: int, lead: int) -> Tensor:
         raise DimensionError("An UnbatchedTensor has no features for each row. Exclude it first.")
     if not ndim:
         return fn(torch.cat([flat(leaf) for leaf in leaves]), (0,))
-    if stacked.is_regular(node) and not any([leaf.is_nested for leaf in leaves]):
-        columns = [_as_features(leaf, ndim) for leaf in dense_tensors(node).values()]
+    stacks = _lazy_stacks(node)
+    if all([stacked.is_regular(s) for s in stacks]) and not any(
+        [leaf.is_nested for leaf in leaves]
+    ):
+        dense = dense_tensors(node).values() if stacks else leaves
+        columns = [as_features(leaf, ndim) for leaf in dense]
         return fn(torch.cat(columns, ndim), (ndim,))
     dim = 0 if node._members_ is None else node._stack_dim_
     rows = [_features_together(row, fn, ndim - 1, lead) for row in split.unbind(bare(node), dim)]
@@ -342,8 +348,16 @@ def _some_tensors(node: Node) -> list[Tensor]:
     return leaves
 
 
-def _check_regular(node: Node, path: KeyPath) -> None:
-    if not stacked.is_regular(node):
+def _lazy_stacks(node: Node) -> list[Node]:
+    """The outermost lazy stacks of a tree."""
+    if node._members_ is not None:
+        return [node]
+    return [stack for child in children(node) for stack in _lazy_stacks(child)]
+
+
+def check_regular(node: Node, path: KeyPath) -> None:
+    """Raise unless the tree, found at `path`, can be read as if it were dense."""
+    if not all([stacked.is_regular(stack) for stack in _lazy_stacks(node)]):
         place = f" at key {show_key(path)}" if path else ""
         raise RuntimeError(
             f"The members of the lazy stack{place} differ in their keys or shapes, so their "

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tensordict._algo import combine, equality, gradients, pairwise, reduce
+from tensordict._algo.operands import is_operand
 from tensordict._containers.tensor_operators import OPERATORS
 from tensordict._core.layout import as_device
 from tensordict._core.node import Node
@@ -61,6 +62,8 @@ def _pointwise(func: Handler) -> Handler:
     """The first container, wherever it stands, gives the result its structure."""
 
     def handler(*args: Value, out: Node | None = None, **kwargs: Value) -> Node:
+        if len(args) == 2 and isinstance(args[0], Node) and is_operand(args[1]) and not kwargs:
+            return pairwise.into(out, pairwise.binary(args[0], func, args[1]))
         given: dict[int | str, Value] = {**dict(enumerate(args)), **kwargs}
         places = [place for place, value in given.items() if isinstance(value, Node)]
         places += [place for place, value in given.items() if isinstance(value, Tensor)]

@@ -12,7 +12,7 @@ from tensordict._algo import rows
 from tensordict._algo.inplace import modify
 from tensordict._algo.operands import OperandLike
 from tensordict._algo.pairwise import Default, LeafFunction, binary, into, pointwise
-from tensordict._core.node import Node
+from tensordict._core.node import N, Node
 from tensordict._core.types import Value
 
 
@@ -148,7 +148,7 @@ class BinaryOps(Node):
 
     def lerp_(self, end: OperandLike, weight: OperandLike) -> Self:
         """Apply `lerp` in place."""
-        return modify(self, _lerp_in_place, end, weight)
+        return modify(self, Tensor.lerp_ if isinstance(end, Node) else _lerp_in_place, end, weight)
 
     def addcmul(self, other1: OperandLike, other2: OperandLike, *, value: complex = 1) -> Self:
         """Return `self + value * other1 * other2`. Each operand is read as in `add`."""
@@ -156,7 +156,7 @@ class BinaryOps(Node):
 
     def addcmul_(self, other1: OperandLike, other2: OperandLike, *, value: complex = 1) -> Self:
         """Apply `addcmul` in place."""
-        return modify(self, _of_tensors(partial(Tensor.addcmul_, value=value)), other1, other2)
+        return _accumulate(self, partial(Tensor.addcmul_, value=value), other1, other2)
 
     def addcdiv(self, other1: OperandLike, other2: OperandLike, value: complex = 1) -> Self:
         """Return `self + value * other1 / other2`. Each operand is read as in `add`."""
@@ -164,11 +164,16 @@ class BinaryOps(Node):
 
     def addcdiv_(self, other1: OperandLike, other2: OperandLike, *, value: complex = 1) -> Self:
         """Apply `addcdiv` in place."""
-        return modify(self, _of_tensors(partial(Tensor.addcdiv_, value=value)), other1, other2)
+        return _accumulate(self, partial(Tensor.addcdiv_, value=value), other1, other2)
 
 
 def _scaled(fn: LeafFunction, alpha: complex | None) -> LeafFunction:
     return fn if alpha is None else partial(fn, alpha=alpha)
+
+
+def _accumulate(node: N, fn: LeafFunction, first: OperandLike, second: OperandLike) -> N:
+    containers = isinstance(first, Node) and isinstance(second, Node)
+    return modify(node, fn if containers else _of_tensors(fn), first, second)
 
 
 def _as_tensor(value: Value, leaf: Tensor) -> Tensor:

@@ -56,4 +56,4 @@ class MaskOps(Node):
 
     def zero_(self) -> Self:
         """Write zeros into every tensor."""
-        return inplace.Modification(Tensor.zero_, fills=True).run(self, [])
+        return inplace.modify(self, Tensor.zero_, fills=True)
