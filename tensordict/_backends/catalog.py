@@ -1,0 +1,196 @@
+"""What an external store holds, described without its data: a tree of groups and leaves."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import Self
+from urllib.parse import quote
+
+import torch
+
+from tensordict._core.layout import as_names, padded_names, tidy_names
+from tensordict._core.types import KeyPath, Names, Shape, Value
+from tensordict._formats.values import Json, damaged, dtype_named, parse_json
+
+MAX_NDIM = 32
+MAX_ENTRIES = 1_000_000
+_ESCAPED = "%%"
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Leaf:
+    """A stored tensor, or stored Python values.
+
+    Attributes:
+        shape: The shape of the tensor, or of the values. One value for a whole batch has `()`.
+        dtype: That of the tensor. None for Python values.
+        metadata: Whether the one value reads as `MetaData`.
+        partial: Whether the driver can read and write a region of it.
+        detail: Whatever else the driver wants to remember.
+    """
+
+    shape: Shape
+    dtype: torch.dtype | None
+    metadata: bool = False
+    partial: bool = False
+    detail: Value = None
+
+    def to_json(self) -> str:
+        """Describe the shape, the dtype and the kind as text."""
+        return json.dumps([self.shape, self.dtype and str(self.dtype), self.metadata])
+
+    @classmethod
+    def from_json(cls, text: str | bytes, where: object) -> Self:
+        """Undo `to_json`. An error names `where`."""
+        match parse_json(text, where):
+            case [shape, dtype, bool(metadata)]:
+                dtype = None if dtype is None else dtype_named(dtype, where)
+                return cls(checked_shape(shape, where), dtype, metadata)
+        raise damaged(where, f"{text!r:.60} does not describe a leaf")
+
+
+@dataclasses.dataclass(slots=True)
+class Group:
+    """A stored container.
+
+    Attributes:
+        shape: Its batch size.
+        names: The names of its batch dimensions.
+        kind: Its class, as `module.Name`, if it is a typed container.
+        entries: What it holds, in order.
+        declared: False if the store records no batch size, so that `shape` is a placeholder.
+    """
+
+    shape: Shape = ()
+    names: Names = None
+    kind: str | None = None
+    entries: dict[str, Group | Leaf] = dataclasses.field(default_factory=dict)
+    declared: bool = True
+
+    def find(self, path: KeyPath) -> Group | Leaf | None:
+        """What lies at a path below this group, if anything."""
+        item: Group | Leaf | None = self
+        for key in path:
+            item = item.entries.get(key) if isinstance(item, Group) else None
+        return item
+
+    def add(self, path: KeyPath, item: Group | Leaf) -> None:
+        """Put an item at a path, and add the groups that lead to it."""
+        group = self
+        for key in path[:-1]:
+            child = group.entries.get(key)
+            if not isinstance(child, Group):
+                child = group.entries[key] = Group(group.shape, group.names)
+            group = child
+        group.entries[path[-1]] = item
+
+    def walk(self, prefix: KeyPath = ()) -> Iterator[tuple[KeyPath, Group | Leaf]]:
+        """Yield this group and all below it, each group before its entries."""
+        yield prefix, self
+        for key, item in self.entries.items():
+            if isinstance(item, Group):
+                yield from item.walk((*prefix, key))
+            else:
+                yield (*prefix, key), item
+
+    def leaves(self, prefix: KeyPath = ()) -> dict[KeyPath, Leaf]:
+        """Every leaf below this group."""
+        return {path: item for path, item in self.walk(prefix) if isinstance(item, Leaf)}
+
+    def copy(self) -> Group:
+        """New groups around the same leaves."""
+        entries = {k: e.copy() if isinstance(e, Group) else e for k, e in self.entries.items()}
+        return Group(self.shape, self.names, self.kind, entries, self.declared)
+
+    def header(self) -> dict[str, Json]:
+        """The layout, the class and the keys, as JSON data."""
+        fields = {"names": self.names and list(self.names), "class": self.kind}
+        given = {name: value for name, value in fields.items() if value}
+        return {"batch_size": list(self.shape), "version": 1, **given, "keys": list(self.entries)}
+
+    @classmethod
+    def from_header(cls, header: Json, where: object) -> Self:
+        """An empty group with the layout and the class that `header()` gave."""
+        if not isinstance(header, dict) or not isinstance(header.get("class", ""), str):
+            raise damaged(where, f"{header!r:.60} does not describe a group")
+        if header.get("version", 1) != 1:
+            raise damaged(where, f"its format version is {header['version']!r:.20}, and not 1")
+        keys = header.get("keys", [])
+        if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
+            raise damaged(where, f"{keys!r:.60} is not a list of keys")
+        shape = checked_shape(header.get("batch_size"), where)
+        try:
+            return cls(shape, as_names(header.get("names"), len(shape)), header.get("class"))
+        except (TypeError, ValueError) as error:
+            raise damaged(where, str(error)[:200].rstrip(".")) from None
+
+
+def checked_shape(sizes: Json, where: object) -> Shape:
+    """Validate a shape that a store declares."""
+    if (
+        not isinstance(sizes, (list, tuple))
+        or len(sizes) > MAX_NDIM
+        or not all(type(size) is int and 0 <= size < 2**63 for size in sizes)
+    ):
+        raise damaged(where, f"{sizes!r:.60} is not a shape")
+    return tuple(sizes)
+
+
+def stored_name(key: str, unsafe: bool) -> str:
+    """The name under which a key is stored: the key itself, unless the store cannot take it."""
+    if key and key.isprintable() and not (unsafe or key.startswith(_ESCAPED)):
+        return key
+    return _ESCAPED + quote(key, safe="", errors="surrogatepass").replace(".", "%2E")
+
+
+def follows_rows(leaf: Leaf, batch: Shape) -> bool:
+    """Whether stored values belong to the rows of a batch, and not to the batch as a whole."""
+    return bool(leaf.shape) and leaf.shape[: len(batch)] == batch
+
+
+def misfit(group: Group, strict: bool) -> tuple[KeyPath, Leaf, Shape] | None:
+    """A leaf that does not start with its batch size. Only `strict` looks at Python values."""
+    for path, item in group.walk():
+        for key, leaf in item.entries.items() if isinstance(item, Group) else ():
+            counts = isinstance(leaf, Leaf) and (leaf.dtype is not None or (strict and leaf.shape))
+            if isinstance(leaf, Leaf) and counts and leaf.shape[: len(item.shape)] != item.shape:
+                return (*path, key), leaf, item.shape
+    return None
+
+
+def impose(group: Group, shape: Shape) -> None:
+    """Give a group a batch size. Its children keep a declared one that starts with it."""
+    group.shape, group.declared = shape, True
+    group.names = tidy_names(padded_names(group.names, len(shape)))
+    for child in group.entries.values():
+        if isinstance(child, Group):
+            kept = child.declared and child.shape[: len(shape)] == shape
+            impose(child, child.shape if kept else shape)
+
+
+def infer(group: Group, max_ndim: int | None, everywhere: bool, strict: bool) -> Shape | None:
+    """Give groups the longest batch size that their entries share, and return it if any has one.
+
+    Args:
+        group: The root.
+        max_ndim: The most dimensions to take.
+        everywhere: Whether to replace declared batch sizes too.
+        strict: Whether every column of values counts, or only those as long as the tensors.
+    """
+    shapes: list[Shape] = []
+    columns: list[Shape] = []
+    for item in group.entries.values():
+        if isinstance(item, Group):
+            if (found := infer(item, max_ndim, everywhere, strict)) is not None:
+                shapes.append(found)
+        elif item.dtype is not None or item.shape:
+            (columns if item.dtype is None else shapes).append(item.shape)
+    shapes += [c for c in columns if strict or not shapes or c[:1] == shapes[0][:1]]
+    if shapes and (everywhere or not group.declared):
+        length = 0
+        while length < len(shapes[0]) and len({shape[: length + 1] for shape in shapes}) == 1:
+            length += 1
+        impose(group, shapes[0][:length][:max_ndim])
+    return group.shape if shapes else None

@@ -1,0 +1,24 @@
+"""What it takes to write a new backend: subclass `Driver`, and hand it to `ExternalTensorDict`."""
+
+from tensordict._backends.catalog import Group, Leaf
+from tensordict._backends.driver import Block, ConflictError, Contents, Driver, Region
+from tensordict._backends.entry_points import storage_of
+from tensordict._backends.external import ExternalTensorDict
+from tensordict._containers.view import RowView
+from tensordict._core.types import KeyPath
+from tensordict._formats.values import DamagedDataError
+
+__all__ = [
+    "Block",
+    "ConflictError",
+    "Contents",
+    "DamagedDataError",
+    "Driver",
+    "ExternalTensorDict",
+    "Group",
+    "KeyPath",
+    "Leaf",
+    "Region",
+    "RowView",
+    "storage_of",
+]

@@ -1,0 +1,10 @@
+"""Containers on a Redis server."""
+
+from typing import Literal, TypeAlias
+
+from tensordict._backends.lazy_store import LazyStackedTensorDictStore
+from tensordict._backends.store import TensorDictStore
+
+__all__ = ["STORE_BACKENDS", "LazyStackedTensorDictStore", "TensorDictStore"]
+
+STORE_BACKENDS: TypeAlias = Literal["redis", "dragonfly"]
