@@ -33,7 +33,9 @@ def from_h5(
     allow_pickle: bool | None = None,
 ) -> PersistentTensorDict:
     """Open an HDF5 file. See `TensorDict.from_h5`."""
-    opening = Opening(mode, auto_batch_size, batch_dims, batch_size, non_tensor_as_stack, allow_pickle)
+    opening = Opening(
+        mode, auto_batch_size, batch_dims, batch_size, non_tensor_as_stack, allow_pickle
+    )
     return cast("PersistentTensorDict", _open_file(None, "h5", h5_file, opening))
 
 
@@ -48,7 +50,9 @@ def from_zarr(
     allow_pickle: bool | None = None,
 ) -> PersistentTensorDict:
     """Open a Zarr store. See `TensorDict.from_zarr`."""
-    opening = Opening(mode, auto_batch_size, batch_dims, batch_size, non_tensor_as_stack, allow_pickle)
+    opening = Opening(
+        mode, auto_batch_size, batch_dims, batch_size, non_tensor_as_stack, allow_pickle
+    )
     return cast("PersistentTensorDict", _open_file(None, "zarr", zarr_file, opening))
 
 
@@ -68,7 +72,11 @@ def _open_file(cls: type[Node] | None, backend: str, filename: FileLike, opening
 
 
 def _save_file(
-    node: Node, backend: str, filename: FileLike, allow_pickle: bool | None, options: Mapping[str, Value]
+    node: Node,
+    backend: str,
+    filename: FileLike,
+    allow_pickle: bool | None,
+    options: Mapping[str, Value],
 ) -> Node:
     session = persistent.save(node, filename, backend, allow_pickle, options)
     return _like(node, handle(PersistentTensorDict, session, (), node._device_))
@@ -105,7 +113,9 @@ def _zeros(
         raise ValueError(f"storage must be one of {list(_STORAGES)}, but got {storage!r}.")
     zeros, target = blank(schema, batch_size), as_device(device)
     if storage in ("redis", "dragonfly"):
-        return TensorDictStore.from_tensordict(zeros, **{"backend": storage, **options}, device=device)
+        return TensorDictStore.from_tensordict(
+            zeros, **{"backend": storage, **options}, device=device
+        )
     if storage in ("h5", "zarr"):
         if "filename" not in options:
             raise MissingFilenameError(f"from_schema(storage={storage!r}) needs filename=...")

@@ -185,7 +185,9 @@ class ExternalTensorDict(TensorDictBase):
         self._change_({key: None})
 
     def _allocate_(self, key: str, shape: Shape, like: Tensor) -> None:
-        self._session_.run(lambda stage: stage.put((*self._path_, key), Contents(shape, like.dtype)))
+        self._session_.run(
+            lambda stage: stage.put((*self._path_, key), Contents(shape, like.dtype))
+        )
 
     def _write_(self, key: str, index: BatchIndex | None, value: Entry) -> None:
         self._session_.run(lambda stage: stage.write((*self._path_, key), index, value))
@@ -271,7 +273,10 @@ def load_groups(
     def container(path: KeyPath, group: Group) -> Node:
         shape, names = group.shape, group.names
         if index is not None:
-            shape, names = index.shape + shape[index.ndim :], follow_names(names, index.ndim, index.dims)
+            shape, names = (
+                index.shape + shape[index.ndim :],
+                follow_names(names, index.ndim, index.dims),
+            )
         entries: dict[str, Entry] = {}
         for key, item in group.entries.items():
             if isinstance(item, Group):

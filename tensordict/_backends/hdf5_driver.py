@@ -45,7 +45,11 @@ class Hdf5Driver(TreeDriver):
         try:
             file = h5py.File(filename, mode)
         except OSError as error:
-            if error.errno is None and mode in ("r", "r+", "a") and "already open" not in str(error):
+            if (
+                error.errno is None
+                and mode in ("r", "r+", "a")
+                and "already open" not in str(error)
+            ):
                 raise damaged(filename, f"it is not a whole HDF5 file ({error})") from error
             raise type(error)(error.errno, f"Cannot open {filename}: {error}") from error
         return cls(file, allow_pickle, options)
@@ -82,7 +86,9 @@ class Hdf5Driver(TreeDriver):
 
     def __reduce__(self) -> tuple[Value, ...]:
         if not os.path.isfile(self.filename):
-            raise TypeError(f"Cannot pickle {self.where}: it is no file that could be opened again.")
+            raise TypeError(
+                f"Cannot pickle {self.where}: it is no file that could be opened again."
+            )
         state = (self.writable, self.process, self.codec, self.options)
         return _reopened, (self.filename, self.handles[()].name, *state)
 
@@ -110,7 +116,10 @@ class Hdf5Driver(TreeDriver):
                 del found[name]
             elif isinstance(member, h5py.Dataset):
                 sources = member.virtual_sources() if member.is_virtual else []
-                for file in [*[s.file_name for s in sources], *[e[0] for e in member.external or ()]]:
+                for file in [
+                    *[s.file_name for s in sources],
+                    *[e[0] for e in member.external or ()],
+                ]:
                     self._check_inside(member, file, (*path, name))
             elif member in above:
                 raise damaged(self.place((*path, name)), "it links to a group that holds it")

@@ -83,7 +83,9 @@ class LazyStackedTensorDictStore(opening.OnRedis, LazyStackedTensorDict):
         _check_count(count)
         redis_kwargs.update(client=client, td_id=td_id, cache_metadata=cache_metadata)
         redis_kwargs.update(timeout=timeout, allow_pickle=allow_pickle)
-        driver = StackDriver(opening.address(backend, host, port, db, unix_socket_path, prefix, **redis_kwargs))
+        driver = StackDriver(
+            opening.address(backend, host, port, db, unix_socket_path, prefix, **redis_kwargs)
+        )
         driver.stack_dim = dim
         empty = _by_position([build.dense({}, inner, None, None)] * count, None)
         session = opening.open_or_create(driver, empty, as_device(device))
@@ -156,7 +158,11 @@ class LazyStackedTensorDictStore(opening.OnRedis, LazyStackedTensorDict):
         **kwargs: Value,
     ) -> Self:
         """Open an existing lazy stack, or raise KeyError. See `TensorDictStore.from_store`."""
-        driver = StackDriver(opening.address(backend, host, port, db, unix_socket_path, prefix, td_id=td_id, **kwargs))
+        driver = StackDriver(
+            opening.address(
+                backend, host, port, db, unix_socket_path, prefix, td_id=td_id, **kwargs
+            )
+        )
         session = Session(driver)
         return object.__new__(cls)._attach_whole_(session, opening.device_of(driver, device))
 
@@ -206,7 +212,9 @@ class LazyStackedTensorDictStore(opening.OnRedis, LazyStackedTensorDict):
                 only = {p: {key: g.entries[key]} for p, g in groups.items()}
                 groups = {p: Group(g.shape, g.names, None, only[p]) for p, g in groups.items()}
             loaded = load_groups(session, groups, None, device)
-            return [typed(session, g, node) for g, node in zip(groups.values(), loaded, strict=True)]
+            return [
+                typed(session, g, node) for g, node in zip(groups.values(), loaded, strict=True)
+            ]
 
         return build.lazy(session.retrying(load), self._stack_dim_, self._stack_name_)
 
@@ -238,7 +246,9 @@ class LazyStackedTensorDictStore(opening.OnRedis, LazyStackedTensorDict):
         first = children[0]
         if any(type(child) is not type(first) for child in children):
             return self._part_(children, self._stack_dim_)
-        return first._wrap_(self._part_([bare(c) for c in children], self._stack_dim_), Reason.SHELL)
+        return first._wrap_(
+            self._part_([bare(c) for c in children], self._stack_dim_), Reason.SHELL
+        )
 
     def _take_(self, key: str) -> Entry:
         return self._load_(None, key)._read_(key)
@@ -256,8 +266,12 @@ class LazyStackedTensorDictStore(opening.OnRedis, LazyStackedTensorDict):
         if selection.new_dim is not None:
             return self._part_(members, selection.new_dim)
         member = members[0]
-        alone = handle(StackMember, self._session_, self._paths_[selection.positions[0]], member._device_)
-        return cast("Self", member._wrap_(locking.lock(alone) if member._locked_ else alone, Reason.SHELL))
+        alone = handle(
+            StackMember, self._session_, self._paths_[selection.positions[0]], member._device_
+        )
+        return cast(
+            "Self", member._wrap_(locking.lock(alone) if member._locked_ else alone, Reason.SHELL)
+        )
 
     def _transform_(self, op: BatchOp) -> Self:
         return cast("Self", self._load_()._transform_(op))

@@ -127,7 +127,9 @@ class PersistentTensorDict(ExternalTensorDict):
         if auto_batch_size is None:
             auto_batch_size = batch_size is None and not isinstance(input_dict, Node)
         source = sized(input_dict, auto_batch_size, batch_size, batch_dims)
-        return handle(cls, save(source, filename, backend, allow_pickle, kwargs), (), as_device(device))
+        return handle(
+            cls, save(source, filename, backend, allow_pickle, kwargs), (), as_device(device)
+        )
 
 
 def sized(
@@ -166,7 +168,9 @@ def save(
     options = _options(backend, options)
     path = cls.local_path(filename)
     if path is None:  # Only a path can be replaced in one step.
-        session = Session(cls.open(filename, "a" if backend == "zarr" else "w", allow_pickle, options))
+        session = Session(
+            cls.open(filename, "a" if backend == "zarr" else "w", allow_pickle, options)
+        )
         session.replace(source, progress)
         return session
     with cls.replacing(path, options) as driver:
@@ -193,13 +197,21 @@ def load(backend: str, filename: FileLike, opening: Opening) -> Session:
 
 
 def _opened(
-    backend: str, filename: Value, mode: str, allow_pickle: bool | None, options: Mapping[str, Value]
+    backend: str,
+    filename: Value,
+    mode: str,
+    allow_pickle: bool | None,
+    options: Mapping[str, Value],
 ) -> Session:
     cls = _driver(backend)
     if mode not in _MODES:
         raise ValueError(f"mode must be one of {list(_MODES)}, but got {mode!r}.")
     path = cls.local_path(filename)
-    exists = path is not None and os.path.exists(path) and (os.path.isfile(path) or bool(os.listdir(path)))
+    exists = (
+        path is not None
+        and os.path.exists(path)
+        and (os.path.isfile(path) or bool(os.listdir(path)))
+    )
     if exists and mode in ("w-", "x"):
         raise FileExistsError(f"Cannot create {path} with mode={mode!r}: it exists.")
     if path is not None and (mode == "w" or not (exists or mode in ("r", "r+"))):

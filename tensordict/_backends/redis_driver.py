@@ -20,7 +20,14 @@ from tensordict._backends.redis_space import ABSENT, Bytes, Call, Runs, Space, S
 from tensordict._core.errors import MAX_DEPTH
 from tensordict._core.layout import numel
 from tensordict._core.types import KeyPath, Shape, Value
-from tensordict._formats.values import DamagedDataError, Json, damaged, dtype_named, is_plain, parse_json
+from tensordict._formats.values import (
+    DamagedDataError,
+    Json,
+    damaged,
+    dtype_named,
+    is_plain,
+    parse_json,
+)
 
 Fields: TypeAlias = Mapping[str, str]
 
@@ -126,8 +133,12 @@ class RedisDriver(Driver):
     def _list(self) -> tuple[str, Listing] | None:
         """None if the layout changed between the two steps."""
         suffixes = (*_HEADERS, *_STACK_HEADERS)
-        layout, (keys, *texts) = self.space.look([("SMEMBERS", "__keys__"), *[("GET", s) for s in suffixes]])
-        headers = {s: _text(text) for s, text in zip(suffixes, texts, strict=True) if text is not None}
+        layout, (keys, *texts) = self.space.look(
+            [("SMEMBERS", "__keys__"), *[("GET", s) for s in suffixes]]
+        )
+        headers = {
+            s: _text(text) for s, text in zip(suffixes, texts, strict=True) if text is not None
+        }
         manifest = parse_json(headers.get(MANIFEST, "{}"), self.where)
         if not isinstance(manifest, dict) or manifest.get("version", 1) != 1:
             raise damaged(self.where, f"{MANIFEST} is not a manifest of format version 1")
@@ -135,7 +146,11 @@ class RedisDriver(Driver):
         names = sorted({*map(_text, keys), *map(str, manifest.get("unlisted", ()))})
         if manifest.get("listed") and not keys and layout != ABSENT:
             raise damaged(self.where, "its set __keys__ has vanished")
-        asked = [command for name in names for command in (("HGETALL", f"m:{name}"), ("STRLEN", f"d:{name}"))]
+        asked = [
+            command
+            for name in names
+            for command in (("HGETALL", f"m:{name}"), ("STRLEN", f"d:{name}"))
+        ]
         again, replies = self.space.look(asked) if asked else (layout, [])
         fields = [{_text(k): _text(v) for k, v in reply.items()} for reply in replies[::2]]
         leaves = dict(zip(names, zip(fields, replies[1::2], strict=True), strict=True))
@@ -192,8 +207,13 @@ class RedisDriver(Driver):
             stored = Stored(name, numel(shape) * dtype.itemsize, segment)
             return Leaf(shape, dtype, False, True, Detail(stored))
         default = list(batch) if fields["encoding"] == "json_array" else []
-        shape = checked_shape(parse_json(fields["rows"], place) if "rows" in fields else default, place)
-        stored, width = Stored(name, int(fields["size"]) if segment else size, segment), int(fields.get("width", 0))
+        shape = checked_shape(
+            parse_json(fields["rows"], place) if "rows" in fields else default, place
+        )
+        stored, width = (
+            Stored(name, int(fields["size"]) if segment else size, segment),
+            int(fields.get("width", 0)),
+        )
         if len(shape) != 1 or stored.size != 1 + shape[0] * (width + 1):
             width = 0  # PyPI's tensordict does not keep the padding when it writes a row.
         return Leaf(shape, None, "metadata" in fields, width > 0, Detail(stored, width))
@@ -210,14 +230,18 @@ class RedisDriver(Driver):
                 known[alike] = _runs_of(leaf, region)
             wanted.append((leaf.detail.stored, known[alike]))
         found = self.space.read(wanted) if wanted else []
-        return [self._decode(*request, parts) for request, parts in zip(requests, found, strict=True)]
+        return [
+            self._decode(*request, parts) for request, parts in zip(requests, found, strict=True)
+        ]
 
     def _decode(self, path: KeyPath, leaf: Leaf, region: Region, parts: list[bytes]) -> Block:
         shape = region_shape(region, leaf.shape)
         if leaf.dtype is not None:
             return tensor_from(parts, shape, leaf.dtype, self.where)
         data = b"".join(parts)
-        return self.codec.load(b"[" + data[:-1] + b"]" if leaf.partial else data, shape, self.place(path))
+        return self.codec.load(
+            b"[" + data[:-1] + b"]" if leaf.partial else data, shape, self.place(path)
+        )
 
     # Writing.
 
@@ -272,7 +296,9 @@ class RedisDriver(Driver):
                 contents.encoded = b"[" + _padded(cells, width) + b"]"
             size = len(self.to_bytes(path, contents))
         detail = Detail(self.space.stored(name, size), width)
-        return Leaf(contents.shape, contents.dtype, contents.metadata, bool(contents.dtype or width), detail)
+        return Leaf(
+            contents.shape, contents.dtype, contents.metadata, bool(contents.dtype or width), detail
+        )
 
     def put(self, path: KeyPath, leaf: Leaf, contents: Contents) -> None:
         """Replace the string and the description of a leaf."""
@@ -284,7 +310,10 @@ class RedisDriver(Driver):
             fields = {"shape": json.dumps(leaf.shape), "dtype": str(leaf.dtype)}
         else:
             plain = "json_array" if len(leaf.shape) == 1 else "json"
-            fields = {"is_non_tensor": "1", "encoding": "pickle" if is_pickle(contents.encoded) else plain}
+            fields = {
+                "is_non_tensor": "1",
+                "encoding": "pickle" if is_pickle(contents.encoded) else plain,
+            }
             extra = {"rows": leaf.shape, "width": leaf.detail.width, "metadata": leaf.metadata}
             fields.update({name: json.dumps(value) for name, value in extra.items() if value})
         self.put_fields(stored, fields, True)
@@ -293,7 +322,9 @@ class RedisDriver(Driver):
         """Describe a string."""
         if stored.segment:
             fields = {**fields, "segment": str(stored.segment), "size": str(stored.size)}
-        self.call.add("HSET", f"m:{stored.name}", *[text for pair in fields.items() for text in pair])
+        self.call.add(
+            "HSET", f"m:{stored.name}", *[text for pair in fields.items() for text in pair]
+        )
         if listed:
             self.call.add("SADD", "__keys__", stored.name)
 
@@ -318,7 +349,9 @@ class RedisDriver(Driver):
         stored, runs = leaf.detail.stored, _runs_of(leaf, region)
         if leaf.dtype is None:
             end = b"]" if runs[-1] == stored.size else b","
-            self.space.write(self.call, stored, runs, _padded(_cells(block) or [], leaf.detail.width) + end)
+            self.space.write(
+                self.call, stored, runs, _padded(_cells(block) or [], leaf.detail.width) + end
+            )
         elif runs == [0, stored.size]:
             self.space.put(self.call, stored, pieces_of(Contents.of(block)))
         else:
@@ -332,7 +365,9 @@ class IsStackError(DamagedDataError):
 def name_of(path: KeyPath) -> str:
     """Join a path with dots. A part that holds one, or could be taken for a suffix, is escaped."""
     ends = [key.rpartition(":")[2] if ":" in key else "" for key in path]
-    unsafe = ["." in key or end.isdigit() or end == "idx" for key, end in zip(path, ends, strict=True)]
+    unsafe = [
+        "." in key or end.isdigit() or end == "idx" for key, end in zip(path, ends, strict=True)
+    ]
     return ".".join(map(catalog.stored_name, path, unsafe))
 
 
@@ -346,7 +381,7 @@ def ordered(root: Group, paths: Iterable[KeyPath]) -> Group:
     ranks = {path: rank for rank, path in enumerate(paths)}
     for path, group in list(root.walk()):
         if isinstance(group, Group):
-            keys = sorted(group.entries, key=lambda key: ranks.get((*path, key), len(ranks)))  # noqa: B023  It is used at once.
+            keys = sorted(group.entries, key=lambda key: ranks.get((*path, key), len(ranks)))
             group.entries = {key: group.entries[key] for key in keys}
     return root
 
@@ -369,7 +404,11 @@ def pieces_of(contents: Contents) -> Iterable[Bytes] | None:
 def byte_runs(shape: Shape, itemsize: int, region: Region, base: int = 0) -> Runs:
     """Where a region lies in an array in C order that starts at byte `base`."""
     ndim = len(region)
-    while ndim and isinstance(region[ndim - 1], slice) and region[ndim - 1] == slice(0, shape[ndim - 1], 1):
+    while (
+        ndim
+        and isinstance(region[ndim - 1], slice)
+        and region[ndim - 1] == slice(0, shape[ndim - 1], 1)
+    ):
         ndim -= 1
     length = itemsize * numel(shape[ndim:])
     stride, starts = length, np.array([base])
@@ -378,7 +417,9 @@ def byte_runs(shape: Shape, itemsize: int, region: Region, base: int = 0) -> Run
         if isinstance(item, slice) and item.step == 1 and dim == ndim - 1:
             starts, length = starts + item.start * stride, (item.stop - item.start) * stride
         else:
-            positions = np.arange(item.start, item.stop, item.step) if isinstance(item, slice) else item
+            positions = (
+                np.arange(item.start, item.stop, item.step) if isinstance(item, slice) else item
+            )
             starts = (positions[:, None] * stride + starts).ravel()
         stride *= shape[dim]
     if len(starts) == 1:

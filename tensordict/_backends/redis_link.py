@@ -33,7 +33,9 @@ class Link:
         client: A client to use, or to take the options from if it cannot be used as it is.
     """
 
-    def __init__(self, options: Mapping[str, Value], timeout: float | None, client: Client = None) -> None:
+    def __init__(
+        self, options: Mapping[str, Value], timeout: float | None, client: Client = None
+    ) -> None:
         self.redis = redis = require("redis", "redis")
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, but got {timeout!r}.")

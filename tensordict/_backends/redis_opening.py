@@ -116,7 +116,9 @@ def clear(session: Session, depth: int) -> None:
 
 def _hollow(group: Group, depth: int) -> Group:
     inner = {k: e for k, e in group.entries.items() if isinstance(e, Group)} if depth else {}
-    return Group(group.shape, group.names, group.kind, {k: _hollow(e, depth - 1) for k, e in inner.items()})
+    return Group(
+        group.shape, group.names, group.kind, {k: _hollow(e, depth - 1) for k, e in inner.items()}
+    )
 
 
 def device_of(driver: RedisDriver, given: DeviceLike | None) -> torch.device | None:

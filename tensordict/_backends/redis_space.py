@@ -53,7 +53,9 @@ class Stored(NamedTuple):
         for start, stop in zip(runs[::2], runs[1::2], strict=True):
             for number in range(start // self.segment, -(-stop // self.segment)):
                 base = number * self.segment
-                found.setdefault(number, []).extend((max(start - base, 0), min(stop - base, self.segment)))
+                found.setdefault(number, []).extend(
+                    (max(start - base, 0), min(stop - base, self.segment))
+                )
         yield from ((self.part(number), inner) for number, inner in found.items())
 
 
@@ -184,7 +186,9 @@ class Space:
                 self._commit(call)
         except Exception as error:
             errors = self.link.redis.exceptions
-            if call.uploads and not isinstance(error, (errors.ConnectionError, errors.TimeoutError)):
+            if call.uploads and not isinstance(
+                error, (errors.ConnectionError, errors.TimeoutError)
+            ):
                 self.link.send("DEL", *[self.prefix + suffix for suffix in call.uploads])
             raise
         finally:
@@ -222,7 +226,9 @@ class Space:
         """Store new bytes, or zeros for None. Large ones are sent ahead under another key."""
         call.changed.add(stored.name)
         if stored.size <= _SMALL:
-            call.add("SET", stored.part(0)[0], bytes(stored.size) if pieces is None else b"".join(pieces))
+            call.add(
+                "SET", stored.part(0)[0], bytes(stored.size) if pieces is None else b"".join(pieces)
+            )
             return
         stream = _Stream(pieces or ())
         for suffix, size in stored.parts():
@@ -233,7 +239,9 @@ class Space:
             if pieces is not None and size <= most:
                 self.link.send("SET", key, stream.take(size), "EX", _UPLOAD_SECONDS)
                 continue
-            self.link.send_together([("SETRANGE", key, size - 1, b"\0"), ("EXPIRE", key, _UPLOAD_SECONDS)])
+            self.link.send_together(
+                [("SETRANGE", key, size - 1, b"\0"), ("EXPIRE", key, _UPLOAD_SECONDS)]
+            )
             for start in range(0, 0 if pieces is None else size, most):
                 self.link.send("SETRANGE", key, start, stream.take(min(most, size - start)))
         stream.take(1)  # Lets the source run to its end.

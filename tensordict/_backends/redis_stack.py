@@ -70,8 +70,13 @@ class StackDriver(RedisDriver):
         count, self.stack_dim = int(headers["__count__"]), int(headers["__stack_dim__"])
         inner = checked_shape(parse_json(headers["__inner_batch_size__"], self.where), self.where)
         if not (0 <= count <= MAX_ENTRIES and 0 <= self.stack_dim <= len(inner)):
-            raise damaged(self.where, f"it cannot have {count} members along dimension {self.stack_dim}")
-        trees = [self.skeleton(tree, tuple(tree[0][1]["batch_size"])) for tree in manifest.get("trees", ())]
+            raise damaged(
+                self.where, f"it cannot have {count} members along dimension {self.stack_dim}"
+            )
+        trees = [
+            self.skeleton(tree, tuple(tree[0][1]["batch_size"]))
+            for tree in manifest.get("trees", ())
+        ]
         known = {name: path for _, names in trees for name, path in names.items()}
         uses = manifest.get("members") or [0] * count
         trees = trees or [(Group(inner), {})]
@@ -95,12 +100,16 @@ class StackDriver(RedisDriver):
         place = self.place(path)
         leaves: list[Leaf | None]
         if "members" in fields:
-            leaves = [item and _from_json(item, place) for item in parse_json(fields["members"], place)]
+            leaves = [
+                item and _from_json(item, place) for item in parse_json(fields["members"], place)
+            ]
         else:
             dtype = dtype_named(fields["dtype"], place)
             if fields.get("homogeneous") == "0":
                 shapes = parse_json(fields["shapes"], place)
-                leaves = [Leaf(checked_shape(shape, place), dtype, partial=True) for shape in shapes]
+                leaves = [
+                    Leaf(checked_shape(shape, place), dtype, partial=True) for shape in shapes
+                ]
             else:
                 shape = checked_shape(parse_json(fields["shape"], place), place)
                 leaves = [Leaf(shape[1:], dtype, partial=True)] * min(shape[0], count + 1)
@@ -120,21 +129,30 @@ class StackDriver(RedisDriver):
         # In the order of their bytes, which a leaf that is cut into segments needs.
         for number in sorted(range(len(requests)), key=lambda n: int(requests[n][0][0])):
             path, leaf, region = requests[number]
-            own, joined = self._runs(self.columns, path, leaf, region), runs.setdefault(path[1:], [])
+            own, joined = (
+                self._runs(self.columns, path, leaf, region),
+                runs.setdefault(path[1:], []),
+            )
             joined[-1:] = own[1:] if joined[-1:] == own[:1] else [*joined[-1:], *own]
             start = sizes.get(path[1:], 0)
             sizes[path[1:]] = start + sum(own[1::2]) - sum(own[::2])
             spans[number] = slice(start, sizes[path[1:]])
-        found = self.space.read([(self.columns[key].stored, runs[key]) for key in runs]) if runs else []
+        found = (
+            self.space.read([(self.columns[key].stored, runs[key]) for key in runs]) if runs else []
+        )
         data = {key: b"".join(parts) for key, parts in zip(runs, found, strict=True)}
         return [
             self.from_bytes(path, leaf, data[path[1:]][span])
             if leaf.dtype is None
-            else tensor_from([data[path[1:]][span]], region_shape(region, leaf.shape), leaf.dtype, self.where)
+            else tensor_from(
+                [data[path[1:]][span]], region_shape(region, leaf.shape), leaf.dtype, self.where
+            )
             for (path, leaf, region), span in zip(requests, spans, strict=True)
         ]
 
-    def _runs(self, columns: dict[KeyPath, Column], path: KeyPath, leaf: Leaf, region: Region) -> Runs:
+    def _runs(
+        self, columns: dict[KeyPath, Column], path: KeyPath, leaf: Leaf, region: Region
+    ) -> Runs:
         position = int(path[0])
         start, stop = columns[path[1:]].offsets[position : position + 2]
         if not region or leaf.dtype is None:
@@ -190,9 +208,15 @@ class StackDriver(RedisDriver):
         if self.next_root is not None:
             self._put_catalog(call, root)
 
-    def _replace(self, key: KeyPath, changes: dict[int, tuple[Leaf, Contents] | None], count: int) -> None:
+    def _replace(
+        self, key: KeyPath, changes: dict[int, tuple[Leaf, Contents] | None], count: int
+    ) -> None:
         old = self.columns.get(key)
-        if old is not None and len(changes) < count and all(new and new[0] == old.leaves[n] for n, new in changes.items()):
+        if (
+            old is not None
+            and len(changes) < count
+            and all(new and new[0] == old.leaves[n] for n, new in changes.items())
+        ):
             for position, new in changes.items():
                 data = b"".join(_bytes_of(new))
                 self.space.write(self.call, old.stored, old.offsets[position : position + 2], data)
@@ -203,7 +227,9 @@ class StackDriver(RedisDriver):
         kept = memoryview(b"")
         if old is not None:
             if any(leaf is not None and n not in changes for n, leaf in enumerate(leaves)):
-                kept = memoryview(b"".join(self.space.read([(old.stored, [0, old.stored.size])])[0]))
+                kept = memoryview(
+                    b"".join(self.space.read([(old.stored, [0, old.stored.size])])[0])
+                )
             self.remove(old.stored)
             self.call.add("UNLINK", f"d:{old.stored.name}:idx")
 
@@ -215,25 +241,40 @@ class StackDriver(RedisDriver):
                     yield kept[old.offsets[position] : old.offsets[position + 1]]
 
         if any(leaves):
-            self._put_column(key, name_of(key) if old is None else old.stored.name, leaves, pieces())
+            self._put_column(
+                key, name_of(key) if old is None else old.stored.name, leaves, pieces()
+            )
         else:
             self.next_columns.pop(key, None)
 
-    def _put_column(self, key: KeyPath, name: str, leaves: list[Leaf | None], pieces: Iterator[Bytes]) -> None:
+    def _put_column(
+        self, key: KeyPath, name: str, leaves: list[Leaf | None], pieces: Iterator[Bytes]
+    ) -> None:
         offsets, first = _offsets(leaves), leaves[0]
         stored = self.space.stored(name, offsets[-1])
         self.space.put(self.call, stored, pieces)
-        shapes = [leaf.shape for leaf in leaves if leaf and first and leaf.dtype and leaf.dtype == first.dtype]
+        shapes = [
+            leaf.shape
+            for leaf in leaves
+            if leaf and first and leaf.dtype and leaf.dtype == first.dtype
+        ]
         listed = len(shapes) == len(leaves)
         if first is not None and listed:
             alike = len(set(shapes)) == 1
             shape = json.dumps([len(leaves), *first.shape])
-            fields = {"shape": shape, "dtype": str(first.dtype), "layout": "stack", "homogeneous": str(int(alike))}
+            fields = {
+                "shape": shape,
+                "dtype": str(first.dtype),
+                "layout": "stack",
+                "homogeneous": str(int(alike)),
+            }
             if not alike:
                 fields["shapes"] = json.dumps(shapes)
                 self.call.add("SET", f"d:{name}:idx", np.array(offsets, "<i8").tobytes())
         else:
-            fields = {"members": json.dumps([leaf and [leaf.to_json(), leaf.detail] for leaf in leaves])}
+            fields = {
+                "members": json.dumps([leaf and [leaf.to_json(), leaf.detail] for leaf in leaves])
+            }
         self.put_fields(stored, fields, listed)
         self.next_columns[key] = Column(stored, leaves, offsets, listed)
 
@@ -258,7 +299,11 @@ class StackDriver(RedisDriver):
 
 def _offsets(leaves: list[Leaf | None]) -> list[int]:
     sizes = [
-        0 if leaf is None else numel(leaf.shape) * leaf.dtype.itemsize if leaf.dtype else leaf.detail
+        0
+        if leaf is None
+        else numel(leaf.shape) * leaf.dtype.itemsize
+        if leaf.dtype
+        else leaf.detail
         for leaf in leaves
     ]
     return [0, *itertools.accumulate(sizes)]

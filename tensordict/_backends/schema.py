@@ -16,10 +16,14 @@ def blank(schema: Schema, batch_size: ShapeLike | None) -> TensorDict:
     """A container of zeros that take no memory: each tensor is one zero, expanded."""
     batch, entries = as_shape(batch_size), {}
     for key, item in schema.items():
-        if not (isinstance(item, (tuple, list)) and len(item) == 2 and isinstance(item[1], torch.dtype)):
+        if not (
+            isinstance(item, (tuple, list)) and len(item) == 2 and isinstance(item[1], torch.dtype)
+        ):
             raise TypeError(
                 f"The schema must give a feature shape and a torch.dtype for each key, but for "
                 f"{show_key(as_path(key))} it gives {item!r}."
             )
-        entries[key] = torch.zeros((), dtype=item[1], device="cpu").expand(batch + as_shape(item[0]))
+        entries[key] = torch.zeros((), dtype=item[1], device="cpu").expand(
+            batch + as_shape(item[0])
+        )
     return TensorDict(entries, batch)

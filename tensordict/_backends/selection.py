@@ -64,12 +64,16 @@ class Selection:
             for dim, position in zip(leading, map(int, at), strict=True):
                 region[dim] = slice(position, position + 1, 1)
             low, high = int(last[start]), int(last[stop - 1]) + 1
-            region[self.axis] = slice(low, high, 1) if high - low == stop - start else last[start:stop]
+            region[self.axis] = (
+                slice(low, high, 1) if high - low == stop - start else last[start:stop]
+            )
             self.regions.append(tuple(region))
         block = region_shape(self.regions[0], ())
         self.block = (*block[: self.axis], len(unique), *block[self.axis + 1 :])
         inverse = inverse.reshape(np.shape(flat))
-        self.order = inverse.ravel() if len(index.items()) == 1 else _order(index, self.block, inverse)
+        self.order = (
+            inverse.ravel() if len(index.items()) == 1 else _order(index, self.block, inverse)
+        )
 
     def result(self, blocks: list[Block]) -> Block:
         """Turn what was read from the regions into what the index gives."""

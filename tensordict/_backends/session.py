@@ -89,7 +89,9 @@ class Session:
                 with contextlib.suppress(ConflictError), self.driver.reserved():
                     self.refresh()
                     return call()
-            raise TimeoutError(f"Other writers kept changing {self.driver.where}; nothing was done.")
+            raise TimeoutError(
+                f"Other writers kept changing {self.driver.where}; nothing was done."
+            )
 
     def run(self, change: Callable[[Stage], object]) -> None:
         """Stage a change and write it, unless it is part of a transaction that is under way."""
@@ -200,7 +202,9 @@ def _class_named(kind: str) -> type[Node] | None:
 
 
 def _nothing(shape: Shape, dtype: torch.dtype | None) -> Block:
-    return np.empty(shape, object) if dtype is None else torch.empty(shape, dtype=dtype, device="cpu")
+    return (
+        np.empty(shape, object) if dtype is None else torch.empty(shape, dtype=dtype, device="cpu")
+    )
 
 
 def _one_value(blocks: list[Block]) -> Block:

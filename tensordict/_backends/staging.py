@@ -175,7 +175,9 @@ class Stage:
     def _rewrite(self, path: KeyPath, whole: Block, pieces: list[tuple[Region, Block]]) -> None:
         self.put(path, Contents.of(_patched(whole, pieces)))
 
-    def modify(self, path: KeyPath, change: Callable[[Tensor], object], device: torch.device | None) -> None:
+    def modify(
+        self, path: KeyPath, change: Callable[[Tensor], object], device: torch.device | None
+    ) -> None:
         """Read a tensor, run an in-place function on it and write it back."""
         check_writable(self.driver)
         self._leaf(path, True)

@@ -100,12 +100,32 @@ class TensorDictStore(opening.OnRedis, ExternalTensorDict):
     @overload
     @classmethod
     def from_tensordict(  # type: ignore[overload-overlap]  # A lazy stack is a container too.
-        cls, td: LazyStackedTensorDict, *, backend: str = ..., host: str = ..., port: int = ..., db: int = ..., unix_socket_path: str | None = ..., prefix: str = ..., device: DeviceLike | None = ..., **kwargs: Value
+        cls,
+        td: LazyStackedTensorDict,
+        *,
+        backend: str = ...,
+        host: str = ...,
+        port: int = ...,
+        db: int = ...,
+        unix_socket_path: str | None = ...,
+        prefix: str = ...,
+        device: DeviceLike | None = ...,
+        **kwargs: Value,
     ) -> LazyStackedTensorDictStore: ...
     @overload
     @classmethod
     def from_tensordict(
-        cls, td: TensorCollection, *, backend: str = ..., host: str = ..., port: int = ..., db: int = ..., unix_socket_path: str | None = ..., prefix: str = ..., device: DeviceLike | None = ..., **kwargs: Value
+        cls,
+        td: TensorCollection,
+        *,
+        backend: str = ...,
+        host: str = ...,
+        port: int = ...,
+        db: int = ...,
+        unix_socket_path: str | None = ...,
+        prefix: str = ...,
+        device: DeviceLike | None = ...,
+        **kwargs: Value,
     ) -> Self: ...
     @classmethod
     def from_tensordict(
@@ -133,7 +153,9 @@ class TensorDictStore(opening.OnRedis, ExternalTensorDict):
         target = td._device_ if device is None else as_device(device)
         if bare(td)._members_:
             return upload_stack(td, address, target, is_new, progress)
-        return handle(cls, opening.upload(RedisDriver(address), td, target, is_new, progress), (), target)
+        return handle(
+            cls, opening.upload(RedisDriver(address), td, target, is_new, progress), (), target
+        )
 
     @classmethod
     def from_dict(  # type: ignore[override]  # It needs to be told where to write.
@@ -159,7 +181,9 @@ class TensorDictStore(opening.OnRedis, ExternalTensorDict):
             source = coerce.shallow_copy(source)
             resize.set_names(source, as_names(names, len(source._shape_)))
         kwargs.update(backend=backend, host=host, port=port, db=db, prefix=prefix, device=device)
-        return cls.from_tensordict(cast("TensorCollection", source), unix_socket_path=unix_socket_path, **kwargs)
+        return cls.from_tensordict(
+            cast("TensorCollection", source), unix_socket_path=unix_socket_path, **kwargs
+        )
 
     @classmethod
     def from_schema(  # type: ignore[override]  # Its storage is the server.
@@ -178,17 +202,41 @@ class TensorDictStore(opening.OnRedis, ExternalTensorDict):
     ) -> Self:
         """Have the server allocate zeros. `schema` maps each key to a feature shape and a dtype."""
         kwargs.update(backend=backend, host=host, port=port, db=db, prefix=prefix, device=device)
-        return cls.from_tensordict(blank(schema, batch_size), unix_socket_path=unix_socket_path, **kwargs)
+        return cls.from_tensordict(
+            blank(schema, batch_size), unix_socket_path=unix_socket_path, **kwargs
+        )
 
     @overload
     @classmethod
     def from_store(
-        cls, *, backend: str = ..., host: str = ..., port: int = ..., db: int = ..., unix_socket_path: str | None = ..., prefix: str = ..., td_id: str, device: DeviceLike | None = ..., tensorclass_cls: type[C], **kwargs: Value
+        cls,
+        *,
+        backend: str = ...,
+        host: str = ...,
+        port: int = ...,
+        db: int = ...,
+        unix_socket_path: str | None = ...,
+        prefix: str = ...,
+        td_id: str,
+        device: DeviceLike | None = ...,
+        tensorclass_cls: type[C],
+        **kwargs: Value,
     ) -> C: ...
     @overload
     @classmethod
     def from_store(
-        cls, *, backend: str = ..., host: str = ..., port: int = ..., db: int = ..., unix_socket_path: str | None = ..., prefix: str = ..., td_id: str, device: DeviceLike | None = ..., tensorclass_cls: str | None = ..., **kwargs: Value
+        cls,
+        *,
+        backend: str = ...,
+        host: str = ...,
+        port: int = ...,
+        db: int = ...,
+        unix_socket_path: str | None = ...,
+        prefix: str = ...,
+        td_id: str,
+        device: DeviceLike | None = ...,
+        tensorclass_cls: str | None = ...,
+        **kwargs: Value,
     ) -> Self: ...
     @classmethod
     def from_store(
@@ -210,15 +258,23 @@ class TensorDictStore(opening.OnRedis, ExternalTensorDict):
         The result is wrapped in `tensorclass_cls`, a class or its `module.Name`, or else in the
         typed class that was saved. The other arguments are those of the class.
         """
-        wanted = find_class(tensorclass_cls) if isinstance(tensorclass_cls, str) else tensorclass_cls
+        wanted = (
+            find_class(tensorclass_cls) if isinstance(tensorclass_cls, str) else tensorclass_cls
+        )
         if tensorclass_cls is not None and not hasattr(wanted, "_schema_"):
-            raise TypeError(f"tensorclass_cls must be a typed container, but got {tensorclass_cls!r}.")
-        address = opening.address(backend, host, port, db, unix_socket_path, prefix, td_id=td_id, **kwargs)
+            raise TypeError(
+                f"tensorclass_cls must be a typed container, but got {tensorclass_cls!r}."
+            )
+        address = opening.address(
+            backend, host, port, db, unix_socket_path, prefix, td_id=td_id, **kwargs
+        )
         session, node = _existing(cls, address, device)
         return as_stored(node, session, wanted)
 
 
-def _existing(cls: type[TensorDictStore], address: Address, device: DeviceLike | None) -> tuple[Session, Node]:
+def _existing(
+    cls: type[TensorDictStore], address: Address, device: DeviceLike | None
+) -> tuple[Session, Node]:
     driver = RedisDriver(address)
     try:
         session = Session(driver)

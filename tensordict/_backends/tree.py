@@ -143,7 +143,9 @@ class TreeDriver(Driver):
             handle = self.handles[below] = members[name]
             self.names[below] = name
             is_array = hasattr(handle, "dtype")
-            group.entries[below[-1]] = self._describe(below) if is_array else self._load_group(below)
+            group.entries[below[-1]] = (
+                self._describe(below) if is_array else self._load_group(below)
+            )
         if header is not None:
             self._check_rows(path, group, complete="keys" in header)
         return group
@@ -213,7 +215,9 @@ class TreeDriver(Driver):
             data = array.item() if array.ndim == 0 else array.tobytes()
             return self.from_bytes(path, leaf, data)
         items = array.ravel().tolist()
-        return as_values(items if leaf.detail == "native" else [_text(v) for v in items], array.shape)
+        return as_values(
+            items if leaf.detail == "native" else [_text(v) for v in items], array.shape
+        )
 
     # Writing.
 

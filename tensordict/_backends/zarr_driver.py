@@ -116,7 +116,13 @@ class ZarrDriver(TreeDriver):
 
     def __reduce__(self) -> tuple[Value, ...]:
         root = self.handles[()]
-        return _reopened, (self.path or root.store, root.path, self.writable, self.codec, self.options)
+        return _reopened, (
+            self.path or root.store,
+            root.path,
+            self.writable,
+            self.codec,
+            self.options,
+        )
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
@@ -155,7 +161,10 @@ class ZarrDriver(TreeDriver):
         if self.folder is not None:
             store = LocalStore(atomic.current(self.folder.path), read_only=store.read_only)
         with self.reporting(()):
-            top = zarr.Group.open(StorePath(store, old.path), old.metadata.zarr_format if self.folder is None else None)
+            top = zarr.Group.open(
+                StorePath(store, old.path),
+                old.metadata.zarr_format if self.folder is None else None,
+            )
         summary = top.metadata.consolidated_metadata
         self.consolidated = self.consolidated or summary is not None
         self.handles[()] = _unconsolidated(top)
@@ -163,7 +172,9 @@ class ZarrDriver(TreeDriver):
         present = {handle.path for handle in self.handles.values()}
         for name in summary.flattened_metadata if summary is not None else ():
             if f"{top.path}/{name}".lstrip("/") not in present:
-                raise damaged(self.where, f"its consolidated metadata lists {name!r}, which is missing")
+                raise damaged(
+                    self.where, f"its consolidated metadata lists {name!r}, which is missing"
+                )
         arrays = {path: self.handles[path] for path in root.leaves()}
         for path, array in arrays.items():
             self._check_array(path, array)
@@ -225,7 +236,11 @@ class ZarrDriver(TreeDriver):
         files = [f"{self.path}/{name}" for name, _, _ in pieces]
         if not pieces or not all(map(os.path.isfile, files)):
             writer = self._reader(path) if region else _writing_all(target)
-            return writer.set_orthogonal_selection(region, array) if region else writer.set_basic_selection(..., array)
+            return (
+                writer.set_orthogonal_selection(region, array)
+                if region
+                else writer.set_basic_selection(..., array)
+            )
         for file, (name, rows, part) in zip(files, pieces, strict=True):
             chunk = self._as_chunk(path, name, np.memmap(file, np.uint8, "r+"))
             chunk[(rows, *region[1:])] = array[part]
@@ -263,7 +278,9 @@ class ZarrDriver(TreeDriver):
         array = self.handles[path]
         size = numel(array.chunks) * array.dtype.itemsize
         if len(data) != size:
-            raise damaged(self.place(path), f"its chunk {name} has {len(data)} bytes, and not {size}")
+            raise damaged(
+                self.place(path), f"its chunk {name} has {len(data)} bytes, and not {size}"
+            )
         return data.view(array.dtype.newbyteorder("<")).reshape(array.chunks)
 
     # Changing the tree.
@@ -294,7 +311,9 @@ class ZarrDriver(TreeDriver):
             self.handles[path] = self.handles[path].update_attributes(header)
         else:
             parent = self.handles[path[:-1]]
-            self.handles[path] = parent.create_group(self.stored_name(path), attributes=header, overwrite=True)
+            self.handles[path] = parent.create_group(
+                self.stored_name(path), attributes=header, overwrite=True
+            )
 
     def new_array(self, path: KeyPath, shape: Shape, dtype: np.dtype[Any], attrs: Json) -> Handle:
         """Add an array. By default its chunks are uncompressed runs of whole rows."""
@@ -313,7 +332,9 @@ class ZarrDriver(TreeDriver):
             zarr.create_array({}, zarr_format=group.metadata.zarr_format, **arguments)
         self.readers.pop(path, None)
         self.plain.pop(path, None)
-        return group.create_array(self.stored_name(path), attributes=attrs, overwrite=True, **arguments)
+        return group.create_array(
+            self.stored_name(path), attributes=attrs, overwrite=True, **arguments
+        )
 
     def put_catalog(self, root: Group) -> None:
         """Keep the consolidated metadata true, since other programs trust it."""

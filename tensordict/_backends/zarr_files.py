@@ -142,7 +142,9 @@ def _as_slice(request: ByteRequest | None) -> slice:
         return slice(None)
     if isinstance(request, RangeByteRequest):
         return slice(request.start, request.end)
-    return slice(request.offset if isinstance(request, OffsetByteRequest) else -request.suffix, None)
+    return slice(
+        request.offset if isinstance(request, OffsetByteRequest) else -request.suffix, None
+    )
 
 
 def _identity(path: str) -> tuple[int, int] | None:
@@ -167,5 +169,8 @@ def _mapped(path: Path) -> Pin | None:
             # It fails without /proc, or for more than the memory, since torch maps for writing.
             with contextlib.suppress(RuntimeError):
                 name = f"/proc/self/fd/{file.fileno()}"
-                return Pin(identity, torch.from_file(name, False, size, dtype=torch.uint8, device="cpu").numpy())
+                return Pin(
+                    identity,
+                    torch.from_file(name, False, size, dtype=torch.uint8, device="cpu").numpy(),
+                )
         return Pin(identity, np.asarray(np.memmap(file, np.uint8, "r")))

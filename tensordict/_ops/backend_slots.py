@@ -56,5 +56,7 @@ save_file: Callable[[Node, str, FileLike, bool | None, Mapping[str, Value]], Nod
 upload: Callable[[Node, Mapping[str, Value]], Node]
 """Takes a container and the arguments of `TensorDictStore.from_tensordict`."""
 
-allocate: Callable[[type[Node], Schema, ShapeLike | None, str | None, DeviceLike | None, dict[str, Value]], Node]
+allocate: Callable[
+    [type[Node], Schema, ShapeLike | None, str | None, DeviceLike | None, dict[str, Value]], Node
+]
 """Takes the class that was asked for, and the arguments of `from_schema`."""

@@ -25,10 +25,34 @@ class BackendOps(Node):
     """Moving data to and from HDF5, Zarr and Redis."""
 
     @overload
-    def to_h5(self: Plain, filename: FileLike, *, allow_pickle: bool | None = None, checksums: bool = False, progress: bool = False, **kwargs: Value) -> PersistentTensorDict: ...
+    def to_h5(
+        self: Plain,
+        filename: FileLike,
+        *,
+        allow_pickle: bool | None = None,
+        checksums: bool = False,
+        progress: bool = False,
+        **kwargs: Value,
+    ) -> PersistentTensorDict: ...
     @overload
-    def to_h5(self, filename: FileLike, *, allow_pickle: bool | None = None, checksums: bool = False, progress: bool = False, **kwargs: Value) -> Self: ...
-    def to_h5(self, filename: FileLike, *, allow_pickle: bool | None = None, checksums: bool = False, progress: bool = False, **kwargs: Value) -> Node:
+    def to_h5(
+        self,
+        filename: FileLike,
+        *,
+        allow_pickle: bool | None = None,
+        checksums: bool = False,
+        progress: bool = False,
+        **kwargs: Value,
+    ) -> Self: ...
+    def to_h5(
+        self,
+        filename: FileLike,
+        *,
+        allow_pickle: bool | None = None,
+        checksums: bool = False,
+        progress: bool = False,
+        **kwargs: Value,
+    ) -> Node:
         """Save as an HDF5 file, and return a container over that file, open for writing.
 
         An existing file is replaced in one step. Data larger than the memory is streamed.
@@ -44,10 +68,34 @@ class BackendOps(Node):
         return backend_slots.save_file(self, "h5", filename, allow_pickle, kwargs)
 
     @overload
-    def to_zarr(self: Plain, filename: FileLike, *, allow_pickle: bool | None = None, checksums: bool = False, progress: bool = False, **kwargs: Value) -> PersistentTensorDict: ...
+    def to_zarr(
+        self: Plain,
+        filename: FileLike,
+        *,
+        allow_pickle: bool | None = None,
+        checksums: bool = False,
+        progress: bool = False,
+        **kwargs: Value,
+    ) -> PersistentTensorDict: ...
     @overload
-    def to_zarr(self, filename: FileLike, *, allow_pickle: bool | None = None, checksums: bool = False, progress: bool = False, **kwargs: Value) -> Self: ...
-    def to_zarr(self, filename: FileLike, *, allow_pickle: bool | None = None, checksums: bool = False, progress: bool = False, **kwargs: Value) -> Node:
+    def to_zarr(
+        self,
+        filename: FileLike,
+        *,
+        allow_pickle: bool | None = None,
+        checksums: bool = False,
+        progress: bool = False,
+        **kwargs: Value,
+    ) -> Self: ...
+    def to_zarr(
+        self,
+        filename: FileLike,
+        *,
+        allow_pickle: bool | None = None,
+        checksums: bool = False,
+        progress: bool = False,
+        **kwargs: Value,
+    ) -> Node:
         """Save as a Zarr store, and return a container over it. See `to_h5`.
 
         `filename` may also be a URL or a store of zarr, and `kwargs` are options of its
@@ -58,12 +106,42 @@ class BackendOps(Node):
 
     @overload
     @classmethod
-    def from_h5(cls: type[Plain], filename: FileLike, *, mode: Mode = "r", auto_batch_size: bool = False, batch_dims: int | None = None, batch_size: ShapeLike | None = None, non_tensor_as_stack: bool = False, allow_pickle: bool | None = None) -> PersistentTensorDict: ...
+    def from_h5(
+        cls: type[Plain],
+        filename: FileLike,
+        *,
+        mode: Mode = "r",
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        batch_size: ShapeLike | None = None,
+        non_tensor_as_stack: bool = False,
+        allow_pickle: bool | None = None,
+    ) -> PersistentTensorDict: ...
     @overload
     @classmethod
-    def from_h5(cls, filename: FileLike, *, mode: Mode = "r", auto_batch_size: bool = False, batch_dims: int | None = None, batch_size: ShapeLike | None = None, non_tensor_as_stack: bool = False, allow_pickle: bool | None = None) -> Self: ...
+    def from_h5(
+        cls,
+        filename: FileLike,
+        *,
+        mode: Mode = "r",
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        batch_size: ShapeLike | None = None,
+        non_tensor_as_stack: bool = False,
+        allow_pickle: bool | None = None,
+    ) -> Self: ...
     @classmethod
-    def from_h5(cls, filename: FileLike, *, mode: Mode = "r", auto_batch_size: bool = False, batch_dims: int | None = None, batch_size: ShapeLike | None = None, non_tensor_as_stack: bool = False, allow_pickle: bool | None = None) -> Node:
+    def from_h5(
+        cls,
+        filename: FileLike,
+        *,
+        mode: Mode = "r",
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        batch_size: ShapeLike | None = None,
+        non_tensor_as_stack: bool = False,
+        allow_pickle: bool | None = None,
+    ) -> Node:
         """Open an HDF5 file, whose entries are then read on demand.
 
         A typed class wraps the file in itself. `TensorDict` gives the typed class that was saved,
@@ -78,43 +156,153 @@ class BackendOps(Node):
             non_tensor_as_stack: Insist that each column of strings has one for every row.
             allow_pickle: Load values that only a pickle can hold. Loading one can run any code.
         """
-        opening = Opening(mode, auto_batch_size, batch_dims, batch_size, non_tensor_as_stack, allow_pickle)
+        opening = Opening(
+            mode, auto_batch_size, batch_dims, batch_size, non_tensor_as_stack, allow_pickle
+        )
         return backend_slots.open_file(cls, "h5", filename, opening)
 
     @overload
     @classmethod
-    def from_zarr(cls: type[Plain], filename: FileLike, *, mode: Mode = "r", auto_batch_size: bool = False, batch_dims: int | None = None, batch_size: ShapeLike | None = None, non_tensor_as_stack: bool = False, allow_pickle: bool | None = None) -> PersistentTensorDict: ...
+    def from_zarr(
+        cls: type[Plain],
+        filename: FileLike,
+        *,
+        mode: Mode = "r",
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        batch_size: ShapeLike | None = None,
+        non_tensor_as_stack: bool = False,
+        allow_pickle: bool | None = None,
+    ) -> PersistentTensorDict: ...
     @overload
     @classmethod
-    def from_zarr(cls, filename: FileLike, *, mode: Mode = "r", auto_batch_size: bool = False, batch_dims: int | None = None, batch_size: ShapeLike | None = None, non_tensor_as_stack: bool = False, allow_pickle: bool | None = None) -> Self: ...
+    def from_zarr(
+        cls,
+        filename: FileLike,
+        *,
+        mode: Mode = "r",
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        batch_size: ShapeLike | None = None,
+        non_tensor_as_stack: bool = False,
+        allow_pickle: bool | None = None,
+    ) -> Self: ...
     @classmethod
-    def from_zarr(cls, filename: FileLike, *, mode: Mode = "r", auto_batch_size: bool = False, batch_dims: int | None = None, batch_size: ShapeLike | None = None, non_tensor_as_stack: bool = False, allow_pickle: bool | None = None) -> Node:
+    def from_zarr(
+        cls,
+        filename: FileLike,
+        *,
+        mode: Mode = "r",
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        batch_size: ShapeLike | None = None,
+        non_tensor_as_stack: bool = False,
+        allow_pickle: bool | None = None,
+    ) -> Node:
         """Open a Zarr store of format 2 or 3, given as a path, a URL or a store. See `from_h5`."""
-        opening = Opening(mode, auto_batch_size, batch_dims, batch_size, non_tensor_as_stack, allow_pickle)
+        opening = Opening(
+            mode, auto_batch_size, batch_dims, batch_size, non_tensor_as_stack, allow_pickle
+        )
         return backend_slots.open_file(cls, "zarr", filename, opening)
 
     @overload
-    def to_store(self: LazyStackedTensorDict, *, backend: str = "redis", host: str = "localhost", port: int = 6379, db: int = 0, unix_socket_path: str | None = None, prefix: str = "tensordict", device: DeviceLike | None = None, **kwargs: Value) -> LazyStackedTensorDictStore: ...
+    def to_store(
+        self: LazyStackedTensorDict,
+        *,
+        backend: str = "redis",
+        host: str = "localhost",
+        port: int = 6379,
+        db: int = 0,
+        unix_socket_path: str | None = None,
+        prefix: str = "tensordict",
+        device: DeviceLike | None = None,
+        **kwargs: Value,
+    ) -> LazyStackedTensorDictStore: ...
     @overload
-    def to_store(self: Plain, *, backend: str = "redis", host: str = "localhost", port: int = 6379, db: int = 0, unix_socket_path: str | None = None, prefix: str = "tensordict", device: DeviceLike | None = None, **kwargs: Value) -> TensorDictStore: ...
+    def to_store(
+        self: Plain,
+        *,
+        backend: str = "redis",
+        host: str = "localhost",
+        port: int = 6379,
+        db: int = 0,
+        unix_socket_path: str | None = None,
+        prefix: str = "tensordict",
+        device: DeviceLike | None = None,
+        **kwargs: Value,
+    ) -> TensorDictStore: ...
     @overload
-    def to_store(self, *, backend: str = "redis", host: str = "localhost", port: int = 6379, db: int = 0, unix_socket_path: str | None = None, prefix: str = "tensordict", device: DeviceLike | None = None, **kwargs: Value) -> Self: ...
-    def to_store(self, *, backend: str = "redis", host: str = "localhost", port: int = 6379, db: int = 0, unix_socket_path: str | None = None, prefix: str = "tensordict", device: DeviceLike | None = None, **kwargs: Value) -> Node:
+    def to_store(
+        self,
+        *,
+        backend: str = "redis",
+        host: str = "localhost",
+        port: int = 6379,
+        db: int = 0,
+        unix_socket_path: str | None = None,
+        prefix: str = "tensordict",
+        device: DeviceLike | None = None,
+        **kwargs: Value,
+    ) -> Self: ...
+    def to_store(
+        self,
+        *,
+        backend: str = "redis",
+        host: str = "localhost",
+        port: int = 6379,
+        db: int = 0,
+        unix_socket_path: str | None = None,
+        prefix: str = "tensordict",
+        device: DeviceLike | None = None,
+        **kwargs: Value,
+    ) -> Node:
         """Copy to a Redis server, and return a container over that copy. See `TensorDictStore`."""
         kwargs.update(backend=backend, host=host, port=port, db=db, prefix=prefix, device=device)
         return backend_slots.upload(self, {**kwargs, "unix_socket_path": unix_socket_path})
 
     @overload
     @classmethod
-    def from_schema(cls: type[Plain], schema: Schema, *, batch_size: ShapeLike | None = None, storage: Literal["h5", "zarr"], device: DeviceLike | None = None, **kwargs: Value) -> PersistentTensorDict: ...
+    def from_schema(
+        cls: type[Plain],
+        schema: Schema,
+        *,
+        batch_size: ShapeLike | None = None,
+        storage: Literal["h5", "zarr"],
+        device: DeviceLike | None = None,
+        **kwargs: Value,
+    ) -> PersistentTensorDict: ...
     @overload
     @classmethod
-    def from_schema(cls: type[Plain], schema: Schema, *, batch_size: ShapeLike | None = None, storage: Literal["redis", "dragonfly"], device: DeviceLike | None = None, **kwargs: Value) -> TensorDictStore: ...
+    def from_schema(
+        cls: type[Plain],
+        schema: Schema,
+        *,
+        batch_size: ShapeLike | None = None,
+        storage: Literal["redis", "dragonfly"],
+        device: DeviceLike | None = None,
+        **kwargs: Value,
+    ) -> TensorDictStore: ...
     @overload
     @classmethod
-    def from_schema(cls, schema: Schema, *, batch_size: ShapeLike | None = None, storage: str | None = None, device: DeviceLike | None = None, **kwargs: Value) -> Self: ...
+    def from_schema(
+        cls,
+        schema: Schema,
+        *,
+        batch_size: ShapeLike | None = None,
+        storage: str | None = None,
+        device: DeviceLike | None = None,
+        **kwargs: Value,
+    ) -> Self: ...
     @classmethod
-    def from_schema(cls, schema: Schema, *, batch_size: ShapeLike | None = None, storage: str | None = None, device: DeviceLike | None = None, **kwargs: Value) -> Node:
+    def from_schema(
+        cls,
+        schema: Schema,
+        *,
+        batch_size: ShapeLike | None = None,
+        storage: str | None = None,
+        device: DeviceLike | None = None,
+        **kwargs: Value,
+    ) -> Node:
         """Allocate zeros where they are to lie, without building them in memory first.
 
         Args:
@@ -126,4 +314,3 @@ class BackendOps(Node):
             **kwargs: The arguments of `memmap_like`, `to_h5`, `to_zarr` or `to_store`.
         """
         return backend_slots.allocate(cls, schema, batch_size, storage, device, kwargs)
-
