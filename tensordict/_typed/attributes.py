@@ -35,7 +35,9 @@ def accessor(name: str, optional: bool) -> property:
     def delete(self: Typed) -> None:
         assign.delete(self, (name,))
 
-    accessors = [typing.no_type_check(f) for f in (read_optional if optional else read, write, delete)]
+    accessors = [
+        typing.no_type_check(f) for f in (read_optional if optional else read, write, delete)
+    ]
     return property(accessors[0], accessors[1], accessors[2], f"The field `{name}`.")
 
 
@@ -47,7 +49,11 @@ def set_attribute(self: Typed, name: str, value: Value) -> None:
             shape = source._shape_
             # One more call would cost a fifth of the whole assignment.
             try:
-                fits = value.shape[0] == shape[0] if len(shape) == 1 else coerce.starts_with(value, shape)
+                fits = (
+                    value.shape[0] == shape[0]
+                    if len(shape) == 1
+                    else coerce.starts_with(value, shape)
+                )
             except (IndexError, RuntimeError):
                 fits = False
             if fits:
@@ -59,12 +65,9 @@ def set_attribute(self: Typed, name: str, value: Value) -> None:
 def set_member(instance: Typed, name: str, value: Value, private: bool) -> None:
     """Assign an attribute that needs more than a place in the entries."""
     member = getattr(type(instance), name, None)
-    if isinstance(member, property) and member.fset is not None:
-        member.fset(instance, value)
-    elif private or hasattr(type(member), "__set__"):
-        object.__setattr__(instance, name, value)
-    else:
+    if not (private or isinstance(member, property) or hasattr(type(member), "__set__")):
         raise instance._schema_.unknown(name)
+    object.__setattr__(instance, name, value)
 
 
 def missing_attribute(instance: Typed, name: str) -> Value:

@@ -8,14 +8,15 @@ from typing import Any, ClassVar, Self
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tensordict._algo import assign, coerce, resize, walk
+from tensordict._algo import assign, coerce, walk
+from tensordict._algo.ingest import Wanted
 from tensordict._containers.wrapper import Wrapper
 from tensordict._core import build, errors, locking, nontensor
 from tensordict._core.index import BatchIndex
-from tensordict._core.layout import as_device, as_names, as_shape, numel
+from tensordict._core.layout import numel
 from tensordict._core.node import Changes, Entry, EntryInfo, Node, Reason, Route, bare
 from tensordict._core.nontensor import NonTensorNode
-from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
+from tensordict._core.types import Value
 from tensordict._typed import per_row, strict
 from tensordict._typed.options import Options
 from tensordict._typed.post_init import PostInit
@@ -96,7 +97,7 @@ class Typed(Wrapper):
         if field.hint.per_row:
             if field.hint.nullable and entry._cells_.uniform and entry._first_() is None:
                 return None
-            return per_row.column(nontensor.folded(entry, len(self._shape_)), (self, name))
+            return per_row.column(field.hint.rows(entry, self._shape_), (self, name))
         if name in schema.uniform:
             return strict.one_value(schema, name, nontensor.folded(entry, len(self._shape_)))
         return self._plain_value_(field, entry)
@@ -126,7 +127,9 @@ class Typed(Wrapper):
         return None if keeps_brackets and kind._is_tensorclass_ else kind
 
     def _not_set_(self, field: Field) -> AttributeError:
-        return AttributeError(f"{type(self).__name__!r} has field {field.name!r} declared but not set")
+        return AttributeError(
+            f"{type(self).__name__!r} has field {field.name!r} declared but not set"
+        )
 
     def _hidden_keys_(self) -> list[str]:
         return [name for name, field in self._schema_.fields.items() if not field.declared.repr]
@@ -153,7 +156,7 @@ class Typed(Wrapper):
         """The conversions that an annotation asks for in either container. Else, the value."""
         kind = self._nested_class_(field)
         if isinstance(value, per_row.PerRow):
-            return per_row.as_entry(field.name, value, self._shape_)._copy_()
+            return value._entry_._copy_()
         if isinstance(value, Node):
             plain = value._source_ is None and not value._is_non_tensor_
             if kind is None or not plain or route is Route.SET:
@@ -164,7 +167,7 @@ class Typed(Wrapper):
         if kind is not None and isinstance(value, Mapping) and route is not Route.SET:
             return kind._take_in_(kind._staged_(value, self), owned=True)
         if field.hint.per_row and not (isinstance(value, Tensor) or value is None):
-            return per_row.as_entry(field.name, value, self._shape_)
+            return per_row.as_entry(field.name, value, self._shape_, field.hint.holds_lists)
         return value
 
     def _convert_strictly_(self, field: Field, value: Value, route: Route) -> Value:
@@ -178,7 +181,8 @@ class Typed(Wrapper):
     def _check_changes_(self, changes: Changes) -> None:
         self._source_._check_changes_(changes)
         schema = self._schema_
-        if not schema.options.strict:
+        # A custom `__init__` may set the batch size last, and is checked when it has ended.
+        if not schema.options.strict or self._assigned_ is not None:
             return
         settle(type(self))
         for key, entry in changes.items():
@@ -291,7 +295,23 @@ class Typed(Wrapper):
         return locking.lock(instance) if schema.options.frozen else instance
 
     @classmethod
-    def _staged_(cls, items: Mapping[Any, Value], layout: Node, depth: int = 0) -> Node:  # Any: keys may be nested.
+    def _source_from_(
+        cls, items: Mapping[Any, Value] | Node, wanted: Wanted
+    ) -> Node:  # Any: keys may be nested.
+        """Make the source of a new instance from a dict, or from another container."""
+        if isinstance(items, Node):
+            return coerce.shallow_copy(bare(wanted.impose(items)))
+        if not isinstance(items, Mapping):
+            raise TypeError(
+                f"{cls.__name__} is built from a dict, but got a {type(items).__name__}."
+            )
+        layout = build.dense({}, wanted.shape or (), wanted.device, None)
+        return wanted.build(cls._staged_(items, layout)._read_all_())
+
+    @classmethod
+    def _staged_(
+        cls, items: Mapping[Any, Value], layout: Node, depth: int = 0
+    ) -> Node:  # Any: keys may be nested.
         """Convert the items of a dict, leaving checks and typed children to `_take_in_`."""
         if depth > errors.MAX_DEPTH:
             raise errors.too_deep(str(next(iter(items), "")))
@@ -315,8 +335,8 @@ class Typed(Wrapper):
             kind = self._nested_class_(field)
             if kind is not None and isinstance(value, Mapping):
                 return kind._staged_(value, self, depth + 1)
-            if field.hint.per_row and isinstance(value, list) and not self._shape_:
-                return coerce.from_list(value)  # Its rows may yet decide the batch size.
+        if self._shape_ and isinstance(value, coerce.NUMBERS):
+            value = nontensor.single(value, self._shape_)  # No tensor without dimensions fits.
         return self._admit_(key, value, Route.MERGE)
 
     # Checks of a whole instance.
@@ -327,11 +347,14 @@ class Typed(Wrapper):
                 if key not in self._schema_.fields:
                     raise self._schema_.unknown(key, "take the key")
 
-    def _check_entries_(self) -> None:
-        schema, entries = self._schema_, self._source_._entries_
-        if type(entries) is not dict or not strict.passes(self._source_, schema, entries):
-            present = [name for name in schema.fields if name in self._keys_()]
-            strict.Check(self, schema).run({name: self._describe_(name) for name in present})
+    def _check_entries_(self, as_stored: bool = False) -> None:
+        """`as_stored` does not let a plain child pass for the class that it reads as."""
+        schema, source = self._schema_, self._source_
+        entries = source._entries_
+        if type(entries) is not dict or not strict.passes(source, schema, entries):
+            describe = source._describe_ if as_stored else self._describe_
+            present = [name for name in schema.fields if name in source._keys_()]
+            strict.Check(self, schema).run({name: describe(name) for name in present})
 
     def _check_complete_(self) -> None:
         keys, fields = self._source_._keys_(), self._schema_.fields
@@ -341,32 +364,6 @@ class Typed(Wrapper):
                 f"{type(self).__name__} is missing required field(s): {', '.join(missing)}. Give "
                 "them values, or let their annotations allow None."
             )
-
-
-def from_items(
-    cls: type[Typed],
-    items: Mapping[Any, Value] | Node,  # Any: keys may be nested.
-    batch_size: ShapeLike | None,
-    device: DeviceLike | None,
-    names: NamesLike,
-    auto_batch_size: bool | None = None,
-    batch_dims: int | None = None,
-) -> Node:
-    """Make the source of a new instance from a dict, with the layout arguments of `from_dict`."""
-    if batch_size is not None and (batch_dims is not None or auto_batch_size):
-        raise errors.DimensionError("Pass batch_size, or auto_batch_size and batch_dims, but not both.")
-    if isinstance(items, Node):
-        if batch_size is None and not auto_batch_size and batch_dims is None:
-            batch_size, names = items._shape_, names or items._names_
-        device, items = device or items._device_, items._read_all_()
-    elif not isinstance(items, Mapping):
-        raise TypeError(f"{cls.__name__} is built from a dict, but got a {type(items).__name__}.")
-    source = cls._staged_(items, build.dense({}, as_shape(batch_size), as_device(device), None))
-    if auto_batch_size or (auto_batch_size is None and batch_dims is not None):
-        resize.infer_batch_size(source, batch_dims)
-    if names is not None:
-        resize.set_names(source, as_names(names, len(source._shape_)))
-    return source
 
 
 def check_source(cls: type, source: object) -> Node:

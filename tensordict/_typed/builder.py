@@ -26,7 +26,9 @@ Class: typing.TypeAlias = Any
 _ROOT = "_is_root_"
 _REPLACEABLE = ("data", "fields")
 _PARAMS = {
-    frozen: vars(dataclasses.make_dataclass("Params", [], frozen=frozen, eq=False))["__dataclass_params__"]
+    frozen: vars(dataclasses.make_dataclass("Params", [], frozen=frozen, eq=False))[
+        "__dataclass_params__"
+    ]
     for frozen in (False, True)
 }
 
@@ -52,7 +54,11 @@ def define(cls: Class, root: type[Typed], given: Mapping[str, Value]) -> None:
     # The decorator defines a subclass a second time, when its body has been replaced.
     body = vars(cls)["_body_"] if "_body_" in vars(cls) else dict(vars(cls))
     cls._body_ = body
-    if cls._is_tensorclass_ and chosen.frozen and not all(p.is_root or p.options.frozen for p in parents):
+    if (
+        cls._is_tensorclass_
+        and chosen.frozen
+        and not all(p.is_root or p.options.frozen for p in parents)
+    ):
         raise TypeError("cannot inherit frozen dataclass from a non-frozen one")
     schema = Schema(cls.__name__, chosen, body)
     annotations = hints.own_annotations(cls)
@@ -83,7 +89,9 @@ def postpone(cls: Class, error: Exception) -> None:
 
 def _check_field(cls: type[Typed], root: type[Typed], schema: Schema, field: Field) -> None:
     name, chosen = field.name, schema.options
-    reserved = len(name) > 2 and name[0] == name[-1] == "_" and (hasattr(root, name) or name[1] == "_")
+    reserved = (
+        len(name) > 2 and name[0] == name[-1] == "_" and (hasattr(root, name) or name[1] == "_")
+    )
     replaceable = cls._is_tensorclass_ and name in _REPLACEABLE
     if reserved or (hasattr(root, name) and not (chosen.shadow or replaceable)):
         advice = "Rename it." if reserved else "Rename it, or set shadow=True on the class."
@@ -108,7 +116,9 @@ def _warn_about_field(cls: type[Typed], schema: Schema, field: Field) -> None:
         return
     if isinstance(field.default, (Tensor, Node)):
         transitions.shared_default(owner, name)
-    effect = "__init__ still takes the field, by name or in order, unless the class has strict=True."
+    effect = (
+        "__init__ still takes the field, by name or in order, unless the class has strict=True."
+    )
     if not declared.init:
         transitions.ignored_field_option(owner, name, "init=False", effect)
     if declared.kw_only and field.in_order:
@@ -127,7 +137,9 @@ def _add_accessors(cls: Class, schema: Schema) -> None:
         if field.has_default and field.owner is cls:
             setattr(cls, name, field.default)  # dataclasses.replace() reads it.
     chosen = schema.options
-    cls._direct_fields_ = frozenset(() if chosen.frozen or chosen.strict or chosen.autocast else direct)
+    cls._direct_fields_ = frozenset(
+        () if chosen.frozen or chosen.strict or chosen.autocast else direct
+    )
 
 
 def _add_constructor(cls: Class, root: type[Typed], schema: Schema, parents: list[Schema]) -> None:
@@ -150,7 +162,9 @@ def _add_constructor(cls: Class, root: type[Typed], schema: Schema, parents: lis
 def with_flags(cls: Class, root: Class, item: object, known: Collection[str]) -> object:
     """Serve `cls[item]`, whose item is either flags or the arguments of a generic class."""
     items = item if isinstance(item, tuple) else (item,)
-    if getattr(cls, "__parameters__", ()) and not all(isinstance(i, str) and i in known for i in items):
+    if getattr(cls, "__parameters__", ()) and not all(
+        isinstance(i, str) and i in known for i in items
+    ):
         return super(root, cls).__class_getitem__(item)  # type: ignore[misc]  # Generic comes later in the MRO.
     for flag in items:
         if not isinstance(flag, str) or flag not in known:
@@ -162,7 +176,9 @@ def with_flags(cls: Class, root: Class, item: object, known: Collection[str]) ->
 def _flagged(cls: Class, flags: tuple[str, ...]) -> type:
     namespace = {_ROOT: cls._schema_.is_root, "__module__": cls.__module__, "__doc__": cls.__doc__}
     name = f"{cls.__name__}[{', '.join(map(repr, flags))}]"
-    return types.new_class(name, (cls,), dict.fromkeys(flags, True), lambda ns: ns.update(namespace))
+    return types.new_class(
+        name, (cls,), dict.fromkeys(flags, True), lambda ns: ns.update(namespace)
+    )
 
 
 def init_of_root(instance: Typed, args: tuple[Value, ...], kwargs: dict[str, Value]) -> None:

@@ -15,13 +15,14 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from tensordict._algo import assign, coerce, resize
+from tensordict._algo.ingest import Wanted
 from tensordict._containers.base import TensorDictBase
 from tensordict._core import build, locking, transitions
 from tensordict._core.layout import as_device, as_names, as_shape
 from tensordict._core.node import Entry, Node, Route
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
 from tensordict._typed import hints
-from tensordict._typed.base import Typed, from_items
+from tensordict._typed.base import Typed
 from tensordict._typed.schema import Field, settle
 
 Init: TypeAlias = Callable[..., None]
@@ -145,7 +146,7 @@ class Constructor:
         options = self.schema.options
         if options.strict:
             settle(type(instance))
-            instance._check_entries_()
+            instance._check_entries_(as_stored=True)
         self._call_post_init(instance, values)
         if options.strict:
             instance._check_complete_()
@@ -185,10 +186,11 @@ class Constructor:
             f"{limit + 1 + len(surplus)} were given"
         )
 
-    def from_mapping(
+    def run_mapping(
         self,
         instance: Typed,
-        mapping: Mapping[Any, Value] | Node,  # Any: keys may be nested.
+        mapping: Mapping[Any, Value] | Node | None,  # Any: keys may be nested.
+        non_blocking: bool | None,
         values: tuple[Value, ...],
         unknown: Mapping[str, Value],
         batch_size: ShapeLike | None,
@@ -196,18 +198,32 @@ class Constructor:
         names: NamesLike,
         lock: bool,
     ) -> None:
-        """Serve the positional form of a TypedTensorDict. Keywords add to the mapping."""
+        """Serve the arguments that only a TypedTensorDict takes. Keywords add to the mapping."""
         if unknown:
             raise self.schema.unknown(next(iter(unknown)))
-        given = {k: v for k, v in zip(self.keys, values, strict=True) if v is not ABSENT}
-        if given and isinstance(mapping, Node):
+        if isinstance(mapping, Node):
+            names = mapping._names_ if names is None and batch_size is None else names
             batch_size = mapping._shape_ if batch_size is None else batch_size
+            device = mapping._device_ if device is None else device
             mapping = mapping._read_all_()
-        source = from_items(type(instance), {**mapping, **given} if given else mapping, batch_size, device, names)  # type: ignore[dict-item]  # It is no container by now.
+        if not (mapping is None or isinstance(mapping, Mapping)):
+            raise TypeError(
+                f"{self.schema.name}() takes its fields by keyword, or one dict or container, but "
+                f"got a {type(mapping).__name__}."
+            )
+        given = {k: v for k, v in zip(self.keys, values, strict=True) if v is not ABSENT}
+        items = {**(mapping or {}), **given}
+        if non_blocking and device is not None:
+            items = coerce.sent_ahead(items, device)
+        if mapping is None:
+            values = tuple([items.get(key, ABSENT) for key in self.keys])
+            return self.run(instance, values, unknown, batch_size, device, names, lock)
+        source = instance._source_from_(items, Wanted(None, None, device, batch_size, names))
         instance._warn_of_missing_(source)
-        instance._adopt_(instance._take_in_(source, owned=True)._source_)
+        instance._adopt_(source)._take_in_(source, owned=True)
         if lock:
             locking.lock(instance)
+        return None
 
 
 def lay_out(
@@ -235,15 +251,20 @@ def generate(cls: type[Typed], constructor: Constructor) -> Init:
     is_mapping = issubclass(cls, TensorDictBase)
     positional = [f for f in accepted if f.declared.init and not (f.declared.kw_only or is_mapping)]
     keywords = [field for field in accepted if field not in positional]
-    layout = {name: default for name, default in LAYOUT.items() if name not in stored}
-    init = _compile(cls, constructor, [f.name for f in positional], [f.name for f in keywords], layout)
+    options = {**LAYOUT, "non_blocking": None} if is_mapping else LAYOUT
+    layout = {name: default for name, default in options.items() if name not in stored}
+    init = _compile(
+        cls, constructor, [f.name for f in positional], [f.name for f in keywords], layout
+    )
     init.__annotations__ = {f.name: _annotation(cls, f) for f in accepted} | {"return": None}
-    init.__signature__ = _signature(constructor, positional, keywords, layout, is_mapping)  # type: ignore[attr-defined]  # inspect reads it.
+    init.__signature__ = _signature(cls, positional, keywords, layout, init.__annotations__)  # type: ignore[attr-defined]  # inspect reads it.
     needs_vars = constructor.post_init is not None and constructor.post_init.needs
     in_order = [f.name for f in accepted if f.in_order and (needs_vars or f.name in schema.fields)]
     if is_mapping or schema.options.strict or in_order == [field.name for field in positional]:
         return init
-    return _in_declared_order(init, constructor.required, in_order, [field.name for field in positional])
+    return _in_declared_order(
+        init, constructor.required, in_order, [field.name for field in positional]
+    )
 
 
 def _compile(
@@ -262,7 +283,9 @@ def _compile(
     attribute = f"_constructor_{next(_serial)}_"
     setattr(cls, attribute, constructor)
     found = f"_self_.{attribute}"
-    values = "".join(f"{n}," if n in (*positional, *keywords) else f"{found}.absent," for n in stored)
+    values = "".join(
+        f"{n}," if n in (*positional, *keywords) else f"{found}.absent," for n in stored
+    )
     rest = f"({values}), _unknown_, " + ", ".join(n if n in layout else "None" for n in LAYOUT)
     parameters = [f"{name}=absent" for name in positional] + ["*_surplus_"]
     parameters += [f"{name}=absent" for name in keywords]
@@ -271,7 +294,9 @@ def _compile(
     body = f"{found}.run(_self_, {rest})"
     if issubclass(cls, TensorDictBase):
         limit, first = 1, "_self_, _mapping_=None, /"
-        body += f" if _mapping_ is None else {found}.from_mapping(_self_, _mapping_, {rest})"
+        later = "non_blocking" if "non_blocking" in layout else "None"
+        body += f" if _mapping_ is None and not {later}"
+        body += f" else {found}.run_mapping(_self_, _mapping_, {later}, {rest})"
     text = (
         f"def __init__({first}, {', '.join(parameters)}, **_unknown_):\n"
         f"    if _surplus_: {found}.refuse_surplus({limit}, _surplus_)\n"
@@ -298,25 +323,32 @@ def _annotation(cls: type[Typed], field: Field) -> hints.Annotation:
 
 
 def _signature(
-    constructor: Constructor,
+    cls: type[Typed],
     positional: Sequence[Field],
     keywords: Sequence[Field],
     layout: Mapping[str, object],
-    is_mapping: bool,
+    annotations: Mapping[str, hints.Annotation],
 ) -> inspect.Signature:
-    schema = constructor.schema
-    taken = schema.arguments
+    taken = cls._schema_.arguments
     parameters = [Parameter("_self_" if "self" in taken else "self", Parameter.POSITIONAL_ONLY)]
-    if is_mapping:
+    if issubclass(cls, TensorDictBase):
         name = "_source_" if "source" in taken else "source"
         parameters.append(Parameter(name, Parameter.POSITIONAL_ONLY, default=None))
     for field in (*positional, *[field for field in keywords if field.declared.init]):
         kind = Parameter.POSITIONAL_OR_KEYWORD if field in positional else Parameter.KEYWORD_ONLY
-        default = field.default if field.has_default else ABSENT if field.optional else Parameter.empty
+        default = (
+            field.default if field.has_default else ABSENT if field.optional else Parameter.empty
+        )
         default = default if field.factory is None else _Marker.FACTORY
-        if field in positional and default is Parameter.empty and parameters[-1].default is not default:
+        if (
+            field in positional
+            and default is Parameter.empty
+            and parameters[-1].default is not default
+        ):
             raise TypeError(f"non-default argument {field.name!r} follows default argument")
-        parameters.append(Parameter(field.name, kind, default=default, annotation=field.declared.type))
+        parameters.append(
+            Parameter(field.name, kind, default=default, annotation=annotations[field.name])
+        )
     parameters += [Parameter(n, Parameter.KEYWORD_ONLY, default=d) for n, d in layout.items()]
     return inspect.Signature(parameters, return_annotation=None)
 
@@ -383,7 +415,8 @@ def _complete(instance: Typed, lock: bool) -> None:
             instance._assign_field_(name, field.initial(schema.options.strict))
     _set(instance, "_assigned_", None)
     if schema.options.strict:
+        settle(type(instance))
         instance._check_complete_()
-        instance._check_entries_()
+        instance._check_entries_(as_stored=True)
     if lock:
         locking.lock(instance)

@@ -63,7 +63,13 @@ def _recreate(cls: Class, given: Mapping[str, Value]) -> type:
     namespace = {name: value for name, value in vars(cls).items() if not _is_generated(name, value)}
     if "__dataclass_fields__" in vars(cls):
         own = hints.own_annotations(cls)
-        namespace.update({n: f for n, f in cls.__dataclass_fields__.items() if n in own and f in dataclasses.fields(cls)})
+        namespace.update(
+            {
+                n: f
+                for n, f in cls.__dataclass_fields__.items()
+                if n in own and f in dataclasses.fields(cls)
+            }
+        )
         given = {"frozen": cls.__dataclass_params__.frozen, **given}
         if namespace.get("__hash__", True) is None:
             del namespace["__hash__"]
@@ -82,7 +88,12 @@ def _recreate(cls: Class, given: Mapping[str, Value]) -> type:
 
 def _is_generated(name: str, value: object) -> bool:
     """Whether Python or `@dataclass` put this member into a class."""
-    if name.startswith(("__dataclass_", "_abc_")) or name in ("__slots__", "__match_args__", "__annotate_func__", "__annotations_cache__"):
+    if name.startswith(("__dataclass_", "_abc_")) or name in (
+        "__slots__",
+        "__match_args__",
+        "__annotate_func__",
+        "__annotations_cache__",
+    ):
         return True
     if isinstance(value, (types.MemberDescriptorType, types.GetSetDescriptorType)):
         return True
@@ -94,7 +105,9 @@ def _is_generated(name: str, value: object) -> bool:
 
 def _class_cells(namespace: Mapping[str, object]) -> Iterator[types.CellType]:
     for member in namespace.values():
-        parts = [getattr(member, name, None) for name in ("fget", "fset", "fdel", "__func__", "func")]
+        parts = [
+            getattr(member, name, None) for name in ("fget", "fset", "fdel", "__func__", "func")
+        ]
         for part in (member, *parts):
             function = inspect.unwrap(part) if inspect.isfunction(part) else None
             if inspect.isfunction(function) and "__class__" in function.__code__.co_freevars:

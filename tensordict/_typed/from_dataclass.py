@@ -91,7 +91,9 @@ def from_dataclass(
         strict: As for `TensorClass`.
     """
     if not dataclasses.is_dataclass(obj):
-        raise TypeError(f"from_dataclass() takes a dataclass or an instance of one, but got {obj!r}.")
+        raise TypeError(
+            f"from_dataclass() takes a dataclass or an instance of one, but got {obj!r}."
+        )
     is_type = isinstance(obj, type)
     cls: Class = obj if is_type else type(obj)
     if is_type and getattr(cls, "_is_tensorclass_", False):
@@ -108,7 +110,9 @@ def from_dataclass(
     if auto_batch_size and batch_size is not None:
         raise TypeError("Pass batch_size or auto_batch_size, but not both.")
     if batch_dims is not None and not auto_batch_size:
-        transitions.warn(FutureWarning, "batch_dims has no effect here without auto_batch_size=True.")
+        transitions.warn(
+            FutureWarning, "batch_dims has no effect here without auto_batch_size=True."
+        )
     return _instance(obj, dest_cls, batch_size, device, auto_batch_size, batch_dims)
 
 
@@ -134,7 +138,9 @@ def _instance(
     values = {field.name: getattr(obj, field.name) for field in dataclasses.fields(obj)}
     for name, field in schema.fields.items():
         if name not in values and not field.optional:
-            raise TypeError(f"{type(obj).__name__} lacks the field {name!r}, which {schema.name} requires.")
+            raise TypeError(
+                f"{type(obj).__name__} lacks the field {name!r}, which {schema.name} requires."
+            )
         values.setdefault(name, field.initial(schema.options.strict))
     for name, value in values.items():
         entry = shell._admit_(name, _nested(shell, name, value), Route.SET)
@@ -162,7 +168,10 @@ def _holds_tensors(value: Value) -> bool:
     if not dataclasses.is_dataclass(value):
         return False
     values = [getattr(value, field.name) for field in dataclasses.fields(value)]
-    return any(isinstance(v, (Tensor, Node)) or (not isinstance(v, type) and _holds_tensors(v)) for v in values)
+    return any(
+        isinstance(v, (Tensor, Node)) or (not isinstance(v, type) and _holds_tensors(v))
+        for v in values
+    )
 
 
 class _Converted(abc.ABCMeta):
@@ -176,8 +185,12 @@ def converted(cls: type, flags: tuple[str, ...]) -> type:
     namespace["__qualname__"] = f"{cls.__qualname__}_tc"
     bases = (cls,) if issubclass(cls, TensorClass) else (TensorClass, cls)
     # A dataclass runs `__post_init__` when it is constructed, and was not written to run it again.
-    keywords = dict.fromkeys((*flags, "skip_post_init_on_rebuild"), True) | {"metaclass": _Converted}
-    return types.new_class(f"{cls.__name__}_tc", bases, keywords, lambda body: body.update(namespace))
+    keywords = dict.fromkeys((*flags, "skip_post_init_on_rebuild"), True) | {
+        "metaclass": _Converted
+    }
+    return types.new_class(
+        f"{cls.__name__}_tc", bases, keywords, lambda body: body.update(namespace)
+    )
 
 
 def _reduce_class(cls: _Converted) -> Any:  # Any: pickle takes a name or a call.
@@ -186,7 +199,9 @@ def _reduce_class(cls: _Converted) -> Any:  # Any: pickle takes a name or a call
 
 def _redirect(cls: Class, made: Class) -> Class:
     """Python cannot add a base to a class, so let it hand its work to the subclass."""
-    cls.__new__ = staticmethod(lambda kind, *args, **kwargs: object.__new__(made if kind is cls else kind))
+    cls.__new__ = staticmethod(
+        lambda kind, *args, **kwargs: object.__new__(made if kind is cls else kind)
+    )
     cls._is_tensorclass_ = True
     for name, member in inspect.getmembers(made, inspect.ismethod):
         if name[0] != "_" and not hasattr(cls, name):

@@ -9,15 +9,20 @@ import typing
 from collections.abc import Mapping
 from typing import Annotated, Any, Final, NotRequired, Required, TypeAlias, TypeVar
 
+import numpy as np
 from torch import Tensor
 
+from tensordict._core import nontensor
 from tensordict._core.node import Node
+from tensordict._core.nontensor import NonTensorNode
+from tensordict._core.types import Shape
 from tensordict._typed.per_row import PerRow
 
 # Anything may be written after a colon.
 Annotation: TypeAlias = Any
 Namespace: TypeAlias = dict[str, Any]
 
+_LISTS = (collections.abc.Sequence, np.ndarray)
 _QUALIFIERS = (Annotated, Final, NotRequired, Required)
 
 
@@ -107,6 +112,7 @@ class Hint:
         batched: Whether it allows tensors or containers and nothing else but None.
         mapping: Whether it asks for a mapping that is no container.
         per_row: Whether it allows a `PerRow`.
+        holds_lists: Whether the object in one row may be a list, and so is not a further dimension.
         container: The one container class that it allows, if there is just one.
         exact: The class that it names, unless it is a union.
     """
@@ -124,8 +130,18 @@ class Hint:
         self.batched = all(kind is not None and issubclass(kind, (Tensor, Node)) for kind in kinds)
         self.mapping = not containers and any(issubclass(k, collections.abc.Mapping) for k in known)
         self.per_row = PerRow in known
+        items = [typing.get_args(o) or (Any,) for o in self.options if class_of(o) is PerRow]
+        inner = [class_of(option) for (item,) in items for option in alternatives(item)]
+        self.holds_lists = not self.per_row or any(
+            kind is not None and issubclass(kind, _LISTS) and not issubclass(kind, (str, bytes))
+            for kind in inner
+        )
         self.container: type[Node] | None = containers[0] if len(containers) == 1 else None
         self.exact = known[0] if known and len(self.options) == 1 else None
+
+    def rows(self, entry: NonTensorNode, shape: Shape) -> NonTensorNode:
+        """An entry with one object of the annotated type in each element."""
+        return nontensor.folded(entry, len(shape)) if self.holds_lists else entry
 
 
 ANYTHING = Hint(Any)

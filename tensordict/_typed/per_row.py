@@ -121,12 +121,18 @@ def column(entry: NonTensorNode, home: tuple[Node, str] | None = None) -> PerRow
     return result
 
 
-def as_entry(key: str, value: Value, shape: Shape) -> NonTensorNode:
-    """Give each element of a batch its value. Lists are read as deep as the batch goes."""
+def as_entry(key: str, value: Value, shape: Shape, holds_lists: bool = True) -> NonTensorNode:
+    """Give each element of a batch its value.
+
+    Lists are read as deep as the batch goes. Unless the values may be lists themselves, a list
+    gives a column its rows before the container has a batch size, as a tensor has its own.
+    """
     if isinstance(value, PerRow):
         value = value._entry_
     if isinstance(value, NonTensorNode):
         return coerce.fit_non_tensor(key, value, shape)
+    if not shape and not holds_lists and isinstance(value, list):
+        return nontensor.per_row(*unnest(value))
     if not shape or not isinstance(value, (list, tuple, range, np.ndarray)):
         return nontensor.single(value, shape)
     values, found = unnest(_as_lists(value, len(shape)), len(shape))

@@ -35,7 +35,9 @@ class PostInit:
             instance.__post_init__()
         elif self.needs or not all([name in self.keywords for name in given]):
             fields = self.schema.init_vars.values()
-            instance.__post_init__(*[given[f.name] if f.name in given else self._default(f) for f in fields])
+            instance.__post_init__(
+                *[given[f.name] if f.name in given else self._default(f) for f in fields]
+            )
         else:
             instance.__post_init__(**{self.keywords[name]: value for name, value in given.items()})
 

@@ -43,7 +43,9 @@ class Field:
         self.default: Value = declared.default
         self.factory = None if declared.default_factory is MISSING else declared.default_factory
         self.has_default = declared.default is not MISSING or self.factory is not None
-        self.optional = self.has_default or not declared.init or hints.is_not_required(declared.type)
+        self.optional = (
+            self.has_default or not declared.init or hints.is_not_required(declared.type)
+        )
         self.hint = hints.ANYTHING
         self.problem = ""
         self.contract: Contract | None = None
@@ -98,7 +100,9 @@ class Schema:
         named: The fields whose shapes name dimensions.
     """
 
-    def __init__(self, name: str, options: Options, body: Mapping[str, Value] | None = None) -> None:
+    def __init__(
+        self, name: str, options: Options, body: Mapping[str, Value] | None = None
+    ) -> None:
         self.name = name
         self.options = options
         self.is_root = body is None
@@ -141,7 +145,9 @@ class Schema:
         )
 
 
-def settle(cls: Any, for_checks: bool = False) -> None:  # Any: the typed classes import this module.
+def settle(
+    cls: Any, for_checks: bool = False
+) -> None:  # Any: the typed classes import this module.
     """Bring what is known of the annotations of a class up to date, before it is used."""
     schema: Schema = cls._schema_
     if schema.unresolved:
@@ -181,7 +187,9 @@ def collect(cls: type, schema: Schema, annotations: dict[str, Annotation]) -> No
     schema.unresolved = [field for field in schema.fields.values() if field.problem]
 
 
-def _declare(cls: type, schema: Schema, annotations: dict[str, Annotation]) -> dict[str, Declaration]:
+def _declare(
+    cls: type, schema: Schema, annotations: dict[str, Annotation]
+) -> dict[str, Declaration]:
     """Let `dataclasses` read the body on a scratch class, where no method looks like a default."""
     namespace = {name: schema.body[name] for name in annotations if name in schema.body}
     for name, value in namespace.items():

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from tensordict._algo import walk
-from tensordict._core import nontensor
 from tensordict._core.cells import interchangeable
 from tensordict._core.index import BatchIndex
 from tensordict._core.layout import numel
@@ -70,7 +69,7 @@ class Check:
     def _entry(self, field: Field, entry: Entry | EntryInfo) -> None:
         contract = _contract(field)
         if isinstance(entry, NonTensorNode):
-            check_values(self.schema, field, nontensor.folded(entry, len(self.node._shape_)))
+            check_values(self.schema, field, field.hint.rows(entry, self.node._shape_))
         elif isinstance(entry, Node):
             if not isinstance(entry, contract.containers):
                 raise mismatch(self.schema, field, f"a {type(entry).__name__}")
@@ -155,7 +154,7 @@ def passes(node: Node, schema: Schema, entries: Changes) -> bool:
             continue
         if type(entry) is not Tensor:
             if isinstance(entry, NonTensorNode):
-                check_values(schema, fields[key], nontensor.folded(entry, skipped))
+                check_values(schema, fields[key], fields[key].hint.rows(entry, node._shape_))
             elif not isinstance(entry, contract.containers):
                 return False
             continue

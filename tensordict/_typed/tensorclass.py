@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from tensordict._algo import assign, resize
+from tensordict._algo.ingest import Wanted
 from tensordict._algo.linked import unwrap
 from tensordict._core import build, errors, nontensor, transitions
 from tensordict._core.node import Entry, Node, Route, bare
@@ -15,7 +16,7 @@ from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
 from tensordict._ops.collection import TensorCollection
 from tensordict._typed import attributes, builder, conversion, options
-from tensordict._typed.base import Typed, check_source, from_items
+from tensordict._typed.base import Typed, check_source
 from tensordict._typed.schema import Field, Schema, settle
 
 
@@ -53,7 +54,7 @@ class TensorClassBase(Typed, TensorCollection):
     @classmethod
     def from_dict(
         cls,
-        input_dict: Mapping[Any, Value],  # Any: keys may be nested.
+        input_dict: Mapping[Any, Value] | TensorCollection,  # Any: keys may be nested.
         *,
         auto_batch_size: builtins.bool | None = None,
         batch_size: ShapeLike | None = None,
@@ -73,7 +74,8 @@ class TensorClassBase(Typed, TensorCollection):
             batch_dims: The most dimensions that `auto_batch_size` may find. It turns that on.
             names: A name, or None, for each batch dimension.
         """
-        source = from_items(cls, input_dict, batch_size, device, names, auto_batch_size, batch_dims)
+        wanted = Wanted(auto_batch_size, batch_dims, device, batch_size, names, size_wins=True)
+        source = cls._source_from_(input_dict, wanted)
         left_out = [
             name
             for name, field in cls._schema_.fields.items()
@@ -92,8 +94,14 @@ class TensorClassBase(Typed, TensorCollection):
         """Add members to the lazy stack that this instance wraps."""
         stack: Any = self._source_  # Any: only a lazy stack has the method.
         if self._members_ is None:
-            raise AttributeError(f"extend() needs a lazy stack, but this {type(self).__name__} is dense.")
-        rows = tensordict if isinstance(tensordict, Sequence) else TensorCollection.unbind(tensordict, self._stack_dim_)
+            raise AttributeError(
+                f"extend() needs a lazy stack, but this {type(self).__name__} is dense."
+            )
+        rows = (
+            tensordict
+            if isinstance(tensordict, Sequence)
+            else TensorCollection.unbind(tensordict, self._stack_dim_)
+        )
         stack.extend([bare(self._ingest_(row)) for row in rows])
 
     def __replace__(self, /, **changes: Value) -> Self:
@@ -102,14 +110,13 @@ class TensorClassBase(Typed, TensorCollection):
         kept = {n: self._entries_.get(n) for n, f in schema.fields.items() if f.declared.init}
         if schema.has_custom_init or type(self).__setattr__ is not TensorClass.__setattr__:
             kept = {name: getattr(self, name) for name in kept}
-        kept = {n: e._copy_() if isinstance(e, NonTensorNode) else e for n, e in kept.items()}
-        arguments = {**kept, **changes}
+        arguments = {**{name: _detached(value) for name, value in kept.items()}, **changes}
         if "device" not in schema.fields:
             arguments.setdefault("device", self._device_)
-        if "batch_size" in arguments or not self._holds_(changes):
-            return type(self)(**{n: _unbatched(value) for n, value in arguments.items()})
-        result = type(self)(**arguments, batch_size=self._shape_)
-        if result._shape_ == self._shape_ and self._names_ and "names" not in changes:
+        if "batch_size" not in arguments and self._holds_(changes):
+            arguments["batch_size"] = self._shape_
+        result = type(self)(**arguments)
+        if len(result._shape_) == len(self._shape_) and self._names_ and "names" not in changes:
             resize.set_names(result, self._names_)
         return result
 
@@ -164,7 +171,9 @@ class TensorClassBase(Typed, TensorCollection):
         keys, schema = self._keys_(), self._schema_
         settle(type(self))
         strict = schema.options.strict
-        return [n for n, f in schema.fields.items() if n not in keys and (f.hint.nullable or not strict)]
+        return [
+            n for n, f in schema.fields.items() if n not in keys and (f.hint.nullable or not strict)
+        ]
 
     def _present_(self, key: str, entry: Entry | None, default: Value) -> Value:
         if entry is None:
@@ -174,10 +183,11 @@ class TensorClassBase(Typed, TensorCollection):
         return unwrap(self, key, entry)
 
 
-def _unbatched(value: Value) -> Value:
-    """Let a shared value take the batch size of its next container."""
-    single = isinstance(value, NonTensorNode) and value._is_single_()
-    return nontensor.resized(value, ()) if single else value
+def _detached(value: Value) -> Value:
+    """Copy a non-tensor entry. If it has one value, it is to take the batch size of its new home."""
+    if not isinstance(value, NonTensorNode):
+        return value
+    return nontensor.resized(value, ()) if value._is_single_() else value._copy_()
 
 
 class TensorClass(TensorClassBase):

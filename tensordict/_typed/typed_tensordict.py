@@ -6,6 +6,9 @@ import builtins
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
+from torch import Tensor
+
+from tensordict._algo.ingest import Wanted
 from tensordict._algo.linked import unwrap
 from tensordict._containers.base import TensorDictBase
 from tensordict._core import nontensor, transitions
@@ -14,7 +17,7 @@ from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
 from tensordict._ops.collection import TensorCollection
 from tensordict._typed import attributes, builder, options
-from tensordict._typed.base import Typed, check_source, from_items
+from tensordict._typed.base import Typed, check_source
 from tensordict._typed.schema import Field, Schema
 
 _FLAGS = ("frozen", "shadow", "strict", *options.CASTING)
@@ -48,7 +51,7 @@ class TypedTensorDictBase(Typed, TensorDictBase):  # type: ignore[misc]  # As fo
     @classmethod
     def from_dict(
         cls,
-        input_dict: Mapping[Any, Value],  # Any: keys may be nested.
+        input_dict: Mapping[Any, Value] | TensorCollection,  # Any: keys may be nested.
         *,
         auto_batch_size: builtins.bool | None = None,
         batch_size: ShapeLike | None = None,
@@ -68,7 +71,8 @@ class TypedTensorDictBase(Typed, TensorDictBase):  # type: ignore[misc]  # As fo
             names: A name, or None, for each batch dimension.
             check: Warn if a required field is missing or, in a strict class, raise TypeError.
         """
-        source = from_items(cls, input_dict, batch_size, device, names, auto_batch_size, batch_dims)
+        wanted = Wanted(auto_batch_size, batch_dims, device, batch_size, names, size_wins=True)
+        source = cls._source_from_(input_dict, wanted)
         if check:
             cls._warn_of_missing_(source)
         return cls._take_in_(source, owned=True, complete=check)
@@ -90,10 +94,15 @@ class TypedTensorDictBase(Typed, TensorDictBase):  # type: ignore[misc]  # As fo
         if value is None:
             return None if field.default is None else nontensor.single(None, self._shape_)
         value = self._convert_annotated_(field, value, route)
-        return self._convert_strictly_(field, value, route) if self._schema_.options.strict else value
+        return (
+            self._convert_strictly_(field, value, route) if self._schema_.options.strict else value
+        )
 
     def _plain_value_(self, field: Field, entry: NonTensorNode) -> Value:
-        return unwrap(self, field.name, entry) if self._schema_.options.strict else entry
+        if self._schema_.options.strict:
+            return unwrap(self, field.name, entry)
+        is_none = field.default is None and entry._cells_.uniform and entry._first_() is None
+        return None if is_none else entry
 
     def _absent_value_(self, field: Field) -> Value:
         if not field.has_default:
@@ -120,10 +129,6 @@ class TypedTensorDictBase(Typed, TensorDictBase):  # type: ignore[misc]  # As fo
         if entry is None:
             return default
         return self._field_value_(key, entry) if key in self._schema_.fields else entry
-
-    def _item_(self, key: str, entry: Entry) -> Value:
-        value = self._present_(key, entry, None)
-        return unwrap(self, key, value) if isinstance(value, NonTensorNode) else value
 
 
 class TypedTensorDict(TypedTensorDictBase):
@@ -155,10 +160,24 @@ class TypedTensorDict(TypedTensorDictBase):
         cls.__required_keys__ = cls.__expected_keys__ - cls.__optional_keys__
 
     def __class_getitem__(cls, item: object) -> object:
-        return builder.with_flags(cls, TypedTensorDict, item, _FLAGS)
+        items = item if isinstance(item, tuple) else (item,)
+        idle = [flag for flag in items if isinstance(flag, str) and flag in options.CASTING]
+        for flag in idle:
+            transitions.option_without_effect(flag)
+        rest = tuple([flag for flag in items if flag not in idle])
+        return builder.with_flags(cls, TypedTensorDict, rest, _FLAGS) if rest else cls
 
     def __init__(self, *args: Value, **kwargs: Value) -> None:
         builder.init_of_root(self, args, kwargs)
+
+    def __getitem__(self, index: Value) -> Value:
+        entry = self._source_._entries_.get(index) if type(index) is str else None
+        if type(entry) is Tensor:
+            return entry
+        if entry is None:
+            return TensorDictBase.__getitem__(self, index)
+        value = self._present_(index, entry, None)
+        return unwrap(self, index, value) if isinstance(value, NonTensorNode) else value
 
     def __getattr__(self, name: str) -> Value:
         return attributes.missing_attribute(self, name)
