@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import MutableMapping
-from typing import TYPE_CHECKING, Self, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 from tensordict._algo import assign, walk
 from tensordict._algo.linked import unwrap
@@ -15,7 +15,7 @@ from tensordict._ops.indexing import read_rows, write_rows
 # Checkers see the mapping as a base. At run time it is only registered, which keeps the slow
 # ABCMeta out of every isinstance check.
 if TYPE_CHECKING:
-    _Mapping = MutableMapping[str, Value]
+    _Mapping = MutableMapping[Any, Value]  # Any: keys may be strings or tuples.
 else:
     _Mapping = object
 
@@ -26,6 +26,16 @@ class TensorDictBase(TensorCollection, _Mapping):  # type: ignore[misc]  # Itera
     It is a `MutableMapping`, so `**td` works, but `len` and iteration go along the first batch
     dimension.
     """
+
+    if TYPE_CHECKING:  # Only on a tensorclass may a field take this name.
+
+        @property
+        def data(self) -> Self:
+            """Views of the tensors that autograd does not watch."""
+            ...
+
+        @data.setter
+        def data(self, value: TensorCollection) -> None: ...
 
     @overload
     def __getitem__(self, index: str | tuple[NestedKey, *tuple[NestedKey, ...]]) -> Value: ...

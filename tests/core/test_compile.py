@@ -164,7 +164,7 @@ def test_strings_are_written_through_views(make):
 
 def test_one_string_survives_a_concatenation(make):
     first, second = (make(ids(2)).set("label", "".join("ab")) for _ in range(2))
-    joined = compiled(lambda *parts: torch.cat(parts))(first, second)
+    joined = compiled(lambda parts: torch.cat(parts))([first, second])
     assert joined.get_non_tensor("label") == "ab"
 
 

@@ -1,0 +1,51 @@
+# Every target sets up what it needs. Choose the interpreter with: make PYTHON=python3.14 test
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+# PyPI's tensordict and the libraries built on it stay outside the environment.
+PEER := $(CURDIR)/.cache/peer
+CLIENTS := $(CURDIR)/.cache/clients
+
+.PHONY: demo test lint coverage docs bench compat
+
+demo: $(READY)
+	$(BIN)/python docs/examples/cartpole.py
+	$(BIN)/python docs/examples/show_checks.py
+
+test: $(READY)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+	$(BIN)/pyright --pythonpath $(BIN)/python
+
+coverage: $(READY)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile tests --cov --cov-report=term-missing:skip-covered --cov-fail-under=95
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
+
+bench: $(READY) $(PEER)
+	$(BIN)/python benchmarks/run.py --peer $(PEER)
+
+compat: $(READY) $(PEER) $(CLIENTS)
+	tests/clients/compare.sh $(BIN)/python $(PEER) $(CLIENTS)
+
+$(READY): pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -r requirements-dev.txt
+	$(BIN)/python -m pip install -q --no-deps --no-build-isolation -e .
+	touch $@
+
+$(PEER): | $(READY)
+	$(BIN)/python -m pip install -q --no-deps --target $@ tensordict==0.15.7 cloudpickle 'pyvers<0.3'
+
+$(CLIENTS): | $(READY)
+	$(BIN)/python -m pip install -q --target $@.partial ray==2.61.0 omegaconf==2.4.0 transformers==5.27.1
+	$(BIN)/python -m pip install -q --no-deps --target $@.partial torchrl==0.15.0 hoptorch pyvers \
+		verl==0.9.1 rsl-rl-lib==6.1.0 GitPython gitdb smmap tensorboard absl-py
+	mv $@.partial $@
