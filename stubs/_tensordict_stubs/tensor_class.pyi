@@ -47,14 +47,7 @@ class TensorClassMeta(ABCMeta):
         cast_filter: CastFilter | None = ...,
     ) -> Self: ...
 
-# ty compares an override with every base, except those that a nearer base already contradicts.
-class ForgottenMembers(TensorClassBase):
-    @property  # type: ignore[misc]
-    def data(self) -> object: ...  # type: ignore[override]
-    @property
-    def fields(self) -> object: ...  # type: ignore[override]
-
-class ReplaceableMembers(ForgottenMembers):
+class ReplaceableMembers(TensorClassBase):
     # A field of any type may take either name without `shadow`. The mypy plugin restores the
     # members' types where no field does.
     data: Any
