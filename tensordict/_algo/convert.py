@@ -125,9 +125,12 @@ def _generic_tuple(names: tuple[str, ...], values: tuple[Value, ...]) -> Value:
 @functools.lru_cache(maxsize=256)
 def _generic_class(names: tuple[str, ...]) -> Value:
     """One class for each set of keys. It has no name to import, so it pickles by its fields."""
-    kind: Value = collections.namedtuple("GenericDict", names)  # type: ignore[misc]  # The fields are data.
-    kind.__reduce__ = lambda self: (_generic_tuple, (names, tuple(self)))
-    return kind
+
+    def reduce(self: tuple[Value, ...]) -> Value:
+        return _generic_tuple, (names, tuple(self))
+
+    fields = collections.namedtuple("GenericDict", names)  # type: ignore[misc]  # The fields are data.
+    return type("GenericDict", (fields,), {"__slots__": (), "__reduce__": reduce})
 
 
 def _converted(tensor: Tensor, form: TensorForm) -> Value:

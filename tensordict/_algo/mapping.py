@@ -12,8 +12,9 @@ from tensordict._algo import combine, rows, split, structure, walk
 from tensordict._algo.workers import Workers
 from tensordict._core.errors import DimensionError
 from tensordict._core.index import BatchIndex, along
+from tensordict._core.keys import key_tree
 from tensordict._core.layout import as_dim
-from tensordict._core.node import N, Node
+from tensordict._core.node import N, Node, bare
 from tensordict._core.types import Value
 
 
@@ -130,5 +131,10 @@ def _write_result(fn: Callable[[Node], Value], task: tuple[Node, Node]) -> Node 
     if result is None:
         return None
     rows.write(target, None, result, rows.Missing.SKIP)
-    values = structure.skeleton(target, keep_values=True)
-    return None if walk.is_empty(values) else values
+    written = [
+        path
+        for path, holder in walk.walk(target, leaves_only=True, is_leaf=walk.is_leaf_nontensor)
+        if not walk.is_tensor(holder._describe_(path[-1]))
+        and (not isinstance(result, Node) or walk.has(result, path))
+    ]
+    return structure.select(bare(target), key_tree(written), strict=True) if written else None

@@ -127,7 +127,8 @@ class _CompactPickler(pickle.Pickler):
     """Pickles a view without the rest of its storage."""
 
     def reducer_override(self, obj: object) -> Value:
-        dense = type(obj) is Tensor and obj.layout is torch.strided and not obj.is_nested
-        if dense and isinstance(obj, Tensor) and obj.untyped_storage().nbytes() > obj.nbytes:
-            return obj.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        if type(obj) is not Tensor or obj.layout is not torch.strided or obj.is_nested:
+            return NotImplemented
+        if obj.untyped_storage().nbytes() > obj.nbytes:
+            return obj.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)  # type: ignore[no-untyped-call]  # torch has no annotations here.
         return NotImplemented

@@ -110,11 +110,15 @@ def reduce(
     node: Node, dst: int | None, op: Op | None, group: ProcessGroup, bucket_bytes: int | None
 ) -> list[Transfer]:
     """Start reducing every tensor in place, on rank `dst` or, with None, on each rank."""
-    op = dist.ReduceOp.SUM if op is None else op
+    reduction: Value = dist.ReduceOp.SUM if op is None else op  # torch annotates one of its types.
     limit = _BUCKET_BYTES if bucket_bytes is None else bucket_bytes
     receives = dst is None or _group_rank(group, dst) == group.rank()
     listing = Attempt(lambda: _reducible(node, receives, limit))
-    call = {"op": str(getattr(op, "op", op)), "dst": str(dst), "bucket_bytes": str(limit)}
+    call = {
+        "op": str(getattr(reduction, "op", reduction)),
+        "dst": str(dst),
+        "bucket_bytes": str(limit),
+    }
     _agree(listing, call, group)
     leaves = list(listing.value.tensors.values())
     places = Counter(leaf.tensor.data_ptr() for leaf in leaves if not leaf.tensor.is_sparse)
@@ -123,9 +127,9 @@ def reduce(
     transfers = []
     for bucket, flat in packed:
         if dst is None:
-            work = dist.all_reduce(flat, op, group, async_op=True)
+            work = dist.all_reduce(flat, reduction, group, async_op=True)
         else:
-            work = dist.reduce(flat, dst, op, group, async_op=True)
+            work = dist.reduce(flat, dst, reduction, group, async_op=True)
         transfers.append(_written_back(work, bucket if receives else [], flat))
     return transfers
 
@@ -245,6 +249,6 @@ def _from_all(message: object, group: ProcessGroup) -> list[Value]:
 def _buffer(parcel: Parcel | None, size: int, group: ProcessGroup) -> Tensor:
     """`size` bytes that the group can move, which start with those of `parcel`."""
     if parcel is None:
-        return torch.zeros(size, dtype=torch.uint8, device=wire.device_of(group))
+        return torch.empty(size, dtype=torch.uint8, device=wire.device_of(group))
     missing = size - len(parcel.buffer)
     return torch.nn.functional.pad(parcel.buffer, (0, missing)) if missing else parcel.buffer

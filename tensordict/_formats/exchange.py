@@ -79,10 +79,14 @@ class Channel:
         future: torch.futures.Future[None] = torch.futures.Future()
         started = _LATEST[self._identity()] = Transfer(future)
 
+        on_cpu = self.device.type == "cpu"
+        stream = contextlib.nullcontext() if on_cpu else torch.accelerator.current_stream()
+
         def work(_: Transfer) -> None:  # The argument keeps the entry of _LATEST alive.
             try:
                 _wait_for(earlier)
-                transfer()
+                with stream:  # A new thread starts on the default stream.
+                    transfer()
             except Exception as error:
                 future.set_exception(error)  # type: ignore[arg-type]  # torch annotates it wrongly.
             else:
@@ -220,7 +224,7 @@ def _copied(contents: Contents, device: torch.device) -> tuple[list[int], Tensor
             raise TypeError(f"Key {place} is sparse, and cannot be sent. Call to_dense() on it.")
     tensors = [leaf.tensor for leaf in contents.tensors.values()]
     places = [Block(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
-    buffer = torch.zeros(arrange(places), dtype=torch.uint8, device=device)
+    buffer = torch.empty(arrange(places), dtype=torch.uint8, device=device)
     for tensor, block in zip(tensors, places, strict=True):
         _view(buffer, block.start, tensor).copy_(tensor)
     return [block.start for block in places], buffer

@@ -91,9 +91,8 @@ def to_frame(node: Node, separator: str | None) -> DataFrame:
     """One column for each leaf, in a copy."""
     pandas = require("pandas", "tables")
     leaves = walk.leaves(node)
-    lengths = [entry.shape[:1] for entry in leaves.values() if isinstance(entry, Tensor)]
-    lengths += [e._shape_[:1] for e in leaves.values() if isinstance(e, NonTensorNode)]
-    rows = next((shape[0] for shape in (node._shape_, *lengths) if shape), None)
+    shapes = [node._shape_, *map(walk.entry_shape, leaves.values())]
+    rows = next((shape[0] for shape in shapes if shape), None)
     if rows is None or len(node._shape_) > 1:
         raise ValueError(
             f"A table needs one batch dimension, but the batch size is {list(node._shape_)}. Call "

@@ -26,7 +26,9 @@ as_tensorclass: Callable[..., Value]
 """The function `tensordict.from_dataclass`."""
 
 
-def from_items(items: Mapping[Any, Value], wanted: Wanted, model: Node | None = None) -> Node:
+def from_items(
+    items: Mapping[Any, Value] | Node, wanted: Wanted, model: Node | None = None
+) -> Node:
     """A container of these items, each converted as by `from_any`.
 
     Args:

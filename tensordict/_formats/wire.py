@@ -156,7 +156,7 @@ class Transfer:
     def __init__(self, future: Future[Any]) -> None:  # Any: its value is never read.
         self._future = future
         self._ended = ended = threading.Event()
-        future.add_done_callback(lambda _: ended.set())  # type: ignore[no-untyped-call]  # torch has no annotations here.
+        future.add_done_callback(lambda _: ended.set())
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Wait until the container may be used. Raise what went wrong, if anything did."""

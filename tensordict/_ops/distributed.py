@@ -282,7 +282,7 @@ class DistributedOps(Node):
             bucket_bytes: Tensors of one dtype travel in buffers of up to this size, or 25 MiB.
         """
         transfers = collectives.reduce(self, None, op, wire.resolved(group), bucket_bytes)
-        return transfers if async_op else _finish(transfers)
+        return _finished(transfers, wait=not async_op)
 
     @overload
     def reduce(
@@ -321,8 +321,11 @@ class DistributedOps(Node):
         With both `async_op` and `return_premature`, it returns the transfers without waiting.
         """
         transfers = collectives.reduce(self, dst, op, wire.resolved(group), bucket_bytes)
-        return transfers if async_op and return_premature else _finish(transfers)
+        return _finished(transfers, wait=not (async_op and return_premature))
 
 
-def _finish(transfers: list[Transfer]) -> None:
+def _finished(transfers: list[Transfer], wait: bool) -> list[Transfer] | None:
+    if not wait:
+        return transfers
     torch.futures.wait_all([transfer.get_future() for transfer in transfers])
+    return None

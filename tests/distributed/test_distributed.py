@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import os
 import threading
 import time
 import warnings
@@ -405,6 +406,23 @@ def test_on_every_rank(cluster, case):
 @cases("each_kind_")
 def test_each_container(cluster, case, kind):
     cluster(case, kind)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="It needs a GPU.")
+def test_nccl(tmp_path):
+    torch.multiprocessing.spawn(alone_on_nccl, (tmp_path / "store",))
+
+
+def alone_on_nccl(rank, store):
+    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("nccl", f"file://{store}", world_size=1, rank=rank)
+    td = sample(ROWS).to("cuda")
+    td.all_reduce()
+    for copy in (td, td.broadcast(0), td.all_gather()[0], td.scatter(0, [td])):
+        assert copy["x"].is_cuda
+        check(copy.to("cpu"), ROWS)
+    check(sample(ROWS).broadcast(0), ROWS)
+    dist.destroy_process_group()
 
 
 def test_without_a_process_group():
