@@ -6,6 +6,8 @@ level: its batch size and device and, at the top of each dict, its other values.
 
 from __future__ import annotations
 
+import sys
+import traceback
 from collections import OrderedDict
 from collections.abc import Mapping, MutableMapping
 from typing import Any
@@ -23,6 +25,7 @@ from tensordict._core.types import KeyPath, Shape, Value
 Record = dict[str, Any]  # Any: sizes, devices and the user's values.
 
 SINGLE, PER_ROW = "_non_tensor", "_per_row"
+VALUES_ITEM = "__non_tensor"
 
 
 def save(
@@ -50,6 +53,11 @@ def save(
                 save(entry, items[prefix + name], "", keep_vars, flatten)
 
     visit(node, ())
+    top = records[prefix.removesuffix(".")]
+    has_values = PER_ROW in top or any(value is not None for value in top.get(SINGLE, {}).values())
+    if has_values and _for_distributed_checkpoint():
+        # In a tuple, which it saves whole. It would take a dict apart.
+        items[prefix + VALUES_ITEM] = ({kind: top.pop(kind, {}) for kind in (SINGLE, PER_ROW)},)
     if isinstance(state, OrderedDict):
         state.__dict__.setdefault("_metadata", OrderedDict()).update(records)
     elif any(SINGLE in record or PER_ROW in record for record in records.values()):
@@ -57,6 +65,13 @@ def save(
             "Only an OrderedDict has room for non-tensor values. Pass one as destination."
         )
     state.update(items)
+
+
+def _for_distributed_checkpoint() -> bool:
+    """Whether `torch.distributed.checkpoint` is asking. It drops `_metadata`."""
+    package = "torch.distributed.checkpoint"
+    frames = traceback.walk_stack(sys._getframe()) if package in sys.modules else ()
+    return any(frame.f_globals.get("__name__", "").startswith(package) for frame, _ in frames)
 
 
 def _record(node: Node) -> Record:
@@ -96,6 +111,8 @@ class Loader:
         for name, value in state.items():
             if name == "__batch_size":
                 self.shapes[at] = tuple(value)
+            elif name == VALUES_ITEM:
+                self.read_record(value[0], at)
             elif isinstance(value, Mapping) and not isinstance(value, Node):
                 self.read(value, (*at, name))
             elif name != "__device":

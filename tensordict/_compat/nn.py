@@ -14,6 +14,7 @@ from tensordict._core.options import Switch
 from tensordict._core.types import Value
 from tensordict._ops.pytree import containers_as_leaves
 from tensordict.nn import _sampling, functional_modules, probabilistic, utils
+from tensordict.nn._entries import new_destination, write
 from tensordict.nn._probabilistic_module import AGGREGATION_CHANGED
 from tensordict.nn._switches import DISPATCH, InteractionType, set_skip_existing
 from tensordict.nn.common import TensorDictModule
@@ -30,7 +31,11 @@ def _write_to_tensordict(
     tensors: Sequence[Value],
     tensordict_out: Node | None = None,
 ) -> Node:
-    return self._store_(tensordict, tensors, tensordict_out)
+    if tensordict_out is None:
+        inplace = self.inplace
+        tensordict_out = tensordict if inplace is True else new_destination(tensordict, inplace)
+    write(tensordict_out, self.out_keys_source, tensors)
+    return tensordict_out
 
 
 def _dist_sample(

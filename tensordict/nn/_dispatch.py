@@ -7,12 +7,14 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self, TypeVar, overload
 
+from torch import Tensor
+
 from tensordict._algo import coerce, resize
 from tensordict._core import build, transitions
 from tensordict._core.keys import NestedKey, as_path
 from tensordict._core.node import Node
-from tensordict._core.types import Value
-from tensordict.nn._entries import IGNORED, read
+from tensordict._core.types import KeyPath, Shape, Value
+from tensordict.nn._entries import IGNORED, read_all
 from tensordict.nn._switches import DISPATCH
 
 # Any: the decorated function keeps whatever signature it has.
@@ -108,33 +110,72 @@ class dispatch:
         if "tensordict" in kwargs and "tensordict" not in source:
             return func(*bound, *args, **kwargs)
         inputs = self._take_inputs(source, args, kwargs)
-        container = build.dense({}, (), None, None)
-        coerce.fill(container, inputs)
-        if self.auto_batch_size:
-            resize.infer_batch_size(container)
+        container = _container(inputs, self.auto_batch_size)
         result = func(*bound, container, *args[len(inputs) :], **kwargs)
-        outputs = [read(result, key) for key in _resolve(self.dest, bound) if key != IGNORED]
+        dest = _resolve(self.dest, bound)
+        outputs = read_all(result, [k for k in dest if k != IGNORED] if IGNORED in dest else dest)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _take_inputs(
         self, source: Sequence[NestedKey], args: tuple[Value, ...], kwargs: dict[str, Value]
-    ) -> dict[NestedKey, Value]:
+    ) -> dict[KeyPath, Value]:
         """Pair the keys with arguments. The keywords that are used leave `kwargs`."""
-        inputs: dict[NestedKey, Value] = {}
+        inputs: dict[KeyPath, Value] = {}
         for key in source:
-            if key in inputs:
+            path = (key,) if isinstance(key, str) else as_path(key)
+            if path in inputs:
                 continue
-            name = key if isinstance(key, str) else self.separator.join(as_path(key))
+            name = self.separator.join(path)
             if len(inputs) < len(args):
                 if name in kwargs:
                     raise RuntimeError(
                         f"Duplicated argument in args and kwargs. The input {name!r} was given "
                         f"at position {len(inputs)} and by keyword."
                     )
-                inputs[key] = args[len(inputs)]
+                inputs[path] = args[len(inputs)]
             elif name in kwargs:
-                inputs[key] = kwargs.pop(name)
+                inputs[path] = kwargs.pop(name)
         return inputs
+
+
+def _container(inputs: dict[KeyPath, Value], auto_batch_size: bool) -> Node:
+    container = _of_tensors(inputs, auto_batch_size)
+    if container is None:
+        container = build.dense({}, (), None, None)
+        coerce.fill(container, inputs)
+        if auto_batch_size:
+            resize.infer_batch_size(container)
+    return container
+
+
+def _of_tensors(inputs: dict[KeyPath, Value], auto_batch_size: bool) -> Node | None:
+    """The shortcut for plain tensors, which need no conversion. Other inputs give None."""
+    root = None
+    for path, tensor in inputs.items():
+        if type(tensor) is not Tensor or tensor.is_nested:
+            return None
+        shape = tuple(tensor.shape) if auto_batch_size else ()
+        if root is None:
+            root = build.dense({}, shape, None, None)
+        level: Value = root
+        for key in path[:-1]:
+            if key not in level._entries_:
+                level._entries_[key] = build.dense({}, shape, None, None)
+            _narrow(level, shape)
+            level = level._entries_[key]
+            if type(level) is Tensor:
+                return None
+        if path[-1] in level._entries_:
+            return None
+        _narrow(level, shape)
+        level._entries_[path[-1]] = tensor
+    return root
+
+
+def _narrow(level: Node, shape: Shape) -> None:
+    """Shorten a batch size until `shape` starts with it."""
+    while level._shape_ != shape[: len(level._shape_)]:
+        level._shape_ = level._shape_[:-1]
 
 
 def _resolve(keys: str | Sequence[NestedKey], bound: tuple[object, ...]) -> Sequence[NestedKey]:

@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 from torch import Tensor
 
 from tensordict._algo import assign, linked, walk
+from tensordict._containers.dense import TensorDict
 from tensordict._core import build
 from tensordict._core.errors import listing, show_key, suggestion
 from tensordict._core.keys import NestedKey, as_key, as_path, unravel_key_to_tuple
@@ -43,27 +44,39 @@ def suffixed(key: NestedKey, suffix: str) -> NestedKey:
 
 def read(node: Node, key: NestedKey, default: Value = NO_DEFAULT) -> Value:
     """What `node[key]` gives, or `default` if there is no such entry."""
-    holder: Node | None = node
-    if isinstance(key, str):
-        name = key
-    else:
-        path = as_path(key)
-        holder, name = walk.owner_of(node, path), path[-1]
+    path = (key,) if type(key) is str else as_path(key)
+    holder = node if len(path) == 1 else walk.owner_of(node, path)
     if holder is not None:
-        entry = holder._entries_.get(name)
-        if type(entry) is Tensor:
-            return entry
+        entry = holder._entries_.get(path[-1])
         if entry is not None:
-            return linked.unwrap(holder, name, entry)
+            return linked.unwrap(holder, path[-1], entry)
     if default is not NO_DEFAULT:
         return default
-    if holder is not None and name in holder._unset_fields_():
+    if holder is not None and path[-1] in holder._unset_fields_():
         return None
-    raise walk.not_found(node, as_path(key))
+    raise walk.not_found(node, path)
+
+
+def read_all(node: Node, keys: Iterable[NestedKey], default: Value = NO_DEFAULT) -> list[Value]:
+    """`read` for each key, with a shortcut for the tensors of a `TensorDict`."""
+    values = []
+    for key in keys:
+        entry: Value = node
+        for part in key if type(key) is tuple else (key,):
+            entry = entry._entries_.get(part) if type(entry) is TensorDict else None
+        values.append(entry if type(entry) is Tensor else read(node, key, default))
+    return values
 
 
 def write(node: Node, keys: Sequence[NestedKey], values: Sequence[Value]) -> None:
     """Set one value at each key. If any of them is refused, none is written."""
+    if len(keys) == 1 and type(node) is TensorDict and keys[0] != IGNORED:
+        node.set(keys[0], values[0])
+    else:
+        _write_checked(node, keys, values)
+
+
+def _write_checked(node: Node, keys: Sequence[NestedKey], values: Sequence[Value]) -> None:
     plan: Plan = []
     later = []
     for key, value in zip(keys, values, strict=True):

@@ -19,7 +19,16 @@ from tensordict._ops.collection import TensorCollection
 from tensordict.nn import _entries
 from tensordict.nn._base import C, TensorDictModuleBase
 from tensordict.nn._dispatch import dispatch
-from tensordict.nn._entries import IGNORED, Inplace, Keys, key_list, read
+from tensordict.nn._entries import (
+    IGNORED,
+    Inplace,
+    Keys,
+    key_list,
+    new_destination,
+    read,
+    read_all,
+    write,
+)
 from tensordict.nn._switches import SKIP_EXISTING, can_skip
 
 __all__ = [
@@ -97,68 +106,54 @@ class TensorDictModule(TensorDictModuleBase):
         self, tensordict: Node, *args: Value, tensordict_out: Node | None = None, **kwargs: Value
     ) -> Node:
         """Run the callable. `tensordict_out` receives the outputs, and `kwargs` are passed on."""
-        in_keys = self.in_keys
+        # Written flat, as each further call would add a twentieth to a small module's time.
         if args:
             raise ValueError(
                 f"{self._describe_()} got {len(args)} positional argument(s) too many. Pass "
                 "tensordict_out, and arguments of the wrapped module, by keyword."
             )
-        skip = SKIP_EXISTING.get()
+        in_keys, skip = self.in_keys, SKIP_EXISTING.get()
         if skip and can_skip(skip, tensordict, in_keys, self.out_keys):
             return tensordict
-        if self.strict:
-            self._require_inputs_(tensordict)
-        if self._get_kwargs_:
-            inputs = [self._get_(tensordict, key) for key in in_keys]
+        if self.strict or self._get_kwargs_:
+            inputs = self._read_with_options_(tensordict)
         else:
-            inputs = [read(tensordict, key, None) for key in in_keys]
+            inputs = read_all(tensordict, in_keys, None)
+        function = self._modules.get("module")
         try:
-            outputs = self._one_for_each_key_(self._call_(inputs, kwargs))
+            if function is None or kwargs or self.method or self.method_kwargs or self._keywords_:
+                result = self._call_with_options_(inputs, kwargs)
+            else:
+                result = function(*inputs)
+            keys = self._all_out_keys_ or self._out_keys
+            single = type(result) is Tensor and len(keys) == 1
+            outputs = (result,) if single else _one_for_each(keys, result)
         except Exception as error:
             if not is_compiling():
                 self._require_inputs_(tensordict, error)
                 error.add_note(f"Raised in {self._describe_()}.")
             raise
-        return self._store_(tensordict, outputs, tensordict_out)
+        if tensordict_out is None:
+            inplace = self.inplace
+            tensordict_out = tensordict if inplace is True else new_destination(tensordict, inplace)
+        write(tensordict_out, keys, outputs)
+        return tensordict_out
 
-    def _get_(self, tensordict: Any, key: NestedKey) -> Value:  # Any: every container has `get`.
-        return TensorCollection.get(tensordict, key, None, **self._get_kwargs_)
+    def _read_with_options_(self, tensordict: Any) -> list[Value]:  # Any: it has `get`.
+        if self.strict:
+            self._require_inputs_(tensordict)
+        if not self._get_kwargs_:
+            return read_all(tensordict, self.in_keys, None)
+        options = self._get_kwargs_
+        return [TensorCollection.get(tensordict, key, None, **options) for key in self.in_keys]
 
-    def _call_(self, inputs: list[Value], kwargs: dict[str, Value]) -> Value:
+    def _call_with_options_(self, inputs: list[Value], kwargs: dict[str, Value]) -> Value:
         function = self.module if self.method is None else getattr(self.module, self.method)
         if self.method_kwargs:
             kwargs = {**self.method_kwargs, **kwargs}
         if self._keywords_ is None:
             return function(*inputs, **kwargs)
         return function(**dict(zip(self._keywords_, inputs, strict=True)), **kwargs)
-
-    def _one_for_each_key_(self, result: Value) -> Sequence[Value]:
-        keys = self._all_out_keys_ or self._out_keys
-        values: Sequence[Value]
-        if isinstance(result, Tensor):
-            values = (result,)
-        elif isinstance(result, tuple):
-            values = result
-        elif result is None:
-            values = ()
-        elif isinstance(result, Node) and result._is_tensorclass_ and len(keys) == 1:
-            values = (result,)  # Even if it has a field of that name.
-        else:
-            values = _by_key(result, keys) or (result,)
-        if len(values) != len(keys):
-            raise RuntimeError(
-                f"The wrapped module returned {len(values)} value(s) for the {len(keys)} "
-                f"out_keys {keys}. Return a tuple with one value for each, and use the key "
-                "'_' to drop one."
-            )
-        return values
-
-    def _store_(self, source: Node, outputs: Sequence[Value], target: Node | None) -> Node:
-        if target is None:
-            inplace = self.inplace
-            target = source if inplace is True else _entries.new_destination(source, inplace)
-        _entries.write(target, self._all_out_keys_ or self._out_keys, outputs)
-        return target
 
     def _require_inputs_(self, tensordict: Node, cause: Exception | None = None) -> None:
         missing = _entries.absent(tensordict, self.in_keys)
@@ -198,6 +193,25 @@ def _parse_in_keys(
     if IGNORED in parsed:
         transitions.warn(UserWarning, "No module writes the key '_'. Give this input another key.")
     return keywords, parsed
+
+
+def _one_for_each(keys: Sequence[NestedKey], result: Value) -> Sequence[Value]:
+    """Deal out what a callable returned."""
+    values: Sequence[Value]
+    if isinstance(result, tuple):
+        values = result
+    elif result is None:
+        values = ()
+    elif isinstance(result, Node) and result._is_tensorclass_ and len(keys) == 1:
+        values = (result,)  # Even if it has a field of that name.
+    else:
+        values = _by_key(result, keys) or (result,)
+    if len(values) != len(keys):
+        raise RuntimeError(
+            f"The wrapped module returned {len(values)} value(s) for the {len(keys)} out_keys "
+            f"{keys}. Return a tuple with one value for each, and use the key '_' to drop one."
+        )
+    return values
 
 
 def _by_key(result: object, keys: Sequence[NestedKey]) -> list[Value] | None:

@@ -1,4 +1,5 @@
 import inspect
+import itertools
 import os
 import subprocess
 import sys
@@ -100,3 +101,22 @@ def test_the_environment_turns_it_off():
     )
     environment = {**os.environ, "DISPATCH_TDNN_MODULES": "0"}
     assert subprocess.run([sys.executable, "-c", program], env=environment).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "shapes", list(itertools.product([(), (2,), (2, 3), (2, 4), (3, 3)], repeat=2))
+)
+def test_plain_tensors_get_the_batch_sizes_that_other_values_do(shapes):
+    @dispatch(source=[("n", "m", "a"), ("n", "b"), "c"], dest=["sizes"])
+    def measure(tensordict):
+        levels = tensordict, tensordict["n"], tensordict["n", "m"]
+        return tensordict.set_non_tensor("sizes", [level.batch_size for level in levels])
+
+    tensors = [torch.zeros(shape) for shape in ((2, 3), *shapes)]
+    assert measure(*tensors) == measure(*map(nn.Parameter, tensors))
+
+
+@pytest.mark.parametrize("source", [["a", ("a", "b")], [("a", "b"), "a"]])
+def test_a_tensor_cannot_hold_another_input(source):
+    with pytest.raises(KeyError, match="leaf"):
+        dispatch(source=source, dest=[])(lambda tensordict: tensordict)(ONE, ONE)
