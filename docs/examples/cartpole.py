@@ -19,8 +19,8 @@ from tqdm import tqdm
 import tensordict
 from tensordict import TensorClass
 
-EPISODES = 600
-UPDATES = 2400
+EPISODES = 400
+UPDATES = 1500
 BATCH_SIZE = 256
 DISCOUNT = 0.95
 
@@ -91,19 +91,19 @@ def mean_return(policy: Policy, episodes: int = 10) -> float:
 
 
 def train(policy: Policy, data: Step) -> None:
-    """Fit the policy by Q-learning against a copy of itself that lags behind."""
+    """Learn what each action is worth if play goes on at random, from a lagging copy."""
     optimizer = torch.optim.Adam(policy.parameters(), lr=2e-3)
     lagging = copy.deepcopy(policy)
     for update in tqdm(range(UPDATES), desc="training", unit="batch"):
         batch = data[torch.randint(len(data), (BATCH_SIZE,))]  # Reads these rows only.
         with torch.no_grad():
-            future = lagging.forward(batch.next.obs).amax(-1) * ~batch.next.fell
+            future = lagging.forward(batch.next.obs).mean(-1) * ~batch.next.fell
             target = (1 - DISCOUNT) * batch.next.reward + DISCOUNT * future
         worth = policy.forward(batch.obs).gather(-1, batch.action.unsqueeze(-1)).squeeze(-1)
         optimizer.zero_grad()
         torch.autograd.backward(nn.functional.mse_loss(worth, target))
         optimizer.step()
-        if update % 40 == 0:
+        if update % 25 == 0:
             lagging.load_state_dict(policy.state_dict())
 
 

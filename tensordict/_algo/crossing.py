@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from torch import Tensor
-from torch._C._functorch import is_batchedtensor
+from torch._C._functorch import _unwrap_batched, current_level
 
 from tensordict._core import build, nontensor
 from tensordict._core.cells import Cells, Pool
@@ -22,6 +22,7 @@ from tensordict._core.unbatched import UnbatchedTensor
 
 # Each takes the tensors as torch hands them back, and the size of the mapped dimension.
 EntryBuilder: TypeAlias = Callable[[Sequence[Tensor], int], Entry]
+TensorBuilder: TypeAlias = Callable[[Sequence[Tensor], int], Tensor]
 NodeBuilder: TypeAlias = Callable[[Sequence[Tensor], int], Node]
 
 
@@ -84,18 +85,25 @@ class Crossing:
         if isinstance(entry, Node):
             return self._container(entry, dim)
         if not isinstance(entry, UnbatchedTensor):
-            return self._tensor(entry, dim is not None or self.outward)
-        data = self._tensor(entry, self.outward and is_batchedtensor(entry))
+            return self._tensor(entry, dim)
+        data = self._carried(entry) if self.outward and _is_mapped(entry) else _kept(entry)
         return lambda tensors, size: UnbatchedTensor(
             data(tensors, size), self._shape(holder._shape_, dim, size)
         )
 
-    def _tensor(self, tensor: Tensor, mapped: bool) -> Callable[[Sequence[Tensor], int], Tensor]:
-        if not mapped:
-            return lambda tensors, size: tensor
+    def _tensor(self, tensor: Tensor, dim: int | None) -> TensorBuilder:
+        if not self.outward:
+            return _kept(tensor) if dim is None else self._carried(tensor)
+        if dim is None or _is_mapped(tensor):
+            return self._carried(tensor)
+        # torch expands a result that is the same in all rows rightly only along dimension 0.
+        shape = tuple(tensor.shape)
+        return lambda _, size: tensor.unsqueeze(dim).expand(self._shape(shape, dim, size))
+
+    def _carried(self, tensor: Tensor) -> TensorBuilder:
         place = len(self.tensors)
         self.tensors.append(tensor)
-        return lambda tensors, size: tensors[place]
+        return lambda tensors, _: tensors[place]
 
     def _values(self, entry: NonTensorNode, dim: int | None) -> NodeBuilder:
         shape, pool, varying = entry._shape_, entry._cells_.pool, entry._varying_
@@ -108,7 +116,7 @@ class Crossing:
                 return lambda _, size: entry._index_(along(dim, 0, shape))._copy_()
             pool = MappedPool(pool)
             self.pools.append(pool)
-        slots = self._tensor(entry._slots_(), True)
+        slots = self._tensor(entry._slots_(), dim)
 
         def assemble(tensors: Sequence[Tensor], size: int) -> Node:
             new = self._shape(shape, dim, size)
@@ -128,3 +136,12 @@ class Crossing:
         return tidy_names(
             names[:dim] + ((None, *names[dim:]) if self.outward else names[dim + 1 :])
         )
+
+
+def _is_mapped(tensor: Tensor) -> bool:
+    """Whether a tensor differs between the rows of the innermost `vmap`."""
+    return _unwrap_batched(tensor, current_level())[1] is not None
+
+
+def _kept(tensor: Tensor) -> TensorBuilder:
+    return lambda tensors, size: tensor

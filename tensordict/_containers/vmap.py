@@ -55,7 +55,8 @@ class Side:
         if not self.outward:
             self.dims[place] = dim
         if not crossing.tensors and dim is not None and (shape or self.outward):
-            crossing.tensors.append(torch.empty(()).expand(shape))  # It carries the size across.
+            sizes = [1] * len(shape) if self.outward else shape
+            crossing.tensors.append(torch.empty(()).expand(sizes))  # It carries the size across.
 
     def assemble(self, crossed: Sequence[Tree]) -> Tree:
         """Put the tree together from what torch made of `leaves`."""

@@ -54,6 +54,15 @@ def test_an_unmapped_container_is_expanded_and_not_changed(make):
     assert container.get("extra") is None
 
 
+@pytest.mark.parametrize("target", [1, -1])
+def test_what_does_not_depend_on_the_rows_is_expanded_along_out_dims(make, target):
+    container = make(ids(2))
+    result = vmap(lambda _: container, out_dims=target, chunk_size=1)(torch.ones(2))
+    check(result, ids(2, 1).expand(2, 2))
+    nested = vmap(lambda row: vmap(lambda _: row, out_dims=target)(torch.ones(2)))(make(ids(3, 2)))
+    check(nested, ids(3, 2, 1).expand(3, 2, 2))
+
+
 def test_containers_inside_other_arguments_and_results():
     def swap(data, scale, *, shift):
         return {"cards": data["cards"], "n": data["n"] * scale + shift}, hand(7)
