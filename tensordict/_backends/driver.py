@@ -101,7 +101,7 @@ class Driver:
     """
 
     holds_back: bool = True
-    """Whether all writes of a call wait in memory for its end. Otherwise `add_` goes leaf by leaf."""
+    """Whether the writes of a call wait in memory for its end. If not, `add_` goes by leaf."""
 
     def __init__(self, where: str, writable: bool = True, allow_pickle: bool | None = None) -> None:
         self.where: str = where

@@ -162,7 +162,9 @@ class ExternalTensorDict(TensorDictBase):
 
     def _afterwards_(self, step: Callable[[], object]) -> None:
         """Run something once the call under way has been written."""
-        self._session_.run(lambda stage: stage.afterwards.append(step))
+        with self._session_.lock:
+            stage = self._session_.stage
+            step() if stage is None else stage.afterwards.append(step)
 
     def _check_changes_(self, changes: Changes) -> None:
         super()._check_changes_(changes)

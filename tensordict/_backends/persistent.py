@@ -242,6 +242,6 @@ def _check_columns(session: Session) -> None:
     if (found := catalog.misfit(session.root, True)) is not None:
         raise errors.DimensionError(
             f"{session.driver.place(found[0])} has values of shape {list(found[1].shape)}, which "
-            f"does not start with the batch size {list(found[2])}. Without non_tensor_as_stack=True "
-            "it reads as one list."
+            f"does not start with the batch size {list(found[2])}. Without "
+            "non_tensor_as_stack=True it reads as one list."
         )

@@ -29,7 +29,7 @@ _UPLOAD_SECONDS = 86_400
 
 
 class Stored(NamedTuple):
-    """Bytes under the key `d:<name>`. With a `segment` size, they go on in `d:<name>:1` and so on."""
+    """Bytes under the key `d:<name>`. With a `segment` size, they go on in `d:<name>:1`..."""
 
     name: str
     size: int
@@ -71,11 +71,12 @@ class Call:
         self.uploads: list[str] = []
         self.seen: dict[str, str] = {}
         self.changed: set[str] = set()
+        self.created: set[str] = set()
 
     def key(self, suffix: str, size: int | None = None) -> int:
         """The number of a key. With a size, the call fails unless its string is that long."""
         number = self.keys.setdefault(suffix, len(self.keys) + 1)
-        if size is not None:
+        if size is not None and suffix not in self.created:
             self.sizes[number] = size
         return number
 
@@ -225,6 +226,7 @@ class Space:
     def put(self, call: Call, stored: Stored, pieces: Iterable[Bytes] | None) -> None:
         """Store new bytes, or zeros for None. Large ones are sent ahead under another key."""
         call.changed.add(stored.name)
+        call.created.update(suffix for suffix, _ in stored.parts())
         if stored.size <= _SMALL:
             call.add(
                 "SET", stored.part(0)[0], bytes(stored.size) if pieces is None else b"".join(pieces)

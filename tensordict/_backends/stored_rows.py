@@ -53,7 +53,8 @@ class StoredRows(TensorDict):
             )
 
     def _commit_(self, plan: Plan) -> None:
-        self._store_._commit_(plan)
+        # Rows outlive their store, and can still be changed in memory.
+        (super() if self._store_._session_.closed else self._store_)._commit_(plan)
 
     def _write_(self, key: str, index: BatchIndex | None, value: Entry) -> None:
         if self._is_linked_(key):

@@ -252,7 +252,7 @@ class TreeDriver(Driver):
         return Encoded("blob", self.blob(data), {ENCODED: {"encoding": encoding}})
 
     def put(self, path: KeyPath, leaf: Leaf, contents: Contents) -> None:
-        """Store a leaf. A tensor like the old one keeps its array, and so its chunks and filters."""
+        """Store a leaf. A tensor like the old one keeps its array, with its chunks and filters."""
         if leaf.dtype is None:
             _, array, attrs = contents.encoded
             self.handles[path] = self.new_array(path, array.shape, array.dtype, attrs)

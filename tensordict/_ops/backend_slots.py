@@ -1,4 +1,4 @@
-"""The functions behind `BackendOps`, which `_backends` binds when it is imported, and their types."""
+"""The functions behind `BackendOps`, which `_backends` binds when it is imported."""
 
 from __future__ import annotations
 
