@@ -86,7 +86,9 @@ def _with_each_keyword_once(
 
 
 def _is_same(left: _Parameter, right: _Parameter) -> bool:
-    return left.name == right.name and left.kind == right.kind and is_same_type(left.type, right.type)
+    return (
+        left.name == right.name and left.kind == right.kind and is_same_type(left.type, right.type)
+    )
 
 
 def _from_mapping(ctx: FunctionSigContext, parameters: list[_Parameter]) -> list[_Parameter]:

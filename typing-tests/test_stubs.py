@@ -1,0 +1,140 @@
+"""The stubs and the plugin's tables against the classes that run.
+
+stubtest cannot do this, as the stubs have no module of their own at run time.
+"""
+
+import ast
+import importlib
+import inspect
+import sys
+
+import pytest
+import torch
+from checkers import ROOT, run
+
+import tensordict
+from tensordict_mypy_plugin import keys, names
+
+STUBS = ROOT / "stubs"
+ROOTS = {
+    names.TENSOR_CLASS: tensordict.TensorClass,
+    names.TYPED_TENSORDICT: tensordict.TypedTensorDict,
+}
+ALL_OPTIONS = sorted(names.FLAGS[names.TENSOR_CLASS] | names.KEYWORD_OPTIONS[names.TENSOR_CLASS])
+
+# The casting flags are deprecated on a TypedTensorDict.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+each_root = pytest.mark.parametrize("root", ROOTS)
+
+
+def stub_module(fullname):
+    module = fullname.rpartition(".")[0]
+    return ast.parse((STUBS / f"{module.replace('.', '/')}.pyi").read_text())
+
+
+def named(tree, name):
+    return [node for node in tree.body if getattr(node, "name", None) == name]
+
+
+def stub_definitions(fullname):
+    return named(stub_module(fullname), fullname.rpartition(".")[2])
+
+
+def keywords_of(function):
+    return {argument.arg for argument in function.args.kwonlyargs}
+
+
+def accepted(candidates, attempt):
+    def works(candidate):
+        try:
+            attempt(candidate)
+        except (TypeError, ValueError, AttributeError):
+            return False
+        return True
+
+    return set(filter(works, candidates))
+
+
+@each_root
+def test_class_keywords(root):
+    (stub,) = stub_definitions(root)
+    (init_subclass,) = named(stub, "__init_subclass__")
+    at_run_time = accepted(
+        [*ALL_OPTIONS, "unknown"],
+        lambda name: type("C", (ROOTS[root],), {}, **{name: max if "filter" in name else True}),
+    )
+    assert keywords_of(init_subclass) == at_run_time
+    assert names.FLAGS[root] | names.KEYWORD_OPTIONS[root] == at_run_time
+
+
+@each_root
+def test_bracket_flags(root):
+    aliases = [node for node in stub_module(root).body if isinstance(node, ast.AnnAssign)]
+    constants = [n.value for a in aliases for n in ast.walk(a) if isinstance(n, ast.Constant)]
+    at_run_time = accepted([*ALL_OPTIONS, "unknown"], lambda name: ROOTS[root][name])
+    assert {value for value in constants if isinstance(value, str)} == at_run_time
+    assert names.FLAGS[root] == at_run_time
+
+
+@each_root
+def test_constructor_keywords(root):
+    class Example(ROOTS[root]):
+        x: torch.Tensor
+
+    (stub,) = stub_definitions(root)
+    aliases = {n.value.value for n in ast.walk(stub) if getattr(n, "arg", None) == "alias"}
+    values = dict(batch_size=[1], device="cpu", names=["n"], lock=True, non_blocking=False, other=1)
+    assert aliases == accepted(
+        values, lambda name: Example(x=torch.ones(1), **{"batch_size": [1], name: values[name]})
+    )
+    parameters = inspect.signature(Example).parameters.values()
+    assert {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} <= {"x", *aliases}
+
+
+@each_root
+def test_the_stub_class_has_the_bases_and_members_of_the_real_one(root):
+    real = ROOTS[root]
+    imports = [node for node in stub_module(root).body if isinstance(node, ast.ImportFrom)]
+    imported = {(node.module, alias.name) for node in imports for alias in node.names}
+    assert all((base.__module__, base.__name__) in imported for base in real.__bases__)
+    # Checkers see only what the base has.
+    assert [name for name in vars(real) if not name.startswith("_")] == []
+
+
+def test_replaceable_members_exist():
+    (stub,) = stub_definitions(names.REPLACEABLE_MEMBERS)
+    declared = {node.target.id for node in stub.body}
+    members = [name for name in dir(tensordict.TensorClass) if not name.startswith("_")]
+    allowed = accepted(
+        members, lambda name: type("C", (tensordict.TensorClass,), {"__annotations__": {name: int}})
+    )
+    assert declared == allowed
+
+
+def test_decorator_keywords():
+    parameters = inspect.signature(tensordict.tensorclass).parameters.values()
+    at_run_time = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
+    assert [keywords_of(item) for item in stub_definitions(names.DECORATOR)] == [at_run_time] * 2
+    assert at_run_time == set(ALL_OPTIONS)
+
+
+@pytest.mark.parametrize("fullname", [names.COLLECTION, names.NON_TENSOR, names.DISPATCH])
+def test_qualified_names_are_where_the_classes_are_defined(fullname):
+    module, _, name = fullname.rpartition(".")
+    assert getattr(importlib.import_module(module), name).__module__ == module
+
+
+@pytest.mark.parametrize("method", keys.METHODS)
+def test_keyed_methods_exist(method):
+    assert callable(getattr(tensordict.TypedTensorDict, method))
+
+
+def test_the_stubs_are_not_imported_at_run_time():
+    assert "_tensordict_stubs" not in sys.modules
+
+
+def test_the_plugin_loads_without_torch(tmp_path):
+    (tmp_path / "probe.py").write_text(
+        "import sys, tensordict_mypy_plugin; print('torch' in sys.modules)"
+    )
+    assert run(tmp_path, "probe").strip() == "False"
