@@ -47,5 +47,6 @@ $(PEER): | $(READY)
 $(CLIENTS): | $(READY)
 	$(BIN)/python -m pip install -q --target $@.partial ray==2.61.0 omegaconf==2.4.0 transformers==5.27.1
 	$(BIN)/python -m pip install -q --no-deps --target $@.partial torchrl==0.15.0 hoptorch pyvers \
-		verl==0.9.1 rsl-rl-lib==6.1.0 GitPython gitdb smmap tensorboard absl-py
+		verl==0.9.1 rsl-rl-lib==6.1.0 GitPython gitdb smmap tensorboard absl-py hydra-core
+	tests/clients/rebuild_torchrl.sh $(BIN)/python $@.partial
 	mv $@.partial $@

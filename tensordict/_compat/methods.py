@@ -11,10 +11,11 @@ from tensordict._algo import assign, outline, rows
 from tensordict._containers.dense import TensorDict
 from tensordict._containers.lazy import LazyStackedTensorDict
 from tensordict._containers.non_tensor import NonTensorBase
+from tensordict._containers.view import view_of
 from tensordict._core import nontensor
-from tensordict._core.index import along
+from tensordict._core.index import along, normalize
 from tensordict._core.node import Node, Plan
-from tensordict._core.types import NO_DEFAULT, DeviceLike, NamesLike, ShapeLike, Value
+from tensordict._core.types import NO_DEFAULT, DeviceLike, Index, NamesLike, ShapeLike, Value
 from tensordict._ops.apply import ApplyOps
 from tensordict._ops.collection import TensorCollection
 from tensordict._typed.base import Typed
@@ -49,12 +50,10 @@ def _fast_apply(
     self: TensorCollection,
     fn: Callable[..., Value],
     *others: TensorCollection,
-    named: bool = False,
     filter_empty: bool | None = False,
     **options: Value,
 ) -> Value:
-    apply: Callable[..., Value] = ApplyOps.named_apply if named else ApplyOps.apply
-    return apply(self, fn, *others, filter_empty=filter_empty, **options)
+    return ApplyOps.apply(self, fn, *others, filter_empty=filter_empty, **options)
 
 
 def _apply_nest(self: TensorCollection, fn: Callable[..., Value], **options: Value) -> Value:
@@ -63,6 +62,10 @@ def _apply_nest(self: TensorCollection, fn: Callable[..., Value], **options: Val
 
 def _has_names(self: Node) -> bool:
     return self._names_ is not None
+
+
+def _get_sub_tensordict(self: Node, idx: Index) -> Node:
+    return view_of(self, normalize(idx, self._shape_))
 
 
 def _stack_onto_(self: Node, list_item: Sequence[Node], dim: int) -> Node:
@@ -107,6 +110,7 @@ def install() -> None:
             "_set_str": _set_str,
             "_fast_apply": _fast_apply,
             "_apply_nest": _apply_nest,
+            "_get_sub_tensordict": _get_sub_tensordict,
             "_has_names": _has_names,
             "_stack_onto_": _stack_onto_,
             "_lazy": property(lambda self: self._members_ is not None),

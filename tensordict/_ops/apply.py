@@ -41,6 +41,8 @@ class ApplyOps(Node):
         call_on_nested: bool = False,
         is_leaf: IsLeaf | None = None,
         out: Self | None = None,
+        named: bool = False,
+        nested_keys: bool = False,
     ) -> Self:
         """Return a container of `fn(leaf, *other_leaves)` for each tensor.
 
@@ -60,8 +62,12 @@ class ApplyOps(Node):
             call_on_nested: Pass the entries of this level to `fn` whole, containers included.
             is_leaf: Says, from the class of an entry, whether `fn` gets it whole.
             out: A container to store the results in.
+            named: Pass the key to `fn` first, as `named_apply` does.
+            nested_keys: Pass the whole key, and not only its last part.
         """
         application = Application(fn)
+        if named:
+            application.pass_key, application.nested_keys = True, nested_keys
         if default is not NO_DEFAULT or filter_empty is not None or call_on_nested or is_leaf:
             _choose(application, default, filter_empty, call_on_nested, is_leaf)
         return _run(
