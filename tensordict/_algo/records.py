@@ -42,8 +42,6 @@ def to_struct_array(node: Node, prefix: KeyPath = ()) -> NDArray[Any]:
 def _entry_of(field: NDArray[Any]) -> Entry:
     if field.dtype.names is not None:
         return from_struct_array(field, Wanted())
-    if field.dtype.kind in "biufc" and any(step % field.itemsize for step in field.strides):
-        field = field.copy()  # torch counts strides in elements.
     tensor = coerce.from_numpy(field)
     if tensor is not None:
         return tensor

@@ -21,9 +21,12 @@ from tensordict._formats import frames
 
 Make: TypeAlias = Callable[[Mapping[Any, Value], Wanted], Node]
 
-# A slot that a higher layer fills when it is imported, as in `_core/build.py`.
+# Slots that higher layers fill when they are imported, as in `_core/build.py`.
 as_tensorclass: Callable[..., Value]
 """The function `tensordict.from_dataclass`."""
+
+open_hdf5: Callable[[Value, Wanted], Node]
+"""Takes an open `h5py.File`."""
 
 
 def from_items(
@@ -57,6 +60,8 @@ def from_any(obj: Value, wanted: Wanted, make: Make = from_items) -> Value:
         return frames.from_frame(obj, wanted)
     if isinstance(obj, np.ndarray) and obj.dtype.names is not None:
         return records.from_struct_array(obj, wanted)
+    if is_instance(obj, "h5py", "File"):
+        return open_hdf5(obj, wanted)  # noqa: F821  The slot is filled by now.
     items = _items_of(obj)
     return obj if items is None else make(items, wanted)
 
@@ -169,7 +174,7 @@ def _like(model: Node, key: Value, values: list[Value]) -> Entry:
 
 def _items_of(obj: Value) -> Mapping[Any, Value] | None:
     if isinstance(obj, Mapping):
-        return obj
+        return obj if type(obj) is dict or not is_instance(obj, "h5py", "File") else None
     if isinstance(obj, tuple):
         if hasattr(obj, "_fields"):
             return named_fields_of(obj)

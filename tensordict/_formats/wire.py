@@ -80,7 +80,9 @@ def _stored(
         for position, inner in enumerate(node._members_):
             yield from _stored(inner, prefix, f"{member} in member {position}")
         return
-    for key, entry in sorted(node._read_all_().items()):
+    for key in sorted(node._keys_()):
+        child = walk.child_of(node, key)  # A child that is read from a file would be a copy.
+        entry = node._read_(key) if child is None else child
         if isinstance(entry, (Tensor, NonTensorNode)):
             yield show_key((*prefix, key)) + member, node, key, entry
         else:

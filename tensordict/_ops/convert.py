@@ -14,6 +14,7 @@ from tensordict._core.keys import NestedKey
 from tensordict._core.node import Node, bare
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
 from tensordict._formats import objects
+from tensordict._ops import backend_slots
 
 if TYPE_CHECKING:
     from tensordict._containers.dense import TensorDict
@@ -365,6 +366,15 @@ class ConvertOps(Node):
             pytree, Wanted(auto_batch_size, batch_dims, None, batch_size, size_wins=True)
         )
         return as_class(cls, result) if isinstance(result, Node) else result
+
+
+def _open_hdf5(file: Value, wanted: Wanted) -> Node:
+    options = file.mode, wanted.infers, wanted.max_ndim, wanted.shape, False, None
+    node = backend_slots.open_file(Node, "h5", file.filename, backend_slots.Opening(*options))
+    return Wanted(device=wanted.device).impose(node)
+
+
+objects.open_hdf5 = _open_hdf5
 
 
 def _checked(form: TensorForm) -> TensorForm:

@@ -3,6 +3,7 @@ import dataclasses
 import pickle
 from typing import NamedTuple
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -228,6 +229,16 @@ class TestFromAny:
     )
     def test_other_objects_come_back(self, value):
         assert tensordict.from_any(value) is value
+
+    @pytest.mark.parametrize("mode", ["r", "r+"])
+    def test_open_hdf5_file(self, mode, tmp_path):
+        with h5py.File(tmp_path / "data.h5", "w") as file:
+            file["y"] = np.arange(6).reshape(2, 3)
+        with h5py.File(tmp_path / "data.h5", mode) as file:
+            td = tensordict.from_any(file, batch_size=[2])
+            assert type(td) is tensordict.PersistentTensorDict and td.batch_size == (2,)
+            assert tensordict.from_any({"file": file})["file", "y"].shape == (2, 3)
+            assert Inner.from_any(file, auto_batch_size=True)[1, 2].y == 5
 
     def test_results_of_torch(self):
         result = torch.ones(3, 2).max(1)

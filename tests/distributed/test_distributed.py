@@ -364,6 +364,22 @@ def each_kind_data_parallel(rank, kind):
             torch.testing.assert_close(model.used.weight.grad[0], expected)
 
 
+@pytest.mark.parametrize("method", ["memmap", "to_h5"])
+def test_stored_containers(cluster, method, tmp_path):
+    cluster(stored, method, tmp_path)
+
+
+def stored(rank, method, folder):
+    td = getattr(sample(ROWS + rank), method)(folder / str(rank))
+    check(td.broadcast(2), ROWS + 2)
+    if rank < 2:
+        td.recv(0) if rank else td.send(1)
+    check(td, ROWS + (rank == 2) * 2)
+    for limit in (None, 1):
+        td.all_reduce(bucket_bytes=limit)
+    assert torch.equal(td["id"], ROWS * 9 + 6)
+
+
 def test_checkpoint(cluster, tmp_path):
     cluster(checkpoint, tmp_path)
 
