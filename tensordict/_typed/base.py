@@ -17,6 +17,7 @@ from tensordict._core.layout import numel
 from tensordict._core.node import Changes, Entry, EntryInfo, Node, Reason, Route, bare
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import Value
+from tensordict._formats import objects
 from tensordict._typed import per_row, strict
 from tensordict._typed.options import Options
 from tensordict._typed.post_init import PostInit
@@ -294,24 +295,18 @@ class Typed(Wrapper):
             instance._check_complete_()
         return locking.lock(instance) if schema.options.frozen else instance
 
+    # Any, here and below: keys may be nested, and Mapping is invariant in them.
     @classmethod
-    def _source_from_(
-        cls, items: Mapping[Any, Value] | Node, wanted: Wanted
-    ) -> Node:  # Any: keys may be nested.
-        """Make the source of a new instance from a dict, or from another container."""
+    def _from_items_(cls, items: Mapping[Any, Value] | Node, wanted: Wanted) -> Node:
         if isinstance(items, Node):
             return coerce.shallow_copy(bare(wanted.impose(items)))
         if not isinstance(items, Mapping):
-            raise TypeError(
-                f"{cls.__name__} is built from a dict, but got a {type(items).__name__}."
-            )
+            raise TypeError(f"Expected a dict or a container, but got a {type(items).__name__}.")
         layout = build.dense({}, wanted.shape or (), wanted.device, None)
-        return wanted.build(cls._staged_(items, layout)._read_all_())
+        return wanted.finish(cls._staged_(items, layout))
 
     @classmethod
-    def _staged_(
-        cls, items: Mapping[Any, Value], layout: Node, depth: int = 0
-    ) -> Node:  # Any: keys may be nested.
+    def _staged_(cls, items: Mapping[Any, Value], layout: Node, depth: int = 0) -> Node:
         """Convert the items of a dict, leaving checks and typed children to `_take_in_`."""
         if depth > errors.MAX_DEPTH:
             raise errors.too_deep(str(next(iter(items), "")))
@@ -331,10 +326,14 @@ class Typed(Wrapper):
 
     def _stage_item_(self, key: str, value: Value, depth: int) -> Entry | None:
         field = self._schema_.fields.get(key)
-        if field is not None and not isinstance(value, Node):
-            kind = self._nested_class_(field)
-            if kind is not None and isinstance(value, Mapping):
-                return kind._staged_(value, self, depth + 1)
+        kind = None if field is None else self._nested_class_(field)
+        if kind is not None and isinstance(value, Mapping) and not isinstance(value, Node):
+            return kind._staged_(value, self, depth + 1)
+        if field is None or field.hint.container is not None or field.hint.anything:
+            items = objects.records_as_dicts(value)
+            if kind is not None and items is not value:
+                return kind._staged_(items, self, depth + 1)
+            value = items
         if self._shape_ and isinstance(value, coerce.NUMBERS):
             value = nontensor.single(value, self._shape_)  # No tensor without dimensions fits.
         return self._admit_(key, value, Route.MERGE)

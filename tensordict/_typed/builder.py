@@ -79,7 +79,7 @@ def define(cls: Class, root: type[Typed], given: Mapping[str, Value]) -> None:
 
 
 def postpone(cls: Class, error: Exception) -> None:
-    """Keep an error until the class is called: a decorator may yet bring the option that it lacks."""
+    """Keep an error until the class is called. A decorator may yet bring a missing option."""
 
     def __init__(self: object, *args: object, **kwargs: object) -> None:
         raise error
@@ -193,8 +193,12 @@ def init_of_root(instance: Typed, args: tuple[Value, ...], kwargs: dict[str, Val
 
 
 def exempt_from_type_checks(root: type) -> None:
-    """Mark the library's methods for run-time checkers. A marked class would pass it on to users'."""
+    """Keep the library's own annotations from tools that inspect a user's class.
+
+    Each function is marked, because a mark on the class would pass to its subclasses.
+    """
     for base in root.__mro__[:-1]:
+        base.__annotations__ = {}  # `get_type_hints` is to give the fields and nothing else.
         for name, member in vars(base).items():
             if isinstance(member, property):
                 functions: list[Callable[..., Any] | None] = [member.fget, member.fset, member.fdel]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
-import itertools
 import keyword
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -33,7 +32,6 @@ LAYOUT = {"batch_size": None, "device": None, "names": None, "lock": False}
 USER_INIT = "_user_init_"
 
 _set = object.__setattr__
-_serial = itertools.count()
 
 
 class _Marker(enum.Enum):
@@ -218,7 +216,7 @@ class Constructor:
         if mapping is None:
             values = tuple([items.get(key, ABSENT) for key in self.keys])
             return self.run(instance, values, unknown, batch_size, device, names, lock)
-        source = instance._source_from_(items, Wanted(None, None, device, batch_size, names))
+        source = instance._from_items_(items, Wanted(None, None, device, batch_size, names))
         instance._warn_of_missing_(source)
         instance._adopt_(source)._take_in_(source, owned=True)
         if lock:
@@ -280,7 +278,7 @@ def _compile(
     stored = (*constructor.keys, *constructor.init_vars)
     # The body is found through the instance, as Dynamo cannot trace an object in a closure. A
     # subclass has a body of its own under another name, and reaches this one with `super()`.
-    attribute = f"_constructor_{next(_serial)}_"
+    attribute = f"_constructor_{id(constructor):x}_"
     setattr(cls, attribute, constructor)
     found = f"_self_.{attribute}"
     values = "".join(
@@ -356,7 +354,7 @@ def _signature(
 def _in_declared_order(
     init: Init, required: tuple[str, ...], declared: list[str], signed: list[str]
 ) -> Init:
-    """Give positional arguments to the fields as they are declared, where that makes a valid call."""
+    """Give positional arguments to the fields as they are declared, if that makes a valid call."""
 
     def suits(order: list[str], count: int, keywords: Mapping[str, Value]) -> bool:
         taken = order[:count]
@@ -380,7 +378,8 @@ def _in_declared_order(
 
 def around_custom(cls: type[Typed], custom: Init) -> Init:
     """Make the instance before the user's `__init__` runs, and complete it afterwards."""
-    named = inspect.signature(custom).parameters
+    signature = inspect.signature(custom)
+    named = signature.parameters
     passed_on = tuple([name for name in LAYOUT if name in named or name in cls._schema_.fields])
     layout_names = tuple([name for name in LAYOUT if name not in cls._schema_.fields])
     # typeguard rewrites functions from their source, and so must find this one unwrapped.
@@ -399,6 +398,13 @@ def around_custom(cls: type[Typed], custom: Init) -> Init:
         if outermost:
             _complete(self, bool(layout["lock"]))
 
+    added = [
+        Parameter(n, Parameter.KEYWORD_ONLY, default=LAYOUT[n])
+        for n in layout_names
+        if n not in named
+    ]
+    parameters = sorted([*named.values(), *added], key=lambda parameter: parameter.kind)
+    __init__.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]  # inspect reads it.
     return __init__
 
 

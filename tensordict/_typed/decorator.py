@@ -7,15 +7,21 @@ import inspect
 import types
 import typing
 from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar, dataclass_transform, overload
 
 from tensordict._core.types import CastFilter, Value
 from tensordict._typed import hints
 from tensordict._typed.builder import Class
 from tensordict._typed.tensorclass import TensorClass
 
+T = TypeVar("T")
 
+
+# No annotation can say "the same class, with one more base". The mypy plugin adds the base.
+@overload
+@dataclass_transform(eq_default=False, field_specifiers=(dataclasses.field, dataclasses.Field))
 def tensorclass(
-    cls: type | None = None,
+    cls: type[T],
     /,
     *,
     autocast: bool = False,
@@ -27,7 +33,34 @@ def tensorclass(
     cast_filter: CastFilter | None = None,
     kw_only: bool = False,
     strict: bool = False,
-) -> type | Callable[[type], type]:
+) -> type[T]: ...
+@overload
+def tensorclass(
+    *,
+    autocast: bool = False,
+    frozen: bool = False,
+    nocast: bool = False,
+    shadow: bool = False,
+    tensor_only: bool = False,
+    skip_post_init_on_rebuild: bool = False,
+    cast_filter: CastFilter | None = None,
+    kw_only: bool = False,
+    strict: bool = False,
+) -> Callable[[type[T]], type[T]]: ...
+def tensorclass(
+    cls: type[T] | None = None,
+    /,
+    *,
+    autocast: bool = False,
+    frozen: bool = False,
+    nocast: bool = False,
+    shadow: bool = False,
+    tensor_only: bool = False,
+    skip_post_init_on_rebuild: bool = False,
+    cast_filter: CastFilter | None = None,
+    kw_only: bool = False,
+    strict: bool = False,
+) -> type[T] | Callable[[type[T]], type[T]]:
     """Make a class a tensorclass, as if it had been written as a subclass of `TensorClass`.
 
     Use it bare or with options, which are those of `TensorClass`. Prefer subclassing in new code,
@@ -46,7 +79,7 @@ def tensorclass(
     )
     given = {name: value for name, value in every.items() if value}
 
-    def decorate(cls: Class) -> type:
+    def decorate(cls: Class) -> Class:
         if not isinstance(cls, type):
             raise TypeError(f"@tensorclass decorates a class, but got {cls!r}.")
         if not issubclass(cls, TensorClass):

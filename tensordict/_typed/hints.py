@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections.abc
+import inspect
 import sys
 import types
 import typing
@@ -33,7 +34,7 @@ def own_annotations(cls: type) -> dict[str, Annotation]:
 
         return annotationlib.get_annotations(cls, format=annotationlib.Format.FORWARDREF)
     else:
-        return dict(cls.__dict__.get("__annotations__", {}))
+        return inspect.get_annotations(cls)
 
 
 def evaluate(annotation: Annotation, module: Namespace, local: Mapping[str, object]) -> Annotation:

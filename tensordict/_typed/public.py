@@ -2,10 +2,11 @@
 
 from typing import TYPE_CHECKING
 
+from tensordict._typed.decorator import tensorclass
+
 if TYPE_CHECKING:
-    from _tensordict_stubs import TensorClass, TypedTensorDict, tensorclass
+    from _tensordict_stubs import TensorClass, TypedTensorDict
 else:
-    from tensordict._typed.decorator import tensorclass
     from tensordict._typed.tensorclass import TensorClass
     from tensordict._typed.typed_tensordict import TypedTensorDict
 

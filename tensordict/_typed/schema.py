@@ -52,6 +52,10 @@ class Field:
         self._module: Namespace = getattr(sys.modules.get(owner.__module__), "__dict__", {})
         self._awaited: str | None = None
 
+    def __getstate__(self) -> dict[str, Value]:
+        # cloudpickle sends a local class whole, which must not take its module along.
+        return {**vars(self), "_module": {}}
+
     def resolve(self, frame: FrameType | None = None, use_locals: bool = True) -> None:
         """Read the annotation, with the names that the class statement in `frame` could see."""
         if self.declared.type is Tensor:

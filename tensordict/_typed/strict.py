@@ -145,7 +145,7 @@ def check(node: Node, schema: Schema, changes: Changes) -> None:
 
 
 def passes(node: Node, schema: Schema, entries: Changes) -> bool:
-    """The quick test of entries that fit the batch size. If it says no, `Check` has the last word."""
+    """The quick test of entries that fit the batch size. After a no, `Check` has the last word."""
     fields, skipped = schema.fields, len(node._shape_)
     sizes: dict[str, int] = {}
     for key, entry in entries.items():

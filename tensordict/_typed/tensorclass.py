@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from tensordict._algo import assign, resize
 from tensordict._algo.ingest import Wanted
@@ -25,10 +25,12 @@ class TensorClassBase(Typed, TensorCollection):
 
     _is_tensorclass_ = True
 
-    @classmethod
-    def fields(cls) -> tuple[dataclasses.Field[Any], ...]:  # Any: each has a type of its own.
-        """Return the fields of the class, as `dataclasses.fields` does."""
-        return tuple([field.declared for field in cls._schema_.fields.values()])
+    if not TYPE_CHECKING:  # A field may take this name, so the stubs declare it as Any.
+
+        @classmethod
+        def fields(cls):
+            """Return the fields of the class, as `dataclasses.fields` does."""
+            return dataclasses.fields(cls)
 
     @classmethod
     def from_tensordict(
@@ -75,7 +77,7 @@ class TensorClassBase(Typed, TensorCollection):
             names: A name, or None, for each batch dimension.
         """
         wanted = Wanted(auto_batch_size, batch_dims, device, batch_size, names, size_wins=True)
-        source = cls._source_from_(input_dict, wanted)
+        source = cls._from_items_(input_dict, wanted)
         left_out = [
             name
             for name, field in cls._schema_.fields.items()
@@ -184,7 +186,7 @@ class TensorClassBase(Typed, TensorCollection):
 
 
 def _detached(value: Value) -> Value:
-    """Copy a non-tensor entry. If it has one value, it is to take the batch size of its new home."""
+    """Copy a non-tensor entry. A single value is to take the batch size of its new home."""
     if not isinstance(value, NonTensorNode):
         return value
     return nontensor.resized(value, ()) if value._is_single_() else value._copy_()

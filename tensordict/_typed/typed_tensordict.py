@@ -43,8 +43,9 @@ class TypedTensorDictBase(Typed, TensorDictBase):  # type: ignore[misc]  # As fo
         missing = cls._missing_in_(source)
         if check and missing:
             raise TypeError(
-                f"{cls.__name__}.from_tensordict() missing required field(s): {', '.join(missing)}. "
-                "To wrap a tensordict that is filled later, pass check=False."
+                f"{cls.__name__}.from_tensordict() missing required field(s): "
+                f"{', '.join(missing)}. To wrap a tensordict that is filled later, pass "
+                "check=False."
             )
         return cls._take_in_(source, complete=check)
 
@@ -72,7 +73,7 @@ class TypedTensorDictBase(Typed, TensorDictBase):  # type: ignore[misc]  # As fo
             check: Warn if a required field is missing or, in a strict class, raise TypeError.
         """
         wanted = Wanted(auto_batch_size, batch_dims, device, batch_size, names, size_wins=True)
-        source = cls._source_from_(input_dict, wanted)
+        source = cls._from_items_(input_dict, wanted)
         if check:
             cls._warn_of_missing_(source)
         return cls._take_in_(source, owned=True, complete=check)

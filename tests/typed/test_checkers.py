@@ -83,4 +83,4 @@ def test_only_the_methods_of_the_library_are_exempt(classes, form):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_get_type_hints_resolves_the_fields(classes, form):
-    assert {"x", "y", "label"} <= typing.get_type_hints(classes["typeguard"][form]).keys()
+    assert {"x", "y", "label"} == typing.get_type_hints(classes["typeguard"][form]).keys()

@@ -1,5 +1,8 @@
 """`strict=True` and `validate`."""
 
+# The strings in jaxtyping annotations are shapes, not forward references.
+# ruff: noqa: F722, UP037
+
 from __future__ import annotations
 
 import types
@@ -340,7 +343,7 @@ def test_post_init_and_a_custom_init_must_fill_what_is_required():
 
 def test_strict_with_autocast_converts_and_then_checks():
     class Cast(TensorClass, strict=True, autocast=True):
-        x: Float[Tensor, 2]
+        x: Float[Tensor, "2"]
         n: int
 
     assert Cast([0.0, 1.0], torch.tensor(3)).n == 3
