@@ -36,13 +36,13 @@ class BatchOp:
         copies: bool = False,
         keeps_names: bool = True,
     ) -> None:
-        self.ndim = ndim
-        self.shape = shape
-        self.dims = dims
-        self.leaf = leaf
-        self.moved = moved
-        self.copies = copies
-        self.keeps_names = keeps_names
+        self.ndim: int = ndim
+        self.shape: Shape = shape
+        self.dims: Dims = dims
+        self.leaf: Callable[[Tensor, Shape], Tensor] = leaf
+        self.moved: tuple[int, ...] = moved
+        self.copies: bool = copies
+        self.keeps_names: bool = keeps_names
 
 
 def follow_names(names: Names, ndim: int, dims: Dims) -> Names:

@@ -34,11 +34,11 @@ class BatchIndex:
     __slots__ = ("at", "basic", "dims", "ndim", "shape")
 
     def __init__(self, at: Item, ndim: int, shape: Shape, dims: Dims, basic: bool) -> None:
-        self.at = at
-        self.ndim = ndim
-        self.shape = shape
-        self.dims = dims
-        self.basic = basic
+        self.at: Item = at
+        self.ndim: int = ndim
+        self.shape: Shape = shape
+        self.dims: Dims = dims
+        self.basic: bool = basic
 
     def items(self) -> tuple[Item, ...]:
         """The index as a tuple."""
