@@ -16,15 +16,16 @@ from mypy.nodes import (
     FloatExpr,
     IntExpr,
     NameExpr,
-    RefExpr,
     StrExpr,
+    TempNode,
     TypeInfo,
     Var,
 )
 from mypy.plugin import ClassDefContext
+from mypy.semanal import refers_to_fullname
 from mypy.types import Instance, Type, UnionType, get_proper_type
 
-from tensordict_mypy_plugin import brackets, codes, names, schema
+from tensordict_mypy_plugin import brackets, codes, names, not_required, schema
 
 # The options that change what mypy accepts, so that it has to know their values.
 _MUST_BE_LITERAL: Final = frozenset({"frozen", "shadow", "kw_only"})
@@ -44,7 +45,9 @@ def configure(ctx: ClassDefContext) -> None:
     schema.store_flags(ctx, options & names.FLAGS[root])
     for statement, var in _declared_fields(ctx.cls):
         _check_name(ctx, statement, var, root, shadow="shadow" in options)
-        if "tensor_only" in options and root == names.TENSOR_CLASS:
+        if root == names.TYPED_TENSORDICT:
+            schema.store_default(ctx, var.name, _kind_of_default(statement.rvalue))
+        elif "tensor_only" in options:
             _check_tensor_only(ctx, statement, var)
 
 
@@ -69,7 +72,7 @@ def _keywords(cls: ClassDef) -> dict[str, Expression]:
     """The keywords of the class statement and of its `@tensorclass(...)`."""
     keywords = {name: value for name, value in cls.keywords.items() if name != "metaclass"}
     for call in cls.decorators:
-        if isinstance(call, CallExpr) and _is_decorator(call.callee):
+        if isinstance(call, CallExpr) and refers_to_fullname(call.callee, names.DECORATOR):
             # mypy checks the names against the decorator's signature.
             known = _known_options(names.TENSOR_CLASS)
             keywords |= {
@@ -78,10 +81,6 @@ def _keywords(cls: ClassDef) -> dict[str, Expression]:
                 if name is not None and name in known
             }
     return keywords
-
-
-def _is_decorator(callee: Expression) -> bool:
-    return isinstance(callee, RefExpr) and callee.fullname == names.DECORATOR
 
 
 def _known_options(root: str) -> frozenset[str]:
@@ -140,6 +139,19 @@ def _is_argument_only(typ: Type | None) -> bool:
     return isinstance(proper, Instance) and proper.type.module_name == "dataclasses"
 
 
+def _kind_of_default(value: Expression) -> schema.Default:
+    if isinstance(value, CallExpr) and refers_to_fullname(value.callee, names.FIELD):
+        if "default_factory" in value.arg_names:
+            return "factory"
+        if "default" not in value.arg_names:
+            return "required"
+        value = value.args[value.arg_names.index("default")]
+    if isinstance(value, TempNode):
+        return "required"
+    is_none = refers_to_fullname(value, "builtins.None") or not_required.is_stand_in(value)
+    return "none" if is_none else "value"
+
+
 def _check_name(
     ctx: ClassDefContext, statement: AssignmentStmt, var: Var, root: str, *, shadow: bool
 ) -> None:
@@ -159,6 +171,7 @@ def _check_name(
 
 def _check_tensor_only(ctx: ClassDefContext, statement: AssignmentStmt, var: Var) -> None:
     declared = get_proper_type(var.type)
+    # Not `schema.alternatives`: recursive aliases cannot be expanded this early.
     for item in declared.items if isinstance(declared, UnionType) else [declared]:
         instance = get_proper_type(item)
         if not isinstance(instance, Instance) or instance.type.fallback_to_any:

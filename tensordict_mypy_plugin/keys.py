@@ -52,10 +52,10 @@ def _get(ctx: MethodContext, owner: Instance) -> Type | None:
     # The further options, such as `as_list`, change the type of the result.
     if not found or sum(map(len, ctx.args)) > (2 if default else 1):
         return None
-    types = [item.field.type for item in found]
+    types = [item.field.stored_type for item in found]
     if default is not None:
-        types = [choice for typ in types for choice in schema.alternatives(typ)] + [default.type]
-    elif any(item.field.may_be_absent for item in found):
+        types.append(default.type)
+    elif any(item.field.may_be_absent or item.is_under_optional for item in found):
         types.append(NoneType())
     return make_simplified_union(types)
 

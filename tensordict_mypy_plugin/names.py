@@ -6,6 +6,7 @@ TENSOR_CLASS: Final = "_tensordict_stubs.tensor_class.TensorClass"
 TYPED_TENSORDICT: Final = "_tensordict_stubs.typed_tensordict.TypedTensorDict"
 DECORATOR: Final = "_tensordict_stubs.decorator.tensorclass"
 REPLACEABLE_MEMBERS: Final = "_tensordict_stubs.tensor_class.ReplaceableMembers"
+DATA: Final = REPLACEABLE_MEMBERS + ".data"
 COLLECTION: Final = "tensordict._ops.collection.TensorCollection"
 NON_TENSOR: Final = "tensordict._core.nontensor.NonTensorNode"
 DISPATCH: Final = "tensordict.nn._dispatch.dispatch"
@@ -29,6 +30,16 @@ KEYWORD_OPTIONS: Final = {
 
 TENSOR: Final = "torch._tensor.Tensor"
 _TORCH: Final = "torch._C._VariableFunctions."
-TORCH_JOINS: Final = frozenset(_TORCH + name for name in ("stack", "cat", "concat", "concatenate"))
+TORCH_JOINS: Final = frozenset(_TORCH + name for name in ("stack", "cat", "concat"))
+# These take one container, and return its class wherever they would return a tensor.
+TORCH_UNARY: Final = frozenset(
+    _TORCH + name
+    for name in (
+        *("empty_like", "full_like", "ones_like", "rand_like", "randn_like", "zeros_like"),
+        *("clone", "gather", "masked_select", "chunk", "unbind"),
+        *("flatten", "permute", "reshape", "squeeze", "transpose", "unflatten", "unsqueeze"),
+    )
+) | {"torch.functional.split"}
 
+FIELD: Final = "dataclasses.field"
 NOT_REQUIRED: Final = frozenset({"typing.NotRequired", "typing_extensions.NotRequired"})

@@ -20,6 +20,7 @@ class Found(NamedTuple):
 
     owner: Instance
     field: Field
+    is_under_optional: bool = False
 
 
 class Missing(NamedTuple):
@@ -73,5 +74,5 @@ def _descend(
         return Missing(message, is_storable=False)
     result = follow(api, child, rest)
     if isinstance(result, Found) and (field.may_be_absent or is_subtype(NoneType(), field.type)):
-        return result._replace(field=result.field._replace(may_be_absent=True))
+        return result._replace(is_under_optional=True)
     return result

@@ -28,12 +28,12 @@ from tensordict_mypy_plugin import (
     constructors,
     decorator,
     dispatch,
-    joins,
     keys,
     members,
     names,
     not_required,
     schema,
+    torch_functions,
     unpacking,
 )
 
@@ -76,9 +76,11 @@ class TensorDictPlugin(Plugin):
     def get_function_signature_hook(
         self, fullname: str
     ) -> Callable[[FunctionSigContext], FunctionLike] | None:
-        """Constructors, torch's joins, and functions under `@dispatch`."""
+        """Constructors, torch's functions, and functions under `@dispatch`."""
         if fullname in names.TORCH_JOINS:
-            return joins.signature
+            return torch_functions.join_signature
+        if fullname in names.TORCH_UNARY:
+            return torch_functions.unary_signature
         node = self._definition(fullname)
         if isinstance(node, TypeInfo) and (root := schema.root_of(node)):
             return partial(constructors.signature, info=node, root=root)
@@ -112,7 +114,7 @@ class TensorDictPlugin(Plugin):
 
     def get_attribute_hook(self, fullname: str) -> Callable[[AttributeContext], Type] | None:
         """The member `data`."""
-        return members.data if fullname == f"{names.REPLACEABLE_MEMBERS}.data" else None
+        return members.data if fullname == names.DATA else None
 
     def _definition(self, fullname: str) -> SymbolNode | None:
         if fullname.startswith(names.FOREIGN_PREFIXES):

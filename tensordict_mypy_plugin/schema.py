@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Final, NamedTuple
+from typing import Final, Literal, NamedTuple, TypeAlias
 
 from mypy.expandtype import expand_self_type, expand_type_by_instance
 from mypy.maptype import map_instance_to_supertype
@@ -19,6 +19,7 @@ from mypy.types import (
     ProperType,
     Type,
     TypeVarType,
+    UnionType,
     flatten_nested_unions,
     get_proper_type,
     get_proper_types,
@@ -26,9 +27,12 @@ from mypy.types import (
 
 from tensordict_mypy_plugin import internals, names
 
-# The flags are kept in the type of a member that no program can spell. Unlike `metadata`, members
-# are compared by the daemon, which so notices when a flag changes.
-_FLAGS_MEMBER: Final = "__tensordict-flags"
+# Notes on a class are kept in the types of members that no program can spell. Unlike `metadata`,
+# members are inherited, and the daemon notices when they change.
+_NOTE: Final = "__tensordict-"
+
+Default: TypeAlias = Literal["required", "none", "value", "factory"]
+"""The default of a field. "none" is `None`, or the lack of a value that `NotRequired` allows."""
 
 
 class Field(NamedTuple):
@@ -38,6 +42,11 @@ class Field(NamedTuple):
     type: Type
     may_be_absent: bool
     """Whether a valid instance may lack the key, so that `get` returns its default."""
+
+    @property
+    def stored_type(self) -> Type:
+        """The type of the entry if there is one. An optional field that is None has no entry."""
+        return UnionType.make_union(alternatives(self.type)) if self.may_be_absent else self.type
 
     @property
     def accepted_type(self) -> Type:
@@ -76,25 +85,43 @@ def derives_from(typ: Type, base: str) -> bool:
 
 def store_flags(ctx: ClassDefContext, flags: Iterable[str]) -> None:
     """Record the flags of the class being defined."""
-    text = LiteralType(" ".join(sorted(flags)), ctx.api.named_type("builtins.str"))
-    add_attribute_to_class(
-        ctx.api, ctx.cls, _FLAGS_MEMBER, text, is_classvar=True, overwrite_existing=True
-    )
+    _write_note(ctx, "flags", " ".join(sorted(flags)))
 
 
 def flags_of(info: TypeInfo) -> set[str]:
     """The flags of a class, the inherited ones included."""
-    symbol = info.get(_FLAGS_MEMBER)
-    text = get_proper_type(symbol.type) if symbol else None
-    return set(str(text.value).split()) if isinstance(text, LiteralType) else set()
+    return set(_read_note(info, "flags").split())
+
+
+def store_default(ctx: ClassDefContext, field: str, default: Default) -> None:
+    """Record what kind of default a field of the class being defined has."""
+    _write_note(ctx, f"default-{field}", default)
+
+
+def _write_note(ctx: ClassDefContext, topic: str, text: str) -> None:
+    literal = LiteralType(text, ctx.api.named_type("builtins.str"))
+    add_attribute_to_class(
+        ctx.api, ctx.cls, _NOTE + topic, literal, is_classvar=True, overwrite_existing=True
+    )
+
+
+def _read_note(info: TypeInfo, topic: str) -> str:
+    symbol = info.get(_NOTE + topic)
+    literal = get_proper_type(symbol.type) if symbol else None
+    return str(literal.value) if isinstance(literal, LiteralType) else ""
+
+
+def _may_be_absent(info: TypeInfo, field: str) -> bool:
+    """Whether a TypedTensorDict leaves out the key of a field that it is not given."""
+    default = _read_note(info, f"default-{field}")
+    return default == "none" or (default == "value" and "strict" not in flags_of(info))
 
 
 def fields_of(api: CheckerPluginInterface, instance: Instance) -> dict[str, Field]:
     """The fields of a typed container. Any other class has none."""
     info = instance.type
-    root = root_of(info)
     # A base that mypy cannot see may declare any field.
-    if root is None or info.fallback_to_any:
+    if root_of(info) is None or info.fallback_to_any:
         return {}
     internals.depend_on_class(api, info)
     fields = {}
@@ -107,9 +134,7 @@ def fields_of(api: CheckerPluginInterface, instance: Instance) -> dict[str, Fiel
         if var.type is not None:
             owner = map_instance_to_supertype(instance, var.info)
             typ = expand_type_by_instance(expand_self_type(var, var.type, instance), owner)
-            # A tensorclass stores its defaults. A TypedTensorDict leaves the key out.
-            absent = root == names.TYPED_TENSORDICT and attribute["has_default"]
-            fields[var.name] = Field(var.name, typ, absent)
+            fields[var.name] = Field(var.name, typ, _may_be_absent(info, var.name))
     return fields
 
 

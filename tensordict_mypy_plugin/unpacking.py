@@ -77,7 +77,7 @@ def _match(
             problems.append(f'Unpacked field "{field.name}" is not a field of "{target}"')
         elif field.name in given and not field.may_be_absent:
             problems.append(f'"{target}" gets field "{field.name}" twice; exclude() it first')
-        elif not is_subtype(field.type, parameter.typ):
+        elif not is_subtype(field.stored_type, parameter.typ):
             has, wants = format_type_distinctly(field.type, parameter.typ, options=ctx.api.options)
             problems.append(f'Unpacked field "{field.name}" has type {has}; expected {wants}')
         if not field.may_be_absent:

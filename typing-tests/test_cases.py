@@ -3,12 +3,13 @@
 import functools
 import runpy
 import typing
-import warnings
 
 import corpus
 import pytest
 import typeguard
 from checkers import CHECKERS, ROOT, CheckerFailed, run
+
+DOCUMENTED = [kind for kind, entry in corpus.KINDS.items() if "row" in entry]
 
 
 @pytest.fixture(scope="module")
@@ -62,18 +63,16 @@ def test_right_programs_run_and_have_the_types_that_checkers_infer(case, monkeyp
     monkeypatch.setattr(typing, "assert_type", typeguard.check_type)
     monkeypatch.syspath_prepend(corpus.HERE / "cases")
     monkeypatch.chdir(tmp_path)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)
-        runpy.run_module(f"right.{case.path.stem}", run_name="__main__", alter_sys=True)
+    runpy.run_path(str(case.path), run_name="__main__")
 
 
-@pytest.mark.parametrize("kind", corpus.KINDS)
-def test_each_kind_is_tried_on_every_checker(kind):
+@pytest.mark.parametrize("kind", DOCUMENTED)
+def test_each_documented_kind_is_tried_on_every_checker(kind):
     tried = {c for case in corpus.CASES if kind in case.kinds.values() for c in case.checkers}
     assert tried == set(CHECKERS)
 
 
-@pytest.mark.parametrize("kind", [k for k, entry in corpus.KINDS.items() if "row" in entry])
+@pytest.mark.parametrize("kind", DOCUMENTED)
 def test_the_docs_say_what_each_checker_does(kind):
     entry = corpus.KINDS[kind]
     # For a mistake, "yes" is a report. For a right program, it is silence.

@@ -48,7 +48,7 @@ class Positional(Named):
     first: Tensor
 
 
-class Split(TensorClass):
+class Split(TensorClass, strict=True):
     x: Tensor
     _: KW_ONLY
     note: str = field(default="", repr=False)

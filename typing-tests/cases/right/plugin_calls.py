@@ -2,6 +2,7 @@
 # checkers: plugin
 
 from collections.abc import Sequence
+from dataclasses import field
 from typing import Any, Final, Generic, Literal, TypedDict, TypeVar, assert_type
 
 import torch
@@ -87,6 +88,22 @@ assert_type(Slot(item=obs)["item", "pixels"], Tensor)
 assert_type(Slot[Tensor](**Slot(item=t))["item"], Tensor)
 
 
+class Defaults(TypedTensorDict):
+    plain: Tensor | None = None
+    made: Tensor = field(default_factory=lambda: t)
+    name: str = "run"
+
+
+class Stored(Defaults, strict=True): ...
+
+
+assert_type(Defaults().get("made"), Tensor)
+assert_type(Defaults().get("name"), str | None)
+assert_type(Stored().get("name"), str)
+assert_type(Stored().get("plain"), Tensor | None)
+assert_type(step.get("done", t), Tensor | None)
+
+
 class Shadowed(TensorClass):
     x: Tensor
 
@@ -137,3 +154,9 @@ assert_type(torch.stack([obs] * 2, out=torch.stack(many)), Obs)
 assert_type(torch.cat(tensors=(prior, prior)), Prior)
 assert_type(torch.cat([torch.cat([td, td]), td]), TensorDict)
 assert_type(torch.cat([row.pixels for row in many]), Tensor)
+assert_type(torch.zeros_like(prior), Prior)
+assert_type(torch.squeeze(torch.unsqueeze(obs, 0), 0), Obs)
+assert_type(torch.gather(prior, 0, torch.tensor([1])), Prior)
+assert_type(torch.unbind(obs), tuple[Obs, ...])
+assert_type(torch.split(obs, 2)[0], Obs)
+assert_type(torch.zeros_like(t), Tensor)

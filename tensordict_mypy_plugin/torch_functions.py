@@ -1,4 +1,4 @@
-"""`torch.stack` and `torch.cat`, whose stubs admit only tensors."""
+"""`torch.stack` and other functions that take containers, though their stubs admit only tensors."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from mypy.join import join_type_list
 from mypy.maptype import map_instance_to_supertype
 from mypy.nodes import Expression, ListExpr, StarExpr, TupleExpr
 from mypy.plugin import CheckerPluginInterface, FunctionSigContext
-from mypy.types import CallableType, Instance, NoneType, TupleType, Type, UnionType
+from mypy.types import CallableType, Instance, NoneType, TupleType, Type, UnionType, get_proper_type
 
 from tensordict_mypy_plugin import internals, names, schema
 
 
-def signature(ctx: FunctionSigContext) -> CallableType:
+def join_signature(ctx: FunctionSigContext) -> CallableType:
     """Take a sequence of containers to their class. Leave any other call as it is."""
     default = ctx.default_signature
     if not ctx.args or len(ctx.args[0]) != 1:
@@ -19,12 +19,31 @@ def signature(ctx: FunctionSigContext) -> CallableType:
     item = _container_type(ctx.api, ctx.args[0][0])
     if item is None:
         return default
+    return _retype(default, ctx.api.named_generic_type("typing.Sequence", [item]), item)
+
+
+def unary_signature(ctx: FunctionSigContext) -> CallableType:
+    """Take a container to its class. Leave any other call as it is."""
+    if not ctx.args or len(ctx.args[0]) != 1:
+        return ctx.default_signature
+    given = internals.peek_type(ctx.api, ctx.args[0][0])
+    return (
+        _retype(ctx.default_signature, given, given)
+        if _is_container(given)
+        else ctx.default_signature
+    )
+
+
+def _retype(signature: CallableType, first: Type, container: Type) -> CallableType:
+    """Give a signature another first parameter, and containers for its results and its `out`."""
     types = [
-        UnionType([item, NoneType()]) if name == "out" else typ
-        for name, typ in zip(default.arg_names, default.arg_types, strict=True)
+        UnionType([container, NoneType()]) if name == "out" else typ
+        for name, typ in zip(signature.arg_names, signature.arg_types, strict=True)
     ]
-    types[0] = ctx.api.named_generic_type("typing.Sequence", [item])
-    return default.copy_modified(arg_types=types, ret_type=item)
+    result = get_proper_type(signature.ret_type)
+    if isinstance(result, Instance) and result.args:  # A tuple or a list of tensors.
+        container = result.copy_modified(args=[container])
+    return signature.copy_modified(arg_types=[first, *types[1:]], ret_type=container)
 
 
 def _container_type(api: CheckerPluginInterface, sequence: Expression) -> Type | None:
