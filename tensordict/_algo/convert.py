@@ -77,14 +77,19 @@ def _write_rows(node: Node, position: tuple[SupportsIndex, ...], value: Value) -
         rows.write(node, normalize(position, node._shape_), value, rows.Missing.CREATE)
 
 
-def to_tensordict(node: Node, retain_none: bool = False) -> Node:
-    """A copy made of plain, dense containers."""
+def to_tensordict(node: Node, retain_none: bool = False, copies: bool = True) -> Node:
+    """A copy made of plain, dense containers. Without `copies`, the leaves are already new."""
     if isinstance(node, NonTensorNode):
-        return node._map_(clone_tensor)
-    entries: dict[str, Entry] = {
-        key: to_tensordict(entry, retain_none) if isinstance(entry, Node) else entry.clone()
-        for key, entry in node._read_all_().items()
-    }
+        return node._map_(clone_tensor) if copies else node
+    source = bare(node)
+    if copies and source._members_ is None and type(source._entries_) is not dict:
+        source, copies = source._map_(clone_tensor), False  # A file need not copy what it reads.
+    entries: dict[str, Entry] = {}
+    for key, entry in source._read_all_().items():
+        if isinstance(entry, Node):
+            entries[key] = to_tensordict(entry, retain_none, copies)
+        else:
+            entries[key] = entry.clone() if copies else entry
     if retain_none and node._is_tensorclass_:
         entries.update({key: nontensor.single(None, node._shape_) for key in node._unset_fields_()})
     return build.dense(entries, node._shape_, node._device_, node._names_)

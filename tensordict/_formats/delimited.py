@@ -217,6 +217,8 @@ def _mended(column: Series, cells: Series, where: str, options: dict[str, Value]
 
 
 def _check_text(cells: Series, where: str, decimal: str) -> None:
+    if not cells.str.contains("[0-9]").any():  # Far quicker than the patterns below.
+        return
     numeric = cells.str.fullmatch(_NUMBER.replace(r"\.", re.escape(decimal)))
     odd = cells[~numeric]
     if odd.empty:

@@ -238,6 +238,7 @@ class TestFromAny:
             td = tensordict.from_any(file, batch_size=[2])
             assert type(td) is tensordict.PersistentTensorDict and td.batch_size == (2,)
             assert tensordict.from_any({"file": file})["file", "y"].shape == (2, 3)
+            assert td.to_tensordict().to_dict(convert_tensors=True) == {"y": [[0, 1, 2], [3, 4, 5]]}
             assert Inner.from_any(file, auto_batch_size=True)[1, 2].y == 5
 
     def test_results_of_torch(self):
