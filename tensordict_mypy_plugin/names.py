@@ -4,7 +4,7 @@ from typing import Final
 
 TENSOR_CLASS: Final = "_tensordict_stubs.tensor_class.TensorClass"
 TYPED_TENSORDICT: Final = "_tensordict_stubs.typed_tensordict.TypedTensorDict"
-DECORATOR: Final = "_tensordict_stubs.decorator.tensorclass"
+DECORATOR: Final = "tensordict._typed.decorator.tensorclass"
 REPLACEABLE_MEMBERS: Final = "_tensordict_stubs.tensor_class.ReplaceableMembers"
 DATA: Final = REPLACEABLE_MEMBERS + ".data"
 COLLECTION: Final = "tensordict._ops.collection.TensorCollection"

@@ -7,12 +7,14 @@ import ast
 import importlib
 import inspect
 import sys
+import typing
 
 import pytest
 import torch
 from checkers import ROOT, run
 
 import tensordict
+from tensordict._containers.torch_functions import TORCH_FUNCTIONS
 from tensordict_mypy_plugin import keys, names
 
 STUBS = ROOT / "stubs"
@@ -63,7 +65,8 @@ def test_class_keywords(root):
         [*ALL_OPTIONS, "unknown"],
         lambda name: type("C", (ROOTS[root],), {}, **{name: max if "filter" in name else True}),
     )
-    assert keywords_of(init_subclass) == at_run_time
+    (new,) = named(*stub_definitions(root + "Meta"), "__new__")
+    assert keywords_of(init_subclass) == keywords_of(new) == at_run_time
     assert names.FLAGS[root] | names.KEYWORD_OPTIONS[root] == at_run_time
 
 
@@ -112,14 +115,15 @@ def test_replaceable_members_exist():
 
 
 def test_decorator_keywords():
-    parameters = inspect.signature(tensordict.tensorclass).parameters.values()
-    at_run_time = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
-    assert [keywords_of(item) for item in stub_definitions(names.DECORATOR)] == [at_run_time] * 2
-    assert at_run_time == set(ALL_OPTIONS)
+    for function in (tensordict.tensorclass, *typing.get_overloads(tensordict.tensorclass)):
+        parameters = inspect.signature(function).parameters.values()
+        assert {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} == set(ALL_OPTIONS)
 
 
-@pytest.mark.parametrize("fullname", [names.COLLECTION, names.NON_TENSOR, names.DISPATCH])
-def test_qualified_names_are_where_the_classes_are_defined(fullname):
+@pytest.mark.parametrize(
+    "fullname", [names.COLLECTION, names.NON_TENSOR, names.DISPATCH, names.DECORATOR]
+)
+def test_qualified_names_are_where_the_definitions_are(fullname):
     module, _, name = fullname.rpartition(".")
     assert getattr(importlib.import_module(module), name).__module__ == module
 
@@ -127,6 +131,11 @@ def test_qualified_names_are_where_the_classes_are_defined(fullname):
 @pytest.mark.parametrize("method", keys.METHODS)
 def test_keyed_methods_exist(method):
     assert callable(getattr(tensordict.TypedTensorDict, method))
+
+
+@pytest.mark.parametrize("fullname", sorted(names.TORCH_JOINS | names.TORCH_UNARY))
+def test_the_torch_functions_take_containers(fullname):
+    assert getattr(torch, fullname.rpartition(".")[2]) in TORCH_FUNCTIONS
 
 
 def test_the_stubs_are_not_imported_at_run_time():

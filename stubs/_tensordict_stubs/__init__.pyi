@@ -4,6 +4,5 @@ The classes here inherit every method from the annotated source, and add only wh
 annotations cannot say. The package does not exist at run time.
 """
 
-from _tensordict_stubs.decorator import tensorclass as tensorclass
 from _tensordict_stubs.tensor_class import TensorClass as TensorClass
 from _tensordict_stubs.typed_tensordict import TypedTensorDict as TypedTensorDict
