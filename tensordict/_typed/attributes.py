@@ -35,10 +35,9 @@ def accessor(name: str, optional: bool) -> property:
     def delete(self: Typed) -> None:
         assign.delete(self, (name,))
 
-    accessors = [
-        typing.no_type_check(f) for f in (read_optional if optional else read, write, delete)
-    ]
-    return property(accessors[0], accessors[1], accessors[2], f"The field `{name}`.")
+    exempt = typing.no_type_check
+    getter = read_optional if optional else read
+    return property(exempt(getter), exempt(write), exempt(delete), f"The field `{name}`.")
 
 
 def set_attribute(self: Typed, name: str, value: Value) -> None:
@@ -60,6 +59,12 @@ def set_attribute(self: Typed, name: str, value: Value) -> None:
                 source._entries_[name] = value
                 return
     self._set_attribute_(name, value)
+
+
+def has_custom_setattr(cls: type) -> bool:
+    """Say whether the user has replaced `__setattr__`."""
+    found: object = cls.__setattr__
+    return found is not set_attribute
 
 
 def set_member(instance: Typed, name: str, value: Value, private: bool) -> None:

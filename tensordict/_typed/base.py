@@ -232,11 +232,13 @@ class Typed(Wrapper):
         schema, source = self._schema_, self._source_
         if not schema.prepared:
             settle(type(self))
-        dense = type(source._entries_) is dict
+        entries = source._entries_
+        dense = type(entries) is dict
+        # Stored data is left unread. Reading the field makes the same test.
         for name in schema.uniform if dense or source._members_ is not None else ():
-            if name not in source._keys_() or walk.is_tensor(source._describe_(name)):
+            if not dense and (name not in entries or walk.is_tensor(source._describe_(name))):
                 continue
-            entry = source._read_(name)
+            entry = entries.get(name)
             if isinstance(entry, NonTensorNode) and entry._is_per_row_ and numel(entry._shape_):
                 value = strict.one_value(schema, name, nontensor.folded(entry, len(self._shape_)))
                 if dense:
@@ -260,7 +262,7 @@ class Typed(Wrapper):
 
     @classmethod
     def _ingest_(cls, source: Node) -> Self:
-        return source if type(source) is cls else cls._take_in_(source)  # type: ignore[return-value]  # Its class was just tested.
+        return source if type(source) is cls else cls._take_in_(source)
 
     @classmethod
     def _take_in_(

@@ -69,12 +69,13 @@ def define(cls: Class, root: type[Typed], given: Mapping[str, Value]) -> None:
         _check_field(cls, root, schema, field)
     cls._schema_ = schema
     _add_accessors(cls, schema)
-    _add_constructor(cls, root, schema, parents)
+    _add_constructor(cls, schema, parents)
     cls.__dataclass_fields__ = {name: field.declared for name, field in schema.arguments.items()}
     cls.__dataclass_params__ = _PARAMS[chosen.frozen]
     if "__match_args__" not in body:
         declared = cls.__dataclass_fields__.values()
-        cls.__match_args__ = tuple([f.name for f in declared if f.init and not f.kw_only])
+        positional = tuple([f.name for f in declared if f.init and not f.kw_only])
+        cls.__match_args__ = positional  # type: ignore[misc]  # mypy takes it for a constant.
     cls._field_order_ = tuple(schema.fields)
 
 
@@ -142,17 +143,19 @@ def _add_accessors(cls: Class, schema: Schema) -> None:
     )
 
 
-def _add_constructor(cls: Class, root: type[Typed], schema: Schema, parents: list[Schema]) -> None:
+def _add_constructor(cls: Class, schema: Schema, parents: list[Schema]) -> None:
     post_init = None
     if cls._is_tensorclass_ and hasattr(cls, "__post_init__"):
         post_init = PostInit(cls, schema)
     cls._post_init_ = post_init
-    cls._finishes_ = bool(post_init or schema.options.frozen or schema.options.strict)
+    may_be_uniform = any(field.problem or field.hint.uniform for field in schema.fields.values())
+    merges_rows = schema.options.strict and may_be_uniform
+    cls._finishes_ = bool(post_init or schema.options.frozen or merges_rows)
     custom = schema.body.get("__init__")
     if custom is not None:
         cls.__init__ = constructor.around_custom(cls, custom)
     elif not (parents[0].has_custom_init and parents[0].arguments == schema.arguments):
-        cls.__init__ = constructor.generate(cls, constructor.Constructor(cls, root.__setattr__))
+        cls.__init__ = constructor.generate(cls, constructor.Constructor(cls))
         return
     elif "__init__" in vars(cls):
         del cls.__init__
@@ -165,11 +168,11 @@ def with_flags(cls: Class, root: Class, item: object, known: Collection[str]) ->
     if getattr(cls, "__parameters__", ()) and not all(
         isinstance(i, str) and i in known for i in items
     ):
-        return super(root, cls).__class_getitem__(item)  # type: ignore[misc]  # Generic comes later in the MRO.
+        return super(root, cls).__class_getitem__(item)  # Generic comes later in the MRO.
     for flag in items:
         if not isinstance(flag, str) or flag not in known:
             raise options.unknown_option(cls.__name__, flag, known)
-    return _flagged(cls, tuple(sorted(set(items))))
+    return _flagged(cls, tuple(sorted(set(map(str, items)))))
 
 
 @functools.cache

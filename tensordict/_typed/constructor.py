@@ -20,7 +20,7 @@ from tensordict._core import build, locking, transitions
 from tensordict._core.layout import as_device, as_names, as_shape
 from tensordict._core.node import Entry, Node, Route
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
-from tensordict._typed import hints
+from tensordict._typed import attributes, hints
 from tensordict._typed.base import Typed
 from tensordict._typed.schema import Field, settle
 
@@ -57,7 +57,7 @@ class Constructor:
 
     absent = ABSENT
 
-    def __init__(self, cls: type[Typed], root_setattr: object) -> None:
+    def __init__(self, cls: type[Typed]) -> None:
         self.schema = schema = cls._schema_
         self.post_init = post_init = cls._post_init_
         self.keys = tuple(schema.fields)
@@ -68,7 +68,7 @@ class Constructor:
             for name, field in schema.arguments.items()
             if not field.optional and (name in schema.fields or needs_vars)
         )
-        self.by_attribute = cls.__setattr__ is not root_setattr and not schema.options.frozen
+        self.by_attribute = attributes.has_custom_setattr(cls) and not schema.options.frozen
         self.direct = not (self.by_attribute or schema.options.autocast)
         options = schema.options
         self.finishes = bool(post_init or options.strict or options.frozen or self.init_vars)

@@ -15,7 +15,7 @@ from typing_extensions import is_protocol, is_typeddict
 from tensordict._core.node import Node
 from tensordict._core.types import Value
 from tensordict._typed import dims
-from tensordict._typed.hints import Annotation, Hint, alternatives, class_of, is_shaped
+from tensordict._typed.hints import Annotation, Hint, alternatives, class_of, is_shaped, origin_of
 from tensordict._typed.per_row import PerRow
 
 Test: TypeAlias = Callable[[Value], bool]
@@ -47,7 +47,6 @@ class Contract:
         tensors: The tensors it allows.
         containers: The container classes it allows.
         values: The tests for other objects, of which one must pass.
-        uniform: Whether such an object must be the same for the whole batch.
         named: Whether its shapes name dimensions that other fields may share.
         simple: The dtypes and the sizes after `*batch`, if the one tensor it allows is that plain.
     """
@@ -58,7 +57,6 @@ class Contract:
         self.values: list[Test] = []
         for option in hint.options:
             self._allow(option)
-        self.uniform = not (hint.batched or hint.per_row or hint.anything)
         self.named = any(
             dim.formula or dim.name not in ("", dims.BATCH)
             for rule in self.tensors
@@ -115,7 +113,7 @@ def _test(annotation: Annotation, depth: int = 0) -> Test:
 
 def _test_option(option: Annotation, depth: int) -> Test:
     kind, arguments = class_of(option), typing.get_args(option)
-    if typing.get_origin(option) is Literal:
+    if origin_of(option) is Literal:
         return lambda value: any([type(value) is type(a) and value == a for a in arguments])
     if is_shaped(option):
         return lambda value: isinstance(value, option)

@@ -157,10 +157,11 @@ def _nested(shell: TensorClassBase, name: str, value: Value) -> Value:
     field = shell._schema_.fields.get(name)
     if field is None or isinstance(value, (type, Node)) or not _holds_tensors(value):
         return value
-    kind = shell._nested_class_(field)
+    kind: Class = shell._nested_class_(field)
     if kind is None or not issubclass(kind, TensorClassBase):
         chosen = shell._schema_.options
-        kind = converted(type(value), tuple([f for f in _PASSED_DOWN if getattr(chosen, f)]))
+        source: type = type(value)
+        kind = converted(source, tuple([f for f in _PASSED_DOWN if getattr(chosen, f)]))
     return _instance(value, kind, shell._shape_, shell._device_, False, None)
 
 

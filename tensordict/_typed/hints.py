@@ -12,6 +12,7 @@ from typing import Annotated, Any, Final, NotRequired, Required, TypeAlias, Type
 
 import numpy as np
 from torch import Tensor
+from typing_extensions import TypeAliasType
 
 from tensordict._core import nontensor
 from tensordict._core.node import Node
@@ -24,7 +25,13 @@ Annotation: TypeAlias = Any
 Namespace: TypeAlias = dict[str, Any]
 
 _LISTS = (collections.abc.Sequence, np.ndarray)
+_ALIASES = (TypeAliasType, getattr(typing, "TypeAliasType", TypeAliasType))
 _QUALIFIERS = (Annotated, Final, NotRequired, Required)
+
+
+def origin_of(annotation: Annotation) -> Annotation:
+    """`typing.get_origin`, whose overloads mislead checkers about an argument of unknown type."""
+    return typing.get_origin(annotation)
 
 
 def own_annotations(cls: type) -> dict[str, Annotation]:
@@ -48,7 +55,7 @@ def evaluate(annotation: Annotation, module: Namespace, local: Mapping[str, obje
 
 def alternatives(annotation: Annotation) -> list[Annotation]:
     """The types that an annotation allows, with unions, aliases and qualifiers opened up."""
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    origin, arguments = origin_of(annotation), typing.get_args(annotation)
     if origin is typing.Union or origin is types.UnionType:
         return [option for member in arguments for option in alternatives(member)]
     if origin in _QUALIFIERS:
@@ -58,14 +65,14 @@ def alternatives(annotation: Annotation) -> list[Annotation]:
         return [option for limit in limits for option in alternatives(limit)]
     if isinstance(annotation, typing.NewType):
         return alternatives(annotation.__supertype__)
-    if type(origin or annotation).__name__ == "TypeAliasType":
+    if isinstance(origin or annotation, _ALIASES):
         return alternatives(annotation.__value__)
     return [types.NoneType if annotation is None else annotation]
 
 
 def unqualified(annotation: Annotation) -> Annotation:
     """An annotation without the marks that only a field may carry, such as `NotRequired`."""
-    while typing.get_origin(annotation) in (Final, NotRequired, Required):
+    while origin_of(annotation) in (Final, NotRequired, Required):
         annotation = typing.get_args(annotation)[0]
     return annotation
 
@@ -74,7 +81,7 @@ def class_of(option: Annotation) -> type | None:
     """The class behind one alternative, if it has one. A jaxtyping array gives its array type."""
     if is_shaped(option):
         option = alternatives(option.array_type)[0]
-    kind = typing.get_origin(option) or option
+    kind = origin_of(option) or option
     return kind if isinstance(kind, type) and kind is not Any else None
 
 
@@ -88,9 +95,9 @@ def is_not_required(annotation: Annotation) -> bool:
     text = getattr(annotation, "__forward_arg__", annotation)
     if isinstance(text, str):
         return text.partition("[")[0].rpartition(".")[2].strip("'\" ") == "NotRequired"
-    if typing.get_origin(annotation) is Annotated:
+    if origin_of(annotation) is Annotated:
         return is_not_required(typing.get_args(annotation)[0])
-    return typing.get_origin(annotation) is NotRequired
+    return origin_of(annotation) is NotRequired
 
 
 def show(annotation: Annotation) -> str:
@@ -114,6 +121,7 @@ class Hint:
         mapping: Whether it asks for a mapping that is no container.
         per_row: Whether it allows a `PerRow`.
         holds_lists: Whether the object in one row may be a list, and so is not a further dimension.
+        uniform: Whether it promises one Python object for the whole batch.
         container: The one container class that it allows, if there is just one.
         exact: The class that it names, unless it is a union.
     """
@@ -137,6 +145,7 @@ class Hint:
             kind is not None and issubclass(kind, _LISTS) and not issubclass(kind, (str, bytes))
             for kind in inner
         )
+        self.uniform = not (self.batched or self.per_row or self.anything)
         self.container: type[Node] | None = containers[0] if len(containers) == 1 else None
         self.exact = known[0] if known and len(self.options) == 1 else None
 

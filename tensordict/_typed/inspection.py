@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @overload
-def is_tensorclass(obj: type) -> TypeIs[type[TensorClass]]: ...
+def is_tensorclass(obj: type) -> TypeIs[type[TensorClass]]: ...  # pyright: ignore[reportOverlappingOverload]  # A class is an object too.
 @overload
 def is_tensorclass(obj: object) -> TypeIs[TensorClass]: ...
 def is_tensorclass(obj: object) -> bool:

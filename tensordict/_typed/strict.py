@@ -189,7 +189,7 @@ def check_values(schema: Schema, field: Field, entry: NonTensorNode) -> None:
     for value in [entry._first_()] if entry._cells_.uniform else entry._flat_():
         if not any([test(value) for test in contract.values]):
             raise mismatch(schema, field, _show_value(value))
-    if contract.uniform and not entry._cells_.uniform and numel(entry._shape_):
+    if field.hint.uniform and not entry._cells_.uniform and numel(entry._shape_):
         one_value(schema, field.name, entry)
 
 

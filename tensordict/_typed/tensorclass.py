@@ -20,7 +20,7 @@ from tensordict._typed.base import Typed, check_source
 from tensordict._typed.schema import Field, Schema, settle
 
 
-class TensorClassBase(Typed, TensorCollection):
+class TensorClassBase(Typed, TensorCollection):  # pyright: ignore[reportIncompatibleVariableOverride]  # A wrapper always has a source.
     """The members of a tensorclass that type checkers see. Subclass `TensorClass`."""
 
     _is_tensorclass_ = True
@@ -110,7 +110,7 @@ class TensorClassBase(Typed, TensorCollection):
         """Serve `copy.replace`: build a copy with `__init__`, keeping the layout where it fits."""
         schema = self._schema_
         kept = {n: self._entries_.get(n) for n, f in schema.fields.items() if f.declared.init}
-        if schema.has_custom_init or type(self).__setattr__ is not TensorClass.__setattr__:
+        if schema.has_custom_init or attributes.has_custom_setattr(type(self)):
             kept = {name: getattr(self, name) for name in kept}
         arguments = {**{name: _detached(value) for name, value in kept.items()}, **changes}
         if "device" not in schema.fields:

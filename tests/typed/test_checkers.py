@@ -74,6 +74,7 @@ def test_only_the_methods_of_the_library_are_exempt(classes, form):
     cls = classes["typeguard"][form]
     functions = dict(inspect.getmembers(cls, inspect.isfunction))
     unmarked = {name for name, f in functions.items() if not hasattr(f, "__no_type_check__")}
+    unmarked.discard("__annotate_func__")  # Python 3.14 makes it from the class body.
     assert {name for name in unmarked if name[0] != "_" or name[1] == "_"} == {"__init__", "scaled"}
     assert {"x", "y"} <= typing.get_type_hints(cls.__init__).keys()
     assert not hasattr(TensorClass, "__no_type_check__") and not hasattr(
