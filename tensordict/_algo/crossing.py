@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from torch import Tensor
-from torch._C._functorch import _unwrap_batched, current_level
+from torch._C._functorch import _unwrap_batched
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 
 from tensordict._core import build, nontensor
 from tensordict._core.cells import Cells, Pool
@@ -140,7 +141,8 @@ class Crossing:
 
 def _is_mapped(tensor: Tensor) -> bool:
     """Whether a tensor differs between the rows of the innermost `vmap`."""
-    return _unwrap_batched(tensor, current_level())[1] is not None
+    level = retrieve_current_functorch_interpreter().level()
+    return _unwrap_batched(tensor, level)[1] is not None
 
 
 def _kept(tensor: Tensor) -> TensorBuilder:

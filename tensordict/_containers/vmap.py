@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 from torch._functorch import apis
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch._functorch.vmap import _get_name, vmap_impl
 from torch.compiler import is_compiling
 from torch.utils._pytree import TreeSpec, _broadcast_to_and_flatten, tree_flatten
@@ -54,20 +55,16 @@ class Side:
         self.leaves[place] = crossing.tensors
         if not self.outward:
             self.dims[place] = dim
-        if not crossing.tensors and dim is not None and (shape or self.outward):
-            sizes = [1] * len(shape) if self.outward else shape
-            crossing.tensors.append(torch.empty(()).expand(sizes))  # It carries the size across.
+            if dim is not None and shape and not crossing.tensors:
+                crossing.tensors.append(torch.empty(()).expand(shape))  # It tells torch the size.
 
-    def assemble(self, crossed: Sequence[Tree]) -> Tree:
-        """Put the tree together from what torch made of `leaves`."""
+    def assemble(self, crossed: Sequence[Tree], size: int = 0) -> Tree:
+        """Put the tree together from what torch made of `leaves`. Results need the mapped size."""
         leaves = list(crossed)
         for place, (crossing, dim) in self.crossings.items():
-            tensors, size = leaves[place], 0
-            if self.outward and dim is not None:
-                given = self.dims[place]
-                size = tensors[0].shape[given]
-                if given < 0:  # torch counted from the last feature, not the last batch dimension.
-                    tensors = [tensor.movedim(given, dim) for tensor in tensors]
+            tensors, given = leaves[place], self.dims[place]
+            if dim is not None and given < 0:  # torch has counted from the last feature.
+                tensors = [tensor.movedim(given, dim) for tensor in tensors]
             leaves[place] = crossing.build(tensors, size)
         return self.spec.unflatten(leaves)
 
@@ -103,6 +100,7 @@ def _vmap_with_containers(
 ) -> Tree:
     inputs = _side_of(args, in_dims, False) if isinstance(in_dims, (int, tuple)) else None
     outputs: list[tuple[Side, bool]] = []
+    chunk_sizes: list[int] = []
     # jacfwd moves the mapped dimension behind the features afterwards, so it joins no batch size.
     dims = None if getattr(func, "__name__", "") == "push_jvp" else out_dims
 
@@ -114,6 +112,8 @@ def _vmap_with_containers(
         if side is None:
             return result
         outputs[:] = [(side, boxed)]  # Each chunk gives the same structure.
+        interpreter: Any = retrieve_current_functorch_interpreter()  # Any: it is that of a vmap.
+        chunk_sizes.append(interpreter.batch_size())
         return side.spec.unflatten(side.leaves)
 
     if not is_compiling():
@@ -126,7 +126,7 @@ def _vmap_with_containers(
     if not outputs:
         return crossed
     side, boxed = outputs[0]
-    result = side.assemble(side.spec.flatten_up_to(crossed))
+    result = side.assemble(side.spec.flatten_up_to(crossed), sum(chunk_sizes))
     return result[0] if boxed else result
 
 
