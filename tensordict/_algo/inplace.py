@@ -53,10 +53,17 @@ class Modification:
         self.fills = fills
         self.masked = masked
         self.plan: Plan = []
+        self.written: set[int] = set()
         self.rehearsed: set[tuple[object, ...]] = set()
 
     def run(self, node: N, operands: list[Operand]) -> N:
         """Validate the whole change, then make it."""
+        # An operand may be one of the leaves, as in `td *= td["mask"]`, and must not change midway.
+        for operand in operands:
+            if isinstance(operand.value, Tensor):
+                operand.value = operand.value.clone()
+            elif isinstance(operand.value, Node) and not is_traced():
+                self.written = _storages([leaf for _, _, leaf in walk.stored_tensors(node)])
         self.container(node, operands, ())
         node._commit_(self.plan)
         return node
@@ -89,6 +96,8 @@ class Modification:
                 self._check(leaf, values)
             except (RuntimeError, TypeError) as error:
                 raise pairwise.at_key(error, path) from None
+            if self.written:
+                values = [v.clone() if self.written & _storages([v]) else v for v in values]
             self.plan.append((node._modify_, path[-1], lambda tensor: self._apply(tensor, values)))
 
     def _apply(self, leaf: Tensor, values: list[Value]) -> None:
@@ -138,6 +147,9 @@ def _all_at_once(node: Node, fn: Callable[..., object], others: Sequence[Value])
     for other, column in zip(others, columns, strict=True):
         if column is not other and not (isinstance(other, Node) and _gather(node, other, column)):
             return False
+    read = [tensor for column in columns if isinstance(column, list) for tensor in column]
+    if read and _storages(read) & _storages(leaves):
+        return False
     mixes = {(leaf.dtype, leaf.device): place for place, leaf in enumerate(leaves)}
     try:
         for place in mixes.values() if len(mixes) > 1 else ():  # Else the first leaf fails first.
@@ -179,6 +191,12 @@ def _is_like(tensor: Tensor, leaf: Tensor) -> bool:
     if tensor.dtype is not leaf.dtype or tensor.layout is not torch.strided or tensor.is_nested:
         return False
     return tensor.shape == leaf.shape and tensor.device == leaf.device
+
+
+def _storages(values: Sequence[Value]) -> set[int]:
+    """Where the plain tensors among `values` keep their elements."""
+    plain = [v for v in values if type(v) in _PLAIN and v.layout is torch.strided]
+    return {tensor.untyped_storage().data_ptr() for tensor in plain}
 
 
 def _rehearse(fn: Callable[..., object], leaf: Tensor | EntryInfo, values: list[Value]) -> None:

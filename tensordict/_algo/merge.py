@@ -46,7 +46,8 @@ def _merged(first: N, others: list[Node], callbacks: Callbacks, path: KeyPath) -
         ]
         return first._wrap_(build.lazy(members, dim, names[dim] if names else None))
     columns: dict[str, list[Entry]] = {}
-    for node in [first, *others]:
+    nodes: list[Node] = [first, *others]
+    for node in nodes:
         for key, entry in node._read_all_().items():
             columns.setdefault(key, []).append(entry)
     entries: dict[str, Entry] = {}

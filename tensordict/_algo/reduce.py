@@ -332,7 +332,7 @@ def _pooled(nodes: Sequence[Node], path: KeyPath) -> Node:
 def _pool(column: list[Value], path: KeyPath) -> Entry:
     if all([isinstance(entry, Tensor) for entry in column]):
         unbatched = isinstance(column[0], UnbatchedTensor)
-        return column[0] if unbatched else torch.cat([flat(entry) for entry in column])  # type: ignore[no-any-return]  # It is a tensor.
+        return column[0] if unbatched else torch.cat([flat(entry) for entry in column])
     if all([isinstance(entry, NonTensorNode) for entry in column]):
         values = [value for entry in column for value in entry._flat_()]
         return nontensor.per_row(values, (len(values),))

@@ -64,7 +64,7 @@ def _pointwise(func: Handler) -> Handler:
     def handler(*args: Value, out: Node | None = None, **kwargs: Value) -> Node:
         if len(args) == 2 and isinstance(args[0], Node) and is_operand(args[1]) and not kwargs:
             return pairwise.into(out, pairwise.binary(args[0], func, args[1]))
-        given: dict[int | str, Value] = {**dict(enumerate(args)), **kwargs}
+        given: dict[int | str, Value] = dict([*enumerate(args), *kwargs.items()])
         places = [place for place, value in given.items() if isinstance(value, Node)]
         places += [place for place, value in given.items() if isinstance(value, Tensor)]
 

@@ -12,6 +12,7 @@ from tensordict._algo import gradients
 from tensordict._algo.pairwise import unary
 from tensordict._core.locking import lock
 from tensordict._core.node import Node
+from tensordict._core.types import Value
 
 
 class AutogradOps(Node):
@@ -27,7 +28,7 @@ class AutogradOps(Node):
         return self
 
     @property
-    def data(self) -> Self:
+    def data(self) -> Value:  # Not Self: a field of a tensorclass may take this name.
         """Views of the tensors that autograd does not watch.
 
         Assigning a container points each tensor that it has a key for at its storage.
@@ -35,7 +36,7 @@ class AutogradOps(Node):
         return unary(self, _data_of, views=True)
 
     @data.setter
-    def data(self, value: Node) -> None:
+    def data(self, value: Value) -> None:
         gradients.set_data(self, value)
 
     @property

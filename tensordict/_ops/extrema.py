@@ -133,12 +133,13 @@ class ExtremaOps(Node):
 
 def _search(
     node: Node, fn: _Search, dim: OneDim, keepdim: bool, together: bool | None, indices: bool
-) -> list[Value]:
+) -> Value:
+    """A list of the values and, if they are wanted, the indices."""
     _check_one(dim)
     return [reduction.run(node, part, dim, keepdim, together) for part in _parts(fn, indices)]
 
 
-def _scan(node: Node, fn: _Search, dim: int, together: bool | None, indices: bool) -> list[Value]:
+def _scan(node: Node, fn: _Search, dim: int, together: bool | None, indices: bool) -> Value:
     _check_one(dim)
     if together:
         joined, dims = reduction.side_by_side(node, (dim,))
