@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from tensordict._algo import casting, coerce, combine, walk
+from tensordict._algo import casting, coerce, combine, lazy_modules, walk
 from tensordict._core import build
 from tensordict._core.errors import show_key
 from tensordict._core.node import Entry, Node
@@ -56,24 +56,25 @@ def stack(trees: Sequence[TensorDict], lazily: bool, expand_identical: bool) -> 
     if not trees:
         raise ValueError("from_modules() needs at least one module.")
     leaves = [walk.leaves(tree) for tree in trees]
-    for path, leaf in [item for found in leaves for item in found.items()]:
-        if isinstance(leaf, Tensor) and nn.parameter.is_lazy(leaf):
-            raise RuntimeError(
-                f"{show_key(path)} is not initialised yet, so it cannot be stacked. Call each lazy "
-                "module once first."
-            )
     if lazily:
+        for path, leaf in [item for found in leaves for item in found.items()]:
+            if isinstance(leaf, Tensor) and nn.parameter.is_lazy(leaf):
+                raise RuntimeError(
+                    f"{show_key(path)} is not initialised yet. Call each lazy module once first, "
+                    "or pass lazy_stack=False."
+                )
         return build.lazy(list(trees), 0, None)
 
     def like_original(path: KeyPath, stacked: Tensor) -> Tensor:
         first = leaves[0][path]
         assert isinstance(first, Tensor)
-        if expand_identical and all(found[path] is first for found in leaves):
+        shared = all(found[path] is first for found in leaves)
+        if expand_identical and shared and not nn.parameter.is_lazy(first):
             return first.expand(stacked.shape)
         if isinstance(first, nn.Parameter):
             return nn.Parameter(stacked, first.requires_grad)
         return nn.Buffer(stacked)
 
     with torch.no_grad():
-        dense = combine.stack(trees, 0)
+        dense = combine.stack([tree._map_(lazy_modules.placeholder, True) for tree in trees], 0)
     return casting.map_with_path(dense, like_original)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from tensordict._algo import coerce, parameters, walk
+from tensordict._algo import coerce, lazy_modules, parameters, walk
 from tensordict._core import build, nontensor
 from tensordict._core.context import Finish
 from tensordict._core.errors import DimensionError, listing, show_key, suggestion
@@ -46,7 +46,7 @@ class Swap:
         self.non_blocking = non_blocking
         self.slots: list[Slot] = []
         self.copies: list[tuple[Tensor, Tensor, Tensor]] = []  # Target, new value, old value.
-        self.orders: list[tuple[Store, list[str]]] = []
+        self.orders: dict[int, tuple[Store, list[str]]] = {}
         self.visited: dict[int, TensorDict] = {}
         self.made: dict[int, Tensor] = {}
 
@@ -78,18 +78,25 @@ class Swap:
         if self.inplace:
             return self._copy(old, new, (*path, name))
         target = store
-        if isinstance(module, Node) or new is None or is_compiling():
-            pass  # A compiled graph can neither make a parameter nor deregister one.
-        elif self.preserve and store is module._parameters:
-            new = self._as_parameter(new, old)
-        elif self.preserve and store is module._buffers:
-            new = new.detach() if isinstance(new, nn.Parameter) and not new.requires_grad else new
-        elif isinstance(new, nn.Parameter):
-            target = module._parameters
-        elif store is module._parameters:
-            target = module.__dict__
+        # A compiled graph can neither make a parameter nor deregister one.
+        if not (isinstance(module, Node) or new is None or is_compiling()):
+            target, new = self._place(
+                module, store, old, lazy_modules.for_module(module, name, new)
+            )
         self.slots.append(Slot(name, store, old, target, new, holder))
         return old
+
+    def _place(
+        self, module: nn.Module, store: Store, old: Tensor | None, new: Tensor
+    ) -> tuple[Store, Tensor]:
+        """The store for a new tensor, and the form that it takes there."""
+        if self.preserve and store is module._parameters:
+            return store, self._as_parameter(new, old)
+        if not isinstance(new, nn.Parameter):
+            return module.__dict__ if store is module._parameters else store, new
+        if self.preserve and store is module._buffers:
+            return store, new if new.requires_grad else new.detach()
+        return module._parameters, new
 
     def _as_parameter(self, new: Tensor, old: Tensor | None) -> Tensor:
         """A parameter as trainable as `old`, unless that would cut `new` off from its graph."""
@@ -117,7 +124,7 @@ class Swap:
         """Make the changes."""
         for slot in self.slots:
             if slot.new_store is not slot.old_store:
-                self.orders.append((slot.old_store, list(slot.old_store)))
+                self.orders.setdefault(id(slot.old_store), (slot.old_store, list(slot.old_store)))
                 del slot.old_store[slot.name]
             slot.new_store[slot.name] = slot.new
         for target, new, _ in self.copies:
@@ -133,8 +140,8 @@ class Swap:
             if latest is not new and latest is not None and not is_compiling():
                 # The module assigned this attribute, as it may a running statistic.
                 holder._bind_(name, coerce.fit_tensor(holder, name, latest))
-        for store, order in reversed(self.orders):
-            for name in order:
+        for store, order in self.orders.values():
+            for name in filter(store.__contains__, order):
                 store[name] = store.pop(name)
         for target, _, saved in self.copies:
             target.detach().copy_(saved)

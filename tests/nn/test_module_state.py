@@ -51,6 +51,23 @@ def test_from_modules(lazy):
     assert (modules[1][0].bias if lazy else params["0", "bias"]).grad is not None
 
 
+@pytest.mark.parametrize("preserve", [True, False])
+def test_stacked_lazy_modules_take_their_shapes_at_the_first_call(preserve):
+    modules = [nn.Sequential(nn.LazyLinear(5), nn.LazyBatchNorm1d()) for _ in range(3)]
+    params = from_modules(*modules, as_module=True)
+    weight = params["0", "weight"]
+
+    def call(row):
+        with row.to_module(modules[0], preserve_module_state=preserve):
+            return modules[0](X)
+
+    first, second = (torch.vmap(call, randomness="different")(params) for _ in range(2))
+    first.square().sum().backward()
+    assert_close(first, second)
+    assert not torch.equal(first[0], first[1])
+    assert (weight.grad.shape, params["1", "running_mean"].shape) == ((3, 5, 2), (3, 5))
+
+
 def test_identical_parameters_are_expanded():
     shared = nn.Linear(2, 2)
     modules = [nn.Sequential(shared, nn.Linear(2, 2)) for _ in range(3)]
@@ -159,7 +176,7 @@ def test_a_refused_load_changes_nothing(extra, options, error, text):
         (lambda: from_module(X), TypeError),
         (lambda: TensorDict().to_module(X), TypeError),
         (from_modules, ValueError),
-        (lambda: from_modules(nn.LazyLinear(2)), RuntimeError),
+        (lambda: from_modules(nn.LazyLinear(2), lazy_stack=True), RuntimeError),
         (lambda: from_modules(network(), as_module=True, lazy_stack=True), RuntimeError),
     ],
 )
