@@ -6,11 +6,12 @@ Until then the stack has shape `(rows, 0)`, so that it can go wherever a tensor 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._C import _functorch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.nn.modules.lazy import LazyModuleMixin
 
 
@@ -21,33 +22,56 @@ def placeholder(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device)
 
 
-def for_module(module: nn.Module, name: str, row: Tensor) -> Tensor:
-    """What a module gets for one row: for an empty stack, a tensor that it can materialise."""
-    if not isinstance(module, LazyModuleMixin) or not _functorch.is_batchedtensor(row):
-        return row
+def awaits_shape(module: nn.Module, row: Tensor | None) -> bool:
+    """Say whether a lazy module is being given one row of an empty stack."""
+    if (
+        not isinstance(module, LazyModuleMixin)
+        or row is None
+        or not _functorch.is_batchedtensor(row)
+    ):
+        return False
     stack = _functorch.get_unwrapped(row)
     # A view of the stack would not pass the new shape on to it.
-    if stack.shape[1:] != (0,) or stack._base is not None:
-        return row
-    trained = isinstance(stack, nn.Parameter)
-    stand_in = nn.UninitializedParameter() if trained else nn.UninitializedBuffer()
-    level = _functorch.maybe_get_level(row)
-    stand_in.__dict__["materialize"] = functools.partial(_materialize, module, name, stack, level)
-    return stand_in
+    return stack.shape[1:] == (0,) and stack._base is None
 
 
-def _materialize(
-    module: nn.Module,
-    name: str,
-    stack: Tensor,
-    level: int,
-    shape: Sequence[int],
-    device: torch.device | None = None,
-    dtype: torch.dtype | None = None,
-) -> None:
-    with torch._C._DisableFuncTorch():
-        stack.data = stack.new_empty((len(stack), *shape), device=device, dtype=dtype)
-    row = _functorch._add_batch_dim(stack, 0, level)
-    for store in (module._parameters, module._buffers, module.__dict__):
-        if name in store:
-            store[name] = row  # type: ignore[assignment]  # torch.func also puts tensors among parameters.
+def initialize_later(module: nn.Module) -> None:
+    """Have the first call of a lazy module fill the stacks whose rows it then holds."""
+    module.__dict__["initialize_parameters"] = functools.partial(_initialize, module)
+
+
+def _initialize(module: Any, *args: object, **kwargs: object) -> None:
+    # Any: `initialize_parameters` is only a convention of lazy modules.
+    del module.initialize_parameters
+    held = {**module._parameters, **module._buffers}
+    rows = {name: row for name, row in held.items() if awaits_shape(module, row)}
+    if not rows:
+        module.initialize_parameters(*args, **kwargs)
+        return
+    stacks = {name: _functorch.get_unwrapped(row) for name, row in rows.items()}
+    made: dict[str, list[Tensor]] = {name: [] for name in rows}
+    # Outside vmap, and row by row, each gets the values that a module of its own would.
+    with temporarily_clear_interpreter_stack(), torch.no_grad():  # type: ignore[no-untyped-call]  # In torch.
+        for _ in range(len(next(iter(stacks.values())))):
+            for name, stack in stacks.items():
+                made[name].append(_uninitialized_like(stack))
+                _put(module, name, made[name][-1])
+            module.initialize_parameters(*args, **kwargs)
+        for name, stack in stacks.items():
+            stack.data = torch.stack(made[name])
+    for name, row in rows.items():
+        _put(
+            module,
+            name,
+            _functorch._add_batch_dim(stacks[name], 0, _functorch.maybe_get_level(row)),
+        )
+
+
+def _uninitialized_like(stack: Tensor) -> Tensor:
+    kind = nn.UninitializedParameter if isinstance(stack, nn.Parameter) else nn.UninitializedBuffer
+    return kind(requires_grad=False, device=stack.device, dtype=stack.dtype)
+
+
+def _put(module: nn.Module, name: str, tensor: Any) -> None:  # Any: each store takes any tensor.
+    store = module._buffers if name in module._buffers else module._parameters
+    store[name] = tensor

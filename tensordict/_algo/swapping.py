@@ -48,6 +48,7 @@ class Swap:
         self.copies: list[tuple[Tensor, Tensor, Tensor]] = []  # Target, new value, old value.
         self.orders: dict[int, tuple[Store, list[str]]] = {}
         self.visited: dict[int, TensorDict] = {}
+        self.awaiting: list[nn.Module] = []
         self.made: dict[int, Tensor] = {}
 
     def plan(self, node: Node, module: nn.Module | Node, path: KeyPath = ()) -> TensorDict:
@@ -80,9 +81,7 @@ class Swap:
         target = store
         # A compiled graph can neither make a parameter nor deregister one.
         if not (isinstance(module, Node) or new is None or is_compiling()):
-            target, new = self._place(
-                module, store, old, lazy_modules.for_module(module, name, new)
-            )
+            target, new = self._place(module, store, old, new)
         self.slots.append(Slot(name, store, old, target, new, holder))
         return old
 
@@ -90,6 +89,9 @@ class Swap:
         self, module: nn.Module, store: Store, old: Tensor | None, new: Tensor
     ) -> tuple[Store, Tensor]:
         """The store for a new tensor, and the form that it takes there."""
+        if lazy_modules.awaits_shape(module, new):
+            self.awaiting.append(module)
+            return module._buffers if store is module._buffers else module._parameters, new
         if self.preserve and store is module._parameters:
             return store, self._as_parameter(new, old)
         if not isinstance(new, nn.Parameter):
@@ -127,6 +129,8 @@ class Swap:
                 self.orders.setdefault(id(slot.old_store), (slot.old_store, list(slot.old_store)))
                 del slot.old_store[slot.name]
             slot.new_store[slot.name] = slot.new
+        for module in self.awaiting:
+            lazy_modules.initialize_later(module)
         for target, new, _ in self.copies:
             target.detach().copy_(new.detach(), self.non_blocking)
 

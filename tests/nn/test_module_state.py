@@ -61,7 +61,7 @@ def test_stacked_lazy_modules_take_their_shapes_at_the_first_call(preserve):
         with row.to_module(modules[0], preserve_module_state=preserve):
             return modules[0](X)
 
-    first, second = (torch.vmap(call, randomness="different")(params) for _ in range(2))
+    first, second = (torch.vmap(call)(params) for _ in range(2))
     first.square().sum().backward()
     assert_close(first, second)
     assert not torch.equal(first[0], first[1])
