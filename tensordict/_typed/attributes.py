@@ -6,7 +6,8 @@ import typing
 
 from torch import Tensor
 
-from tensordict._algo import assign, coerce
+from tensordict._algo import assign
+from tensordict._algo.coerce import starts_with
 from tensordict._containers.dense import TensorDict
 from tensordict._core import errors
 from tensordict._core.types import Value
@@ -46,18 +47,12 @@ def set_attribute(self: Typed, name: str, value: Value) -> None:
         source = self._source_
         if type(source) is TensorDict and source._device_ is None and not source._locked_:
             shape = source._shape_
-            # One more call would cost a fifth of the whole assignment.
-            try:
-                fits = (
-                    value.shape[0] == shape[0]
-                    if len(shape) == 1
-                    else coerce.starts_with(value, shape)
-                )
+            try:  # `starts_with` is spelt out for one dimension, to save the call.
+                if value.shape[0] == shape[0] if len(shape) == 1 else starts_with(value, shape):
+                    source._entries_[name] = value
+                    return
             except (IndexError, RuntimeError):
-                fits = False
-            if fits:
-                source._entries_[name] = value
-                return
+                pass  # The general path says what is wrong.
     self._set_attribute_(name, value)
 
 

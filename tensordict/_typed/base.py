@@ -181,6 +181,9 @@ class Typed(Wrapper):
 
     def _check_changes_(self, changes: Changes) -> None:
         self._source_._check_changes_(changes)
+        self._check_values_(changes)
+
+    def _check_values_(self, changes: Changes) -> None:
         schema = self._schema_
         # A custom `__init__` may set the batch size last, and is checked when it has ended.
         if not schema.options.strict or self._assigned_ is not None:
@@ -200,6 +203,20 @@ class Typed(Wrapper):
         if schema.options.strict and key in schema.fields and isinstance(values, NonTensorNode):
             settle(type(self))
             strict.check_write(self, schema, key, index, values)
+
+    def _filler_(self, key: str, entry: Node) -> Value:
+        field = self._schema_.fields.get(key)
+        if (
+            field is None
+            or not self._schema_.options.strict
+            or not isinstance(entry, NonTensorNode)
+        ):
+            return None
+        first = entry._first_() if numel(entry._shape_) else None
+        if field.hint.uniform:
+            return first
+        # What zeros are to a tensor.
+        return type(first)() if type(first).__module__ == "builtins" else None
 
     # Making instances around existing entries.
 

@@ -138,7 +138,9 @@ class Schema:
         contracts = [(name, f.contract) for name, f in self.fields.items() if f.contract]
         self.named = tuple([name for name, contract in contracts if contract.named])
         if self.options.strict:
-            self.uniform = tuple([name for name, field in self.fields.items() if field.hint.uniform])
+            self.uniform = tuple(
+                [name for name, field in self.fields.items() if field.hint.uniform]
+            )
         self.prepared = True
 
     def unknown(self, name: str, action: str = "set") -> errors.UnknownFieldError:

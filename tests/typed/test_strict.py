@@ -412,3 +412,28 @@ def test_annotations_are_resolved_late_or_reported(base):
     assert Outer(local=Local(x=1)).local.x == 1
     with pytest.raises(TypeError, match="arguments of a function"):
         declare(base, x=Float[Tensor, "{size}"])(x=z(1))
+
+
+def test_a_frozen_child_does_not_turn_the_checks_off():
+    class Fixed(TensorClass, frozen=True):
+        x: Tensor
+
+    class Holder(TensorClass, strict=True, frozen=True):
+        inner: Fixed
+        count: int
+
+    holder = Holder(Fixed(z(1)), 1)
+    for write in (holder.replace, lambda **items: holder.update(items, ignore_lock=True)):
+        with pytest.raises(TypeError, match="count"):
+            write(count="one")
+
+
+def test_an_empty_container_is_filled_by_rows():
+    class Row(TypedTensorDict, strict=True):
+        x: Float[Tensor, "*batch 2"]
+        site: str
+        label: PerRow[str]
+
+    rows = Row.from_tensordict(TensorDict(batch_size=[3]), check=False)
+    rows[1] = Row(x=torch.ones(2), site="north", label="b")
+    assert (validate(rows).site, rows.label.tolist()) == ("north", ["", "b", ""])
