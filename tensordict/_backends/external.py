@@ -270,24 +270,30 @@ def load_groups(
         if isinstance(leaf, Leaf)
     }
     blocks = session.read(wanted, index)
-    reason = Reason.SHELL if index is None else Reason.REBUILD
+    return [_built(session, *item, blocks, index, device) for item in groups.items()]
 
-    def container(path: KeyPath, group: Group) -> Node:
-        shape, names = group.shape, group.names
-        if index is not None:
-            shape, names = (
-                index.shape + shape[index.ndim :],
-                follow_names(names, index.ndim, index.dims),
-            )
-        entries: dict[str, Entry] = {}
-        for key, item in group.entries.items():
-            if isinstance(item, Group):
-                entries[key] = typed(session, item, container((*path, key), item), reason)
-            else:
-                entries[key] = _entry(blocks[(*path, key)], item, shape, device)
-        return build.dense(entries, shape, device, names)
 
-    return [container(path, group) for path, group in groups.items()]
+def _built(
+    session: Session,
+    path: KeyPath,
+    group: Group,
+    blocks: Mapping[KeyPath, Block],
+    index: BatchIndex | None,
+    device: torch.device | None,
+) -> Node:
+    shape, names = group.shape, group.names
+    if index is not None:
+        shape = index.shape + shape[index.ndim :]
+        names = follow_names(names, index.ndim, index.dims)
+    entries: dict[str, Entry] = {}
+    for key, item in group.entries.items():
+        if isinstance(item, Group):
+            child = _built(session, (*path, key), item, blocks, index, device)
+            reason = Reason.SHELL if index is None else Reason.REBUILD
+            entries[key] = typed(session, item, child, reason)
+        else:
+            entries[key] = _entry(blocks[(*path, key)], item, shape, device)
+    return build.dense(entries, shape, device, names)
 
 
 def _entry(block: Block, leaf: Leaf, batch: Shape, device: torch.device | None) -> Entry:

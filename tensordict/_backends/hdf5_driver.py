@@ -145,8 +145,9 @@ class Hdf5Driver(TreeDriver):
     def attributes(self, handle: Handle) -> Mapping[str, Json]:
         """The attributes that describe entries."""
         attrs = handle.attrs
-        found = {n: parse_json(attrs[n], self.where) for n in _JSON_ATTRIBUTES if n in attrs}
-        if tree.STACK in attrs:
+        names = list(attrs)
+        found = {n: parse_json(attrs[n], self.where) for n in _JSON_ATTRIBUTES if n in names}
+        if tree.STACK in names:
             found[tree.STACK] = attrs[tree.STACK].tolist()
         return found
 
@@ -219,8 +220,8 @@ class Hdf5Driver(TreeDriver):
         return array.reshape(values.shape) if exact and array.dtype.kind in "bifcS" else None
 
     def blob(self, data: bytes) -> Array:
-        """A scalar, which fits any batch size: JSON as text, and a pickle as opaque bytes."""
-        return np.asarray(np.void(data)) if is_pickle(data) else np.array(data.decode(), object)
+        """A scalar, which fits any batch size: JSON as text, and a pickle as bytes."""
+        return np.array(data) if is_pickle(data) else np.array(data.decode(), object)
 
 
 def _reopened(

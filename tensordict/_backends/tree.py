@@ -160,7 +160,8 @@ class TreeDriver(Driver):
         extra = attrs.get(EXTRA, {})
         metadata = bool(extra.get("metadata"))
         if ENCODED in attrs:
-            return Leaf(checked_shape(attrs.get(STACK, ()), place), None, metadata, False, "blob")
+            rows = attrs.get(STACK) or attrs[ENCODED].get("shape", ())
+            return Leaf(checked_shape(rows, place), None, metadata, False, "blob")
         shape = checked_shape((handle.shape or ()) + handle.dtype.shape, place)
         if list(shape) != extra.get("shape", list(shape)):
             raise damaged(place, f"it has shape {list(shape)}, but was saved with {extra['shape']}")
@@ -179,7 +180,9 @@ class TreeDriver(Driver):
             if isinstance(item, Group) or item.shape[: len(group.shape)] == group.shape:
                 continue
             if not item.shape and not complete:  # PyPI's tensordict stores a number like this.
-                group.entries[key] = Leaf((), None, item.metadata, False, item.detail or "foreign")
+                is_bytes = self.handles[(*path, key)].dtype.kind == "S"
+                form = "native" if is_bytes else item.detail or "foreign"
+                group.entries[key] = Leaf((), None, item.metadata, False, form)
                 self.tensors.pop((*path, key), None)
             elif item.dtype is not None or (item.shape and item.detail != "foreign"):
                 self.mismatch((*path, key), item, group, complete)
@@ -232,8 +235,10 @@ class TreeDriver(Driver):
             _stored_dtype(path, contents.dtype)
             return Leaf(shape, contents.dtype, partial=True)
         encoded = contents.encoded = self._encode(path, contents)
-        if shape:
+        if shape and encoded.array.ndim:
             encoded.attrs[STACK] = list(shape)
+        elif shape:
+            encoded.attrs[ENCODED]["shape"] = list(shape)
         if contents.metadata:
             encoded.attrs.setdefault(EXTRA, {})["metadata"] = True
         partial = bool(shape) and encoded.form != "blob"
