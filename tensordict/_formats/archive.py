@@ -31,6 +31,7 @@ from tensordict._formats.mapping import Mode
 from tensordict._formats.mirror import Guard
 from tensordict._formats.outline import Outline, blocks_in
 from tensordict._formats.progress import on_threads, progress_bar
+from tensordict._formats.reader import Reader
 from tensordict._formats.values import damaged
 
 SUFFIX = ".tdz"
@@ -109,7 +110,7 @@ def load(path: PathLike, request: Request) -> Node:
     """Map the data in an archive. Compressed tensors are inflated into memory."""
     with reading(path, request.mode) as source:
         source.inflates = request.device.type != "meta"
-        reader = manifests.Reader(source, request.robust_key, request.allow_pickle)
+        reader = Reader(source, request.robust_key, request.allow_pickle)
         outline = reader.descend(request.subpath)
         tensors = source.tensors(blocks_in(outline), request.num_threads)
     result = request.builder(tensors.__getitem__, path).run(outline)
@@ -124,7 +125,7 @@ def _guarded(outline: Outline, node: Node, path: PathLike, mode: Mode) -> Node:
 
 
 class Archive:
-    """A `manifests.Source` over a zip file."""
+    """A `reader.Source` over a zip file."""
 
     def __init__(self, archive: zipfile.ZipFile, data: Tensor, path: str, writable: bool) -> None:
         self.archive, self.data, self.path, self.writable = archive, data, path, writable
@@ -318,7 +319,7 @@ def pack_memmap(
         raise ValueError(f"The archive {archive_path} must lie outside the directory {prefix}.")
 
     def read(source: Folder) -> dict[str, bytes | Block]:
-        outline = read_outline(source, manifests.Reader(source, lenient=True))
+        outline = read_outline(source, Reader(source, lenient=True))
         blocks = {block.name: block for block in blocks_in(outline)}
         members: dict[str, bytes | Block] = {MANIFEST: b""}
         for name in sorted({*atomic.files_in(source.root), *blocks}):
@@ -366,7 +367,7 @@ def unpack_memmap(archive_path: PathLike, prefix: PathLike, *, progress: bool = 
 
 def _check_whole(source: Archive) -> None:
     source.inflates = False
-    source.tensors(blocks_in(manifests.Reader(source, lenient=True).outline("")), 0)
+    source.tensors(blocks_in(Reader(source, lenient=True).outline("")), 0)
 
 
 def _owned_or_same(source: Archive) -> atomic.Owned:

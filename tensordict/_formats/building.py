@@ -102,8 +102,8 @@ class Builder:
     def find(self, name: str) -> type[Node] | None:
         """A saved class. One of another program is also looked for beside the class asked for."""
         cls = self.classes.get(name) or find_class(name, self.asked)
-        if cls is None and self.asked is not None and name.startswith("__main__."):
-            cls = find_class(name.replace("__main__", self.asked.__module__, 1))
+        if cls is None and self.asked is not None:
+            cls = find_class(f"{self.asked.__module__}.{name.rpartition('.')[2]}")
         if cls is None or not is_typed(cls):
             return None
         return self.classes.setdefault(name, cls)

@@ -22,6 +22,7 @@ from tensordict._formats.mapped import MemoryMappedTensor
 from tensordict._formats.mapping import Mode
 from tensordict._formats.outline import Group, Item, Outline, Values, blocks_in, items_in
 from tensordict._formats.progress import Advance, on_threads, progress_bar
+from tensordict._formats.reader import Pickled, Reader
 from tensordict._formats.sharing import Shared
 
 
@@ -106,7 +107,7 @@ def _check_targets(blocks: list[Block], root: str, options: Options) -> set[Bloc
 
 def _old_token(root: str, outline: Outline) -> str | None:
     with contextlib.suppress(OSError, ValueError):
-        token = token_of(manifests.Reader(Folder(root)).fields(outline.folder))
+        token = token_of(Reader(Folder(root)).fields(outline.folder))
         return token if isinstance(token, str) else None
     return None
 
@@ -153,7 +154,7 @@ def reuse(outline: Outline, prefix: PathLike, robust_key: bool) -> None:
     """Let a blank outline start from the rows that a directory holds under the same keys."""
 
     def read(source: Folder) -> None:
-        old = dict(items_in(manifests.Reader(source, robust_key, lenient=True).outline("")))
+        old = dict(items_in(Reader(source, robust_key, lenient=True).outline("")))
         for path, item in items_in(outline):
             found = old.get(path)
             if isinstance(item, Leaf) and isinstance(found, Leaf):
@@ -171,7 +172,7 @@ def reuse(outline: Outline, prefix: PathLike, robust_key: bool) -> None:
 
 
 def _reuse_values(item: Values, found: Values) -> None:
-    if found.items[:1] and isinstance(found.items[0], manifests.Pickled):
+    if found.items[:1] and isinstance(found.items[0], Pickled):
         raise RuntimeError(
             f"memmap_like() would keep the saved tensors, but cannot keep the pickled values in "
             f"{found.folder!r}. Reopen the data with load_memmap(allow_pickle=True), or remove it."
@@ -196,7 +197,7 @@ class Request:
     device: torch.device = CPU
 
 
-def read_outline(source: Folder, reader: manifests.Reader, subpath: KeyPath = ()) -> Outline:
+def read_outline(source: Folder, reader: Reader, subpath: KeyPath = ()) -> Outline:
     """Read the manifests of a directory, and tell `source` which files this library wrote."""
     outline = reader.descend(subpath)
     source.exact = {folder for folder, token in reader.tokens.items() if token is not None}
@@ -207,7 +208,7 @@ def load(prefix: PathLike, request: Request) -> Node:
     """Map the data in a directory."""
 
     def read(source: Folder) -> tuple[Outline, dict[Block, Tensor], object]:
-        reader = manifests.Reader(source, request.robust_key, request.allow_pickle)
+        reader = Reader(source, request.robust_key, request.allow_pickle)
         outline = read_outline(source, reader, request.subpath)
         tensors = {block: source.tensor(block) for block in blocks_in(outline)}
         return outline, tensors, reader.tokens.get(outline.folder)

@@ -18,6 +18,7 @@ from tensordict._formats.blocks import Block
 from tensordict._formats.manifests import ADDED, FIELDS, MANIFEST, PICKLES
 from tensordict._formats.mapped import MemoryMappedTensor
 from tensordict._formats.mapping import Mode
+from tensordict._formats.reader import Reader, kind_of, records_of
 from tensordict._formats.values import Json, damaged, parse_json
 
 R = TypeVar("R")
@@ -29,7 +30,7 @@ _ATTEMPTS = 100
 
 
 class Folder:
-    """A `manifests.Source` over a directory. It follows no symbolic link below its root.
+    """A `reader.Source` over a directory. It follows no symbolic link below its root.
 
     Args:
         root: Where the files are.
@@ -137,17 +138,17 @@ def _is_manifest(source: Folder, name: str) -> bool:
 def _listed(source: Folder, folder: str, depth: int) -> list[str]:
     """The files that the manifests name, as far as they can be read."""
     names: list[str] = []
-    reader = manifests.Reader(source)
+    reader = Reader(source)
     with contextlib.suppress(OSError, ValueError, TypeError, AttributeError, LookupError):
         fields = reader.fields(folder)
-        kind = manifests.kind_of(fields)
+        kind = kind_of(fields)
         names.append(folder + MANIFEST)
         children = [folder + FIELDS] if kind == "class" else []
         if kind in PICKLES and fields.get("data", PICKLES["rows"]) == PICKLES["rows"]:
             names.append(folder + PICKLES[kind])
         if kind == "lazy":
             children = [f"{folder}{name}/" for name in source.listing(folder) if name.isdecimal()]
-        for key, record in manifests.records_of(fields).items() if kind == "dense" else ():
+        for key, record in records_of(fields).items() if kind == "dense" else ():
             if "type" in record:
                 children.append(reader.stem(folder, key, f"/{MANIFEST}", fields) + "/")
                 continue

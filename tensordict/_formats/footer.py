@@ -34,6 +34,7 @@ from tensordict._formats.outline import (
     shape_from,
     to_json,
 )
+from tensordict._formats.reader import stack_of
 from tensordict._formats.values import Json, NotEncodableError, approximate, damaged, parse_json
 
 _MARK = b"td.typed"
@@ -169,7 +170,7 @@ def _outline(node: Json, where: object, depth: int) -> Outline:
         members = {str(at): entries[str(at)] for at in range(len(entries))}
         if cls == "NonTensorStack":
             return _joined(list(members.values()), shape_from([facts["stack_dim"]])[0])
-        group = manifests.stack_of(members, facts["stack_dim"], facts.get("stack_dim_name"))
+        group = stack_of(members, facts["stack_dim"], facts.get("stack_dim_name"))
     else:
         shape = shape_from(facts["batch_size"])
         group = Group(shape, as_names(facts.get("names"), len(shape)), entries)

@@ -24,6 +24,7 @@ from tensordict._formats.folder import GROWING, Folder, owned_files, token_of
 from tensordict._formats.manifests import ADDED, MANIFEST
 from tensordict._formats.mapped import MemoryMappedTensor
 from tensordict._formats.outline import Group, Item, Values, blocks_in, outline_of
+from tensordict._formats.reader import Reader, records_of
 from tensordict._formats.sharing import Shared
 
 
@@ -75,8 +76,8 @@ def _write_entry(store: Node, backing: Shared, outline: Group, key: str, options
     manifests.place(present, backing.folder, options.robust_key)
     outline.folder, blocks = backing.folder, blocks_in(item)
     with atomic.writing(root) as work:
-        fields = manifests.Reader(Folder(root)).fields(backing.folder)
-        if token_of(fields) != backing.token or key in manifests.records_of(fields):
+        fields = Reader(Folder(root)).fields(backing.folder)
+        if token_of(fields) != backing.token or key in records_of(fields):
             raise RuntimeError(f"{root} has changed since it was mapped. Call memmap_refresh_().")
         manifests.add_entry(fields, key, item, options.robust_key)
         files = manifests.group_files(item, options.robust_key, backing.token)
@@ -118,7 +119,7 @@ def append(prefix: PathLike, rows: Node, allow_pickle: bool | None) -> None:
     )
     with atomic.replacing_folder(prefix, owned_files) as staged:
         source = Folder(prefix)
-        reader = manifests.Reader(source, allow_pickle=allow_pickle)
+        reader = Reader(source, allow_pickle=allow_pickle)
         saved = directory.read_outline(source, reader)
         Builder(source.tensor, prefix, typed=False).run(saved)
         tails: list[tuple[Block, Block | None]] = []

@@ -131,7 +131,7 @@ def load_into(out: N, loaded: Node) -> N:
         raise errors.locked(loaded._keys_())
     steps: list[tuple[Node, Node, Changes]] = []
     _plan(out, loaded, steps)
-    locked = [store for store in {id(s): s for s in _stores(out)}.values() if store._locked_]
+    locked = [store for store in sharing.stores(out) if store._locked_]
     try:
         # Not `unlock`, which a locked parent would refuse.
         for store in locked:
@@ -149,17 +149,10 @@ def load_into(out: N, loaded: Node) -> N:
             target._set_layout_(source._shape_, target._device_, source._names_)
         target._change_(changes)
         bare(target)._backing_ = source._backing_
-    for store in _stores(out) if stays_mapped else ():
+    for store in sharing.stores(out) if stays_mapped else ():
         if isinstance(store._backing_, Shared):
             store._backing_.is_memmap = True
     return locking.lock(out) if stays_mapped else out
-
-
-def _stores(node: Node) -> list[Node]:
-    return [
-        bare(node),
-        *(store for child in locking.children(bare(node)) for store in _stores(child)),
-    ]
 
 
 def _plan(out: Node, loaded: Node, steps: list[tuple[Node, Node, Changes]]) -> None:

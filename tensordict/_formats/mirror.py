@@ -23,6 +23,7 @@ from tensordict._formats.folder import Folder, stamp, token_of
 from tensordict._formats.manifests import MANIFEST
 from tensordict._formats.mapping import by_value
 from tensordict._formats.outline import Values, shape_from
+from tensordict._formats.reader import Reader
 
 
 class Scratch:
@@ -153,7 +154,7 @@ class Mirror(Guard):
         if link.parent is None:
             return self.cells.shape
         try:
-            fields = manifests.Reader(Folder(link.root)).fields(link.parent)
+            fields = Reader(Folder(link.root)).fields(link.parent)
         except FileNotFoundError:
             return None
         if token_of(fields) != link.token or "shape" not in fields:
@@ -161,7 +162,7 @@ class Mirror(Guard):
         return shape_from(fields["shape"])
 
     def _stored(self, batch: Shape) -> Values:
-        reader = manifests.Reader(Folder(self.link.root), allow_pickle=self.link.allow_pickle)
+        reader = Reader(Folder(self.link.root), allow_pickle=self.link.allow_pickle)
         stored = reader.outline(self.link.folder, batch)
         if not isinstance(stored, Values) or stored.shape[1:] != self.cells.shape[1:]:
             raise RuntimeError(f"{self.link.root} has changed since it was loaded. Load it again.")

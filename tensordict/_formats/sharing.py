@@ -45,12 +45,18 @@ class Shared(Backing):
         """What to load to get this container, with its class."""
         return Path(base, self.folder).parent if self.is_class else Path(base, self.folder)
 
+    def viewed(self, view: Node) -> None:
+        """A view lies in the same memory, so it is locked too. It has no directory of its own."""
+        if self.is_shared or self.is_memmap:
+            backing = Shared(self.is_shared, self.is_memmap)
+            for store in stores(locking.lock(view)):
+                store._backing_ = store._backing_ or backing
+
     def reduce(self, node: Node) -> tuple[object, ...] | None:
         """Pickle the container so that it still reaches the same memory and files."""
-        store = bare(node)
-        if store._members_ is not None:
+        if node._members_ is not None:
             return None
-        entries = dict(store._read_all_())
+        entries = dict(node._read_all_())
         links = {
             key: entry._cells_.on_write.link
             for key, entry in entries.items()
@@ -58,8 +64,8 @@ class Shared(Backing):
             and isinstance(entry._cells_.on_write, Mirror)
             and entry._where_ is None
         }
-        plain = store._wrap_(build.dense(entries, store._shape_, store._device_, store._names_))
-        return _restore, (plain, self, links, store._locked_)
+        plain = build.dense(entries, node._shape_, node._device_, node._names_)
+        return _restore, (plain, self, links, node._locked_)
 
     def __reduce_ex__(self, protocol: Any) -> Any:  # Any: a recipe for pickle.
         # A plain pickle holds the values of any tensor that has no file.
@@ -71,18 +77,25 @@ def _send(backing: Shared) -> Any:  # Any: a recipe for pickle.
 
 
 def _restore(node: Node, backing: Shared | None, links: dict[str, Link | None], lock: bool) -> Node:
+    # The safe mode of torch.load may call this. It can make neither a Link nor a Shared.
     for key, link in links.items():
         entry = node._read_(key)
-        if link is not None and isinstance(entry, NonTensorNode):
+        if isinstance(link, Link) and isinstance(entry, NonTensorNode):
             entry = entry._copy_()
             Mirror(entry, link)
             node._bind_(key, entry)
-    node._backing_ = backing
+    node._backing_ = backing if isinstance(backing, Shared) else None
     return locking.lock(node) if lock else node
 
 
 ForkingPickler.register(Shared, _send)
 torch.serialization.add_safe_globals([_restore])
+
+
+def stores(node: Node) -> list[Node]:
+    """Every container of a tree, without its wrappers."""
+    store = bare(node)
+    return [store, *(below for child in locking.children(store) for below in stores(child))]
 
 
 def has_backing(node: Node, flag: str) -> bool:

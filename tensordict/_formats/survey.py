@@ -18,6 +18,7 @@ from tensordict._formats.building import Builder
 from tensordict._formats.folder import Folder, read_whole
 from tensordict._formats.outline import Outline, blocks_in, items_in
 from tensordict._formats.progress import progress_bar
+from tensordict._formats.reader import Reader
 from tensordict._formats.values import damaged
 
 
@@ -57,7 +58,7 @@ def survey(path: PathLike) -> Survey:
     elif kind == "archive":
         with archive.reading(path) as source:
             source.inflates = False
-            outline = manifests.Reader(source, lenient=True).outline("")
+            outline = Reader(source, lenient=True).outline("")
             found = Survey(outline, source.tensors(blocks_in(outline), 0).__getitem__)
     elif kind == "consolidated":
         outline, data, _ = consolidated.read(path)
@@ -71,7 +72,7 @@ def survey(path: PathLike) -> Survey:
 
 
 def _survey_folder(source: Folder) -> Survey:
-    outline = directory.read_outline(source, manifests.Reader(source, lenient=True))
+    outline = directory.read_outline(source, Reader(source, lenient=True))
     return Survey(
         outline, {block: source.tensor(block) for block in blocks_in(outline)}.__getitem__
     )

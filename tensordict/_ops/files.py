@@ -344,7 +344,7 @@ class FileOps(Node):
         dtype: torch.dtype | None = None,
         robust_key: bool | None = True,
     ) -> MemoryMappedTensor:
-        """As `make_memmap`, with the bytes of a storage. It is copied unless it is the key's file."""
+        """As `make_memmap`, from a storage, which is copied unless it maps the key's file."""
         tensor = MemoryMappedTensor.from_storage(storage, shape=shape, dtype=dtype)
         return FileOps.make_memmap_from_tensor(self, key, tensor, robust_key=robust_key)
 
