@@ -22,14 +22,14 @@ from tensordict._core.node import Node
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import PathLike
 from tensordict._formats import atomic, building, manifests, mapped, mapping
-from tensordict._formats.blocks import Block, bytes_of
+from tensordict._formats.blocks import Block, Leaf, bytes_of
 from tensordict._formats.building import CPU, Builder
 from tensordict._formats.directory import Options, Request, read_outline
 from tensordict._formats.folder import GROWING, Folder, owned_files, read_whole
 from tensordict._formats.manifests import MANIFEST
 from tensordict._formats.mapping import Mode
 from tensordict._formats.mirror import Guard
-from tensordict._formats.outline import Outline, blocks_in
+from tensordict._formats.outline import Outline, blocks_in, items_in
 from tensordict._formats.progress import on_threads, progress_bar
 from tensordict._formats.reader import Reader
 from tensordict._formats.values import damaged
@@ -102,17 +102,16 @@ def save(outline: Outline, path: PathLike, options: Options, method: int, mode: 
             raise mapped.in_the_way(path)
         _write(staged, members, method, None, options.progress)
         with reading(staged, mode, os.path.abspath(path)) as source:
-            tensors = source.tensors(blocks, options.num_threads)
+            tensors = source.tensors(outline, options.num_threads, content=True)
     return _guarded(outline, Builder(tensors.__getitem__, device=CPU).run(outline), path, mode)
 
 
 def load(path: PathLike, request: Request) -> Node:
     """Map the data in an archive. Compressed tensors are inflated into memory."""
     with reading(path, request.mode) as source:
-        source.inflates = request.device.type != "meta"
         reader = Reader(source, request.robust_key, request.allow_pickle)
         outline = reader.descend(request.subpath)
-        tensors = source.tensors(blocks_in(outline), request.num_threads)
+        tensors = source.tensors(outline, request.num_threads, request.device.type != "meta")
     result = request.builder(tensors.__getitem__, path).run(outline)
     return _guarded(outline, result, path, request.mode if request.device == CPU else None)
 
@@ -130,7 +129,6 @@ class Archive:
     def __init__(self, archive: zipfile.ZipFile, data: Tensor, path: str, writable: bool) -> None:
         self.archive, self.data, self.path, self.writable = archive, data, path, writable
         self.content = bytes_of(data)
-        self.inflates = True
         self.members = {info.filename: info for info in archive.infolist() if not info.is_dir()}
         if len(self.members) < sum(not info.is_dir() for info in archive.infolist()):
             raise damaged(path, "two of its members have the same name")
@@ -214,12 +212,16 @@ class Archive:
             raise damaged(self.where(name), "it would inflate beyond the limit of 64 MiB")
         return b"".join(self.chunks(name))
 
-    def tensors(self, blocks: list[Block], num_threads: int) -> dict[Block, Tensor]:
-        """The tensors of several blocks."""
-        infos = [self.members[block.name] for block in blocks if block.name in self.members]
-        inflated = sum(info.file_size for info in infos if info.compress_type and self.inflates)
+    def tensors(self, outline: Outline, num_threads: int, content: bool) -> dict[Block, Tensor]:
+        """The tensor of each block. Without `content`, compressed values stay unread."""
+        leaves = [item for _, item in items_in(outline) if isinstance(item, Leaf)]
+        unread = {leaf.blocks["data"] for leaf in leaves if not content and leaf.form != "strided"}
+        blocks = blocks_in(outline)
+        infos = [self.members.get(block.name) for block in blocks if block not in unread]
+        inflated = sum(info.file_size for info in infos if info and info.compress_type)
         self.check_memory(inflated)
-        tensors = on_threads(self.tensor, blocks, num_threads if inflated else 0)
+        threads = num_threads if inflated else 0
+        tensors = on_threads(lambda block: self.tensor(block, block not in unread), blocks, threads)
         return dict(zip(blocks, tensors, strict=True))
 
     def check_memory(self, nbytes: int) -> None:
@@ -231,7 +233,7 @@ class Archive:
                 "If it is sound, extract it with unpack_memmap()",
             )
 
-    def tensor(self, block: Block) -> Tensor:
+    def tensor(self, block: Block, content: bool = True) -> Tensor:
         """The tensor of a block: mapped if it is stored and aligned, else a copy."""
         nbytes, name = block.nbytes, block.name
         if not nbytes and name not in self.members:
@@ -250,7 +252,7 @@ class Archive:
             )
         elif not info.compress_type:
             data = self.data[start : start + nbytes].clone()
-        elif self.inflates or (not block.dtype.is_floating_point and name.count(".") > 1):
+        elif content:
             data = self.inflated(name, nbytes)
         else:
             return torch.empty(block.shape, dtype=block.dtype, device="meta")
@@ -347,7 +349,7 @@ def unpack_memmap(archive_path: PathLike, prefix: PathLike, *, progress: bool = 
     It replaces the data in `prefix` as a save does. `progress` shows a progress bar.
     """
     with reading(archive_path) as source:
-        _check_whole(source)
+        source.tensors(Reader(source, lenient=True).outline(""), 0, content=False)
         total = sum(source.member(name)[0].file_size for name in source.members)
         with (
             atomic.replacing_folder(prefix, _owned_or_same(source)) as staged,
@@ -365,18 +367,16 @@ def unpack_memmap(archive_path: PathLike, prefix: PathLike, *, progress: bool = 
     return Path(prefix)
 
 
-def _check_whole(source: Archive) -> None:
-    source.inflates = False
-    source.tensors(blocks_in(Reader(source, lenient=True).outline("")), 0)
-
-
 def _owned_or_same(source: Archive) -> atomic.Owned:
     """A file of the user's may give way to a member with the same content."""
 
     def is_same(path: Path, name: str) -> bool:
         info = source.members[name]
         fits = path.is_file() and path.stat().st_size == info.file_size
-        return fits and path.read_bytes() == b"".join(source.chunks(name))
+        if not fits:
+            return False
+        with open(path, "rb") as file:
+            return all(file.read(len(chunk)) == chunk for chunk in source.chunks(name))
 
     def owned(target: Path, incoming: Collection[str]) -> set[str]:
         names = set(owned_files(target, incoming))

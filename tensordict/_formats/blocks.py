@@ -171,6 +171,7 @@ def assemble(leaf: Leaf, parts: Mapping[str, Tensor], batch: Shape, where: objec
         fits = bool(((starts >= 0) & (spans >= 0) & (spans <= room)).all())
     if not fits:
         raise damaged(where, "the offsets of a jagged tensor do not fit its values")
+    offsets, lengths = offsets.to(data.device), None if lengths is None else lengths.to(data.device)
     return torch.nested.nested_tensor_from_jagged(data, offsets, lengths, leaf.ragged_dim)
 
 
@@ -187,6 +188,8 @@ def strided_view(data: Tensor, sizes: Tensor, where: object) -> Tensor:
         raise damaged(where, "the sizes of a nested tensor do not add up to its values")
     sizes = sizes.to("cpu", torch.int64, copy=True)
     strides, offsets = torch._nested_compute_contiguous_strides_offsets(sizes)
+    if start := int(data.storage_offset()) * data.itemsize:  # torch would ignore the offset.
+        data = data.new_empty(0).set_(data.untyped_storage()[start : start + data.nbytes])
     return torch._nested_view_from_buffer(data.as_subclass(Tensor), sizes, strides, offsets)
 
 

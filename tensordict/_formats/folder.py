@@ -128,6 +128,8 @@ def owned_files(target: Path, incoming: Collection[str]) -> Iterator[str]:
 
 def _is_manifest(source: Folder, name: str) -> bool:
     """A `meta.json` is the user's if it is sound JSON of another kind."""
+    if name.rpartition("/")[2] != MANIFEST:
+        return False
     try:
         fields = parse_json(source.read(name), name)
     except ValueError:

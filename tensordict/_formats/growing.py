@@ -23,7 +23,7 @@ from tensordict._formats.directory import Options
 from tensordict._formats.folder import GROWING, Folder, owned_files, token_of
 from tensordict._formats.manifests import ADDED, MANIFEST
 from tensordict._formats.mapped import MemoryMappedTensor
-from tensordict._formats.outline import Group, Item, Values, blocks_in, outline_of
+from tensordict._formats.outline import Group, Item, Values, blocks_in, outline_of, stacked_outline
 from tensordict._formats.reader import Reader, records_of
 from tensordict._formats.sharing import Shared
 
@@ -114,9 +114,7 @@ def append(prefix: PathLike, rows: Node, allow_pickle: bool | None) -> None:
     """Add rows along the first dimension. The data is as before until the last moment."""
     if not os.path.isdir(prefix):
         raise ValueError(f"Rows can be appended only to a memmap directory, and {prefix} is none.")
-    new = outline_of(
-        rows._wrap_(Node._map_(bare(rows), coerce.same_tensor)) if rows._members_ else rows
-    )
+    new = outline_of(rows)
     with atomic.replacing_folder(prefix, owned_files) as staged:
         source = Folder(prefix)
         reader = Reader(source, allow_pickle=allow_pickle)
@@ -167,8 +165,10 @@ def _extend(
     if isinstance(saved, Values) and isinstance(new, Values):
         _extend_values(saved, new, path)
     if isinstance(saved, Group) and isinstance(new, Group):
-        if saved.stack_dim is not None or new.stack_dim is not None:
-            raise _mismatch(path, "a dense container", "a lazy stack")
+        if saved.stack_dim is not None:
+            raise _mismatch(path, "a dense container in the directory", "a lazy stack")
+        if new.stack_dim is not None and new.node is not None:
+            new = stacked_outline(new.node)
         names = [
             (g.cls or "").rpartition(".")[2] if g.needs_class else "TensorDict"
             for g in (saved, new)

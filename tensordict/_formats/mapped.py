@@ -224,7 +224,19 @@ class MemoryMappedTensor(Tensor):
         options: dict[str, Any] = dict(shape=shape, dtype=dtype, device=device, filename=filename)
         return cls.full(*size, fill_value=0, existsok=existsok, **options)
 
-    empty = zeros
+    @classmethod
+    def empty(
+        cls,
+        *size: Sizes,
+        shape: Sizes | None = None,
+        dtype: torch.dtype | None = None,
+        device: DeviceLike | None = None,
+        filename: PathLike | None = None,
+        existsok: bool = False,
+    ) -> Self:
+        """The same as `zeros`, which costs no more."""
+        options: dict[str, Any] = dict(shape=shape, dtype=dtype, device=device, filename=filename)
+        return cls.full(*size, fill_value=0, existsok=existsok, **options)
 
     @classmethod
     def ones(
@@ -253,7 +265,10 @@ class MemoryMappedTensor(Tensor):
         """Make a tensor of zeros with the shape and dtype of another."""
         return cls.full_like(input, 0, filename=filename)
 
-    empty_like = zeros_like
+    @classmethod
+    def empty_like(cls, input: Tensor, *, filename: PathLike | None = None) -> Self:
+        """The same as `zeros_like`, which costs no more."""
+        return cls.full_like(input, 0, filename=filename)
 
     @classmethod
     def ones_like(cls, input: Tensor, *, filename: PathLike | None = None) -> Self:

@@ -65,15 +65,18 @@ class OpenFile(NamedTuple):
     size: int
     shared: bool
 
+    def stable_path(self) -> str:
+        """A name for libraries that open by name, which a save cannot point at another file."""
+        return f"{_DESCRIPTORS}/{self.descriptor}" if _DESCRIPTORS else self.path
+
     def mapped(self, nbytes: int, name: str | None = None) -> Tensor:
         """The first bytes of the file. `name` is what it will be called, if it is to be moved."""
         if self.size < nbytes:
             raise damaged(self.path, f"it has {self.size} bytes, but {nbytes} are expected")
-        # By name, torch would create the file if another process had just removed it.
-        path = f"{_DESCRIPTORS}/{self.descriptor}" if _DESCRIPTORS else self.path
-        storage = (
-            UntypedStorage.from_file(path, self.shared, nbytes) if nbytes else UntypedStorage()
-        )
+        if nbytes:
+            storage = UntypedStorage.from_file(self.stable_path(), self.shared, nbytes)
+        else:
+            storage = UntypedStorage()
         filename = name or os.path.abspath(self.path)
         return traced_to(storage, Origin(filename, self.inode, self.shared, 0, nbytes))
 

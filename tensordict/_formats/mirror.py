@@ -101,9 +101,10 @@ class Guard:
     def held(self) -> Values:
         """The values in memory."""
         cells = self.cells
-        return Values(
-            self.kind if cells.uniform else "rows", cells.shape, list(cells.pool.values())
-        )
+        if cells.lookup is not None:
+            cells.settle()
+        kind = self.kind if cells.uniform else "rows"
+        return Values(kind, cells.shape, list(cells.pool.values()))
 
     def hold(self, values: Values) -> None:
         """Put values into memory. Rows that were appended since the load are left out."""
@@ -111,8 +112,12 @@ class Guard:
         if values.kind != "rows" and cells.uniform:
             cells.pool = Pool(values.items[:1], 1)
         else:
-            cells.make_writable()
-            cells.pool.values()[:] = values.flat()[: numel(cells.shape)]
+            count = numel(cells.shape)
+            cells.pool, cells.uniform, cells.lookup = (
+                Pool(values.flat()[:count], count),
+                False,
+                None,
+            )
 
 
 class Mirror(Guard):
@@ -192,7 +197,7 @@ class _LiveCells(Cells):
     __slots__ = ()
 
     def __getattribute__(self, name: str) -> Value:
-        if name in ("pool", "uniform"):
+        if name in ("pool", "uniform", "lookup"):
             object.__getattribute__(self, "on_write").refresh()
         return object.__getattribute__(self, name)
 

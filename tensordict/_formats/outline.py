@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 from tensordict._algo import walk
+from tensordict._algo.coerce import same_tensor
 from tensordict._core.cells import nest, unnest
 from tensordict._core.errors import MAX_DEPTH
 from tensordict._core.layout import as_names, numel
-from tensordict._core.node import Node, bare
+from tensordict._core.node import Node, Reason, bare
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import KeyPath, Names, Shape, Value
 from tensordict._formats.blocks import FORMS, Block, Leaf, leaf_of
@@ -106,6 +107,14 @@ def outline_of(node: Node, path: KeyPath = ()) -> Outline:
         child = entry if isinstance(entry, Node) else store._read_(key)
         assert isinstance(child, Node)
         group.entries[key] = outline_of(child, (*path, key))
+    return group
+
+
+def stacked_outline(stack: Node) -> Group:
+    """Outline a lazy stack as the dense container that it reads as. This stacks its tensors."""
+    dense = stack._wrap_(Node._map_(bare(stack), same_tensor), Reason.SHELL)
+    group = outline_of(dense)
+    assert isinstance(group, Group)
     return group
 
 

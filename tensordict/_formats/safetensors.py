@@ -11,11 +11,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from tensordict._algo.coerce import same_tensor
 from tensordict._core.errors import MAX_DEPTH, show_key
 from tensordict._core.extras import require
 from tensordict._core.layout import as_device, as_names, numel
-from tensordict._core.node import Node, Reason, bare
 from tensordict._core.types import DeviceLike, KeyPath, PathLike, Shape, Value
 from tensordict._formats import atomic, mapping
 from tensordict._formats.blocks import CHUNK, Block, Leaf, block_of, checksum_of
@@ -37,6 +35,7 @@ from tensordict._formats.outline import (
     optional_size,
     outline_of,
     shape_from,
+    stacked_outline,
     to_json,
 )
 from tensordict._formats.values import Json, NotEncodableError, approximate, damaged, parse_json
@@ -85,9 +84,7 @@ def _merge_stacks(item: Outline) -> Outline:
     if isinstance(item, Values):
         return item
     if item.stack_dim is not None and item.node is not None and _are_alike(item):
-        dense = item.node._wrap_(Node._map_(bare(item.node), same_tensor), Reason.SHELL)
-        dim, item = item.stack_dim, outline_of(dense)
-        assert isinstance(item, Group)
+        dim, item = item.stack_dim, stacked_outline(item.node)
         item.split_dim = dim
     for key, entry in item.entries.items():
         item.entries[key] = entry if isinstance(entry, Leaf) else _merge_stacks(entry)
@@ -207,7 +204,10 @@ def read(path: PathLike) -> Outline:
 def _opened(path: PathLike) -> Iterator[Any]:  # Any: the library is loaded on first use.
     library = require("safetensors", "safetensors")
     try:
-        with library.safe_open(os.fspath(path), "pt") as file:
+        with (
+            mapping.opened(path, "r") as opened,
+            library.safe_open(opened.stable_path(), "pt") as file,
+        ):
             yield file
     except (library.SafetensorError, RuntimeError, TypeError) as error:
         raise damaged(path, str(error)) from None

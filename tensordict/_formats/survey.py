@@ -57,9 +57,8 @@ def survey(path: PathLike) -> Survey:
         found = read_whole(path, None, _survey_folder)
     elif kind == "archive":
         with archive.reading(path) as source:
-            source.inflates = False
             outline = Reader(source, lenient=True).outline("")
-            found = Survey(outline, source.tensors(blocks_in(outline), 0).__getitem__)
+            found = Survey(outline, source.tensors(outline, 0, content=False).__getitem__)
     elif kind == "consolidated":
         outline, data, _ = consolidated.read(path)
         found = Survey(outline, consolidated.viewer(data))

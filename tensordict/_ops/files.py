@@ -108,7 +108,8 @@ class FileOps(Node):
         job = partial(memmap.save, self, prefix, options, archive, compression, atomic)
         return now_or_later(job, return_early, num_threads)
 
-    save = dumps = memmap
+    save = memmap
+    dumps = memmap
 
     @overload
     def memmap_(
@@ -269,7 +270,32 @@ class FileOps(Node):
         )
         return loaded if out is None else memmap.load_into(out, loaded)  # type: ignore[return-value]  # The saved class is known only at run time.
 
-    load = load_memmap
+    @classmethod
+    def load(
+        cls,
+        prefix: PathLike,
+        device: DeviceLike | None = None,
+        non_blocking: bool = False,
+        *,
+        out: Self | None = None,
+        robust_key: bool | None = True,
+        subpath: NestedKey | None = None,
+        mode: Mode = None,
+        num_threads: int = 0,
+        allow_pickle: bool | None = None,
+    ) -> Self:
+        """The same as `load_memmap`."""
+        return cls.load_memmap(
+            prefix,
+            device,
+            non_blocking,
+            out=out,
+            robust_key=robust_key,
+            subpath=subpath,
+            mode=mode,
+            num_threads=num_threads,
+            allow_pickle=allow_pickle,
+        )
 
     def load_memmap_(
         self,

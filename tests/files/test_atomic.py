@@ -39,7 +39,6 @@ def killed_at(step, job):
 
             return call
 
-        os.fsync = lambda descriptor: None
         for name in ("rename", "replace", "link", "unlink", "rmdir", "mkdir"):
             setattr(os, name, deadly(getattr(os, name)))
         job()
@@ -57,8 +56,7 @@ def leftovers(folder):
     ]
 
 
-def test_kill_at_every_step(saved, monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+def test_kill_at_every_step(saved):
     outcomes = set()
     for step in itertools.count():
         saved.save(old())
@@ -81,8 +79,7 @@ def test_kill_during_the_first_save(folder):
     assert not leftovers(folder.parent)
 
 
-def test_kill_during_an_append(folder, monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+def test_kill_during_an_append(folder):
     small(1).memmap(folder)
     rows = 3
     for step in itertools.count(0, 2):
@@ -107,6 +104,14 @@ def test_kill_at_random_times(saved):
         os.kill(pid, signal.SIGKILL)
         assert exit_code(pid) == -signal.SIGKILL
         assert len(torch.cat(list(saved.load().values())).unique()) == 1
+
+
+def test_every_file_and_its_folder_are_synced(saved, synced):
+    for td in (old(), new()):
+        synced.clear()
+        saved.save(td)
+        paths = [*saved.files(), *(path.parent for path in saved.files())]
+        assert {path.stat().st_ino for path in paths} <= set(synced)
 
 
 def test_file_size_limit(saved):

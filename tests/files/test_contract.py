@@ -25,11 +25,6 @@ UNLOCKED = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _no_waiting_for_the_disk(monkeypatch):
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)
-
-
 class TestLocked(Contract):
     takes_new_keys = False
     chains = 5
