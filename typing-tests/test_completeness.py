@@ -17,8 +17,8 @@ def test_verifytypes_gives_100_percent(tmp_path, monkeypatch):
         f"{symbol['name']}: {item['message']}"
         for symbol in report["symbols"]
         for item in symbol["diagnostics"]
-        # A gap in a base class shows in each subclass too.
-        if item["severity"] == "error" and "Type of base class" not in item["message"]
+        if item["severity"] == "error"
     ]
-    assert not gaps, "\n".join(gaps)
-    assert report["completenessScore"] == 1
+    # One gap in a base class makes hundreds of names partially unknown, so those are listed last.
+    gaps.sort(key=lambda gap: "partially unknown" in gap)
+    assert report["completenessScore"] == 1, "\n".join(gaps[:40])

@@ -61,7 +61,7 @@ assert_type(tensordict.pad_sequence([prior, prior[:2]]), Prior)
 assert_type(torch.stack([t, t]), Tensor)
 
 assert_type(Obs.from_tensordict(td), Obs)
-assert_type(Obs.from_dict({"pixels": t}, batch_size=[4]), Obs)
+assert_type(Obs.from_dict({"pixels": t, "camera": "rear"}, batch_size=[4]), Obs)
 assert_type(Prior.from_tensordict(td, check=False), Prior)
 assert_type(obs.memmap("saved"), Obs)
 assert_type(Obs.load_memmap("saved"), Obs)
