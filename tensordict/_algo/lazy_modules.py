@@ -44,26 +44,26 @@ def _initialize(module: Any, *args: object, **kwargs: object) -> None:
     # Any: `initialize_parameters` is only a convention of lazy modules.
     del module.initialize_parameters
     held = {**module._parameters, **module._buffers}
-    rows = {name: row for name, row in held.items() if awaits_shape(module, row)}
-    if not rows:
+    rows = {n: t for n, t in held.items() if t is not None and _functorch.is_batchedtensor(t)}
+    stacks = {name: _functorch.get_unwrapped(row) for name, row in rows.items()}
+    made: dict[str, list[Tensor]] = {n: [] for n, row in rows.items() if awaits_shape(module, row)}
+    if not made:
         module.initialize_parameters(*args, **kwargs)
         return
-    stacks = {name: _functorch.get_unwrapped(row) for name, row in rows.items()}
-    made: dict[str, list[Tensor]] = {name: [] for name in rows}
     # Outside vmap, and row by row, each gets the values that a module of its own would.
     with temporarily_clear_interpreter_stack(), torch.no_grad():  # type: ignore[no-untyped-call]  # In torch.
-        for _ in range(len(next(iter(stacks.values())))):
+        for position in range(len(stacks[next(iter(made))])):
+            for name, tensors in made.items():
+                tensors.append(_uninitialized_like(stacks[name]))
             for name, stack in stacks.items():
-                made[name].append(_uninitialized_like(stack))
-                _put(module, name, made[name][-1])
+                _put(module, name, made[name][-1] if name in made else stack[position])
             module.initialize_parameters(*args, **kwargs)
-        for name, stack in stacks.items():
-            stack.data = torch.stack(made[name])
+        for name, tensors in made.items():
+            stacks[name].data = torch.stack(tensors)
     for name, row in rows.items():
+        level = _functorch.maybe_get_level(row)
         _put(
-            module,
-            name,
-            _functorch._add_batch_dim(stacks[name], 0, _functorch.maybe_get_level(row)),
+            module, name, _functorch._add_batch_dim(stacks[name], 0, level) if name in made else row
         )
 
 

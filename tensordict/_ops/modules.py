@@ -166,7 +166,54 @@ class ModuleOps(Node):
         """The same as `tensordict.from_module`, except that it does not lock by default."""
         return from_module(module, as_module, lock, use_state_dict, filter_empty)
 
-    from_modules = staticmethod(from_modules)
+    @overload
+    @staticmethod
+    def from_modules(
+        *modules: nn.Module,
+        as_module: Literal[True],
+        lock: bool = True,
+        use_state_dict: bool = False,
+        lazy_stack: bool = False,
+        expand_identical: bool = False,
+    ) -> TensorDictParams: ...
+    @overload
+    @staticmethod
+    def from_modules(
+        *modules: nn.Module,
+        as_module: Literal[False] = False,
+        lock: bool = True,
+        use_state_dict: bool = False,
+        lazy_stack: Literal[False] = False,
+        expand_identical: bool = False,
+    ) -> TensorDict: ...
+    @overload
+    @staticmethod
+    def from_modules(
+        *modules: nn.Module,
+        as_module: bool = False,
+        lock: bool = True,
+        use_state_dict: bool = False,
+        lazy_stack: bool = False,
+        expand_identical: bool = False,
+    ) -> TensorDictBase: ...
+    @staticmethod
+    def from_modules(
+        *modules: nn.Module,
+        as_module: bool = False,
+        lock: bool = True,
+        use_state_dict: bool = False,
+        lazy_stack: bool = False,
+        expand_identical: bool = False,
+    ) -> TensorDictBase:
+        """The same as `tensordict.from_modules`."""
+        return from_modules(
+            *modules,
+            as_module=as_module,
+            lock=lock,
+            use_state_dict=use_state_dict,
+            lazy_stack=lazy_stack,
+            expand_identical=expand_identical,
+        )
 
     @overload
     def to_module(

@@ -128,10 +128,8 @@ class dispatch:
             name = self.separator.join(path)
             if len(inputs) < len(args):
                 if name in kwargs:
-                    raise RuntimeError(
-                        f"Duplicated argument in args and kwargs. The input {name!r} was given "
-                        f"at position {len(inputs)} and by keyword."
-                    )
+                    detail = TypeError(f"{name!r} was given at position {len(inputs)} and by name.")
+                    raise RuntimeError("Duplicated argument in args and kwargs.") from detail
                 inputs[path] = args[len(inputs)]
             elif name in kwargs:
                 inputs[path] = kwargs.pop(name)

@@ -70,10 +70,12 @@ def read_all(node: Node, keys: Iterable[NestedKey], default: Value = NO_DEFAULT)
 
 def write(node: Node, keys: Sequence[NestedKey], values: Sequence[Value]) -> None:
     """Set one value at each key. If any of them is refused, none is written."""
-    if len(keys) == 1 and type(node) is TensorDict and keys[0] != IGNORED:
-        node.set(keys[0], values[0])
-    else:
-        _write_checked(node, keys, values)
+    if len(keys) == 1 and type(node) is TensorDict:
+        key, value = keys[0], values[0]
+        if type(key) is str and key != IGNORED and type(value) is Tensor and node._takes_(value):
+            node._entries_[key] = value
+            return
+    _write_checked(node, keys, values)
 
 
 def _write_checked(node: Node, keys: Sequence[NestedKey], values: Sequence[Value]) -> None:

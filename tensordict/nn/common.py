@@ -61,6 +61,8 @@ class TensorDictModule(TensorDictModuleBase):
         get_kwargs: Options of `get` for reading the inputs, such as `as_padded_tensor`.
     """
 
+    in_keys: list[NestedKey]
+    out_keys: list[NestedKey]
     module: Any  # Any callable, whose own attributes users read back.
     inplace: Inplace
     method: str | None
@@ -159,7 +161,7 @@ class TensorDictModule(TensorDictModuleBase):
         missing = _entries.absent(tensordict, self.in_keys)
         if missing:
             message = _entries.missing_inputs(self._describe_(), tensordict, missing)
-            failure = f" Given None instead, it failed with {cause!r}." if cause else ""
+            failure = f" Given None instead, it raised {type(cause).__name__}." if cause else ""
             raise KeyError(message + failure) from cause
 
     def _describe_(self) -> str:
@@ -277,6 +279,8 @@ class WrapModule(TensorDictModuleBase):
         out_keys: What it writes, likewise.
     """
 
+    in_keys: list[NestedKey]
+    out_keys: list[NestedKey]
     func: Callable[..., Value]
     inplace: bool
 

@@ -12,6 +12,7 @@ from torch.utils import _pytree
 
 from tensordict._algo import coerce, combine, parameters, swapping, walk
 from tensordict._containers.base import TensorDictBase
+from tensordict._core.keys import NestedKey
 from tensordict._core.layout import numel
 from tensordict._core.node import Node
 from tensordict._core.types import Shape, Value
@@ -138,6 +139,8 @@ class EnsembleModule(TensorDictModuleBase):
             dimension with a row for each, as the output of another ensemble does.
     """
 
+    in_keys: list[NestedKey]
+    out_keys: list[NestedKey]
     module: TensorDictModuleBase
     params_td: TensorDictParams
     expand_input: bool

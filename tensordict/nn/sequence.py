@@ -44,6 +44,9 @@ class TensorDictSequential(TensorDictModule):
             of the last module.
     """
 
+    in_keys: list[NestedKey]
+    out_keys: list[NestedKey]
+    module: Any  # A ModuleList or a ModuleDict, which is indexed accordingly.
     partial_tolerant: bool
 
     def __init__(

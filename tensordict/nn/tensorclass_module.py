@@ -10,7 +10,7 @@ from torch import nn
 
 from tensordict._algo import assign, coerce, structure, walk
 from tensordict._containers.dense import TensorDict
-from tensordict._core.keys import as_key
+from tensordict._core.keys import NestedKey, as_key
 from tensordict._core.node import Entry, Node
 from tensordict._core.types import KeyPath, Value
 from tensordict._ops.collection import TensorCollection
@@ -71,6 +71,8 @@ class TensorClassModuleWrapper(TensorDictModuleBase):
     Other entries of the input are ignored, and the result is a new `TensorDict` of the outputs.
     """
 
+    in_keys: list[NestedKey]
+    out_keys: list[NestedKey]
     tc_module: TensorClassModuleBase[Any, Any]  # Any: the wrapper is not typed by them.
 
     def __init__(self, module: TensorClassModuleBase[Any, Any]) -> None:

@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 from tensordict import TensorDict
 from tensordict.nn import CudaGraphModule, TensorDictModule
-from tensordict.nn.cudagraphs import Buffers
+from tensordict.nn._graph_buffers import Buffers
 
 X = torch.arange(2.0)
 HAS_CUDA = torch.cuda.is_available()
@@ -68,7 +68,9 @@ def test_buffers_refuse_another_kind_of_call(entries, error):
         Buffers(((TensorDict(x=X, s="a"),), {}), None).fill(((TensorDict(entries),), {}))
 
 
-def test_buffers_refuse_gradients():
+def test_buffers_refuse_gradients_and_host_tensors():
+    with pytest.raises(ValueError, match="is on cpu"):
+        Buffers(((X,), {}), None).require_cuda()
     with pytest.raises(RuntimeError, match="gradient"):
         Buffers(((nn.Parameter(X),), {}), None)
 

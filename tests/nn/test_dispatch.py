@@ -71,8 +71,9 @@ def test_batch_size(auto, expected):
 
 
 def test_mistakes():
-    with pytest.raises(RuntimeError, match=r"Duplicated argument.*'a_c'"):
+    with pytest.raises(RuntimeError, match="Duplicated argument") as caught:
         Add()(ZERO, a_c=ONE)
+    assert "'a_c'" in str(caught.value.__cause__)
     with pytest.raises(RuntimeError, match="named 'tensordict'"):
         dispatch(lambda self, data: data)
     with pytest.raises(RuntimeError, match="named 'tensordict'"):
