@@ -6,12 +6,14 @@ gloo aborts the process on a message that is too long, so nothing may be sent un
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import pickle
 import random
 import threading
 import weakref
 from collections.abc import Callable
+from datetime import timedelta
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import torch
@@ -35,8 +37,10 @@ T = TypeVar("T")
 _FRAME_BYTES = 4096  # Most descriptions fit, and then take one message.
 _LENGTH_BYTES = 8
 _REPLY_BIT = 1 << 30  # Keeps replies apart from a transfer that runs the other way.
+_UNUSED_TAG = 2 * _REPLY_BIT - 1
 
 _LATEST: weakref.WeakValueDictionary[object, Transfer] = weakref.WeakValueDictionary()
+_THREADS: weakref.WeakKeyDictionary[threading.Thread, Channel] = weakref.WeakKeyDictionary()
 
 
 class Channel:
@@ -92,7 +96,9 @@ class Channel:
             else:
                 future.set_result(None)
 
-        threading.Thread(target=work, args=(started,), daemon=True).start()
+        thread = threading.Thread(target=work, args=(started,), daemon=True)
+        _THREADS[thread] = self
+        thread.start()
         return started
 
     def put(self, buffer: Tensor) -> None:
@@ -126,6 +132,21 @@ class Channel:
 
     def _identity(self) -> object:
         return id(self.group), self.peer, self.tag, self.sends
+
+
+@atexit.register
+def _end_abandoned() -> None:
+    """End the transfers that nobody waited for, as the program exits.
+
+    A thread that returned from gloo while Python shuts down would abort the process. gloo cannot
+    cancel, but a timeout closes its connections, and that wakes every thread.
+    """
+    for thread, channel in list(_THREADS.items()):
+        if thread.is_alive() and channel.device.type == "cpu":
+            with contextlib.suppress(RuntimeError):
+                never = channel.group.recv([torch.empty(1)], channel.peer, _UNUSED_TAG)
+                never.wait(timedelta(milliseconds=1))
+            thread.join(1)
 
 
 def _wait_for(earlier: Transfer | None) -> None:

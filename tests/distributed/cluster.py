@@ -65,10 +65,11 @@ class Cluster:
             self.workers[ours].start()
             theirs.close()
 
-    def stop(self, patience=10):
+    def stop(self, patience=PATIENCE):
         for connection in self.workers if patience else ():
             connection.send(None)
-        for process in self.workers.values():
+        processes, self.workers = list(self.workers.values()), {}
+        for process in processes:
             process.join(patience)
             process.kill()
-        self.workers = {}
+        return [process.exitcode for process in processes]

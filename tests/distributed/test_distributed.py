@@ -444,3 +444,15 @@ def alone_on_nccl(rank, store):
 def test_without_a_process_group():
     with pytest.raises(ValueError, match="init_process_group"):
         sample(ROWS).all_reduce()
+
+
+def abandon_transfers(rank):
+    if rank:
+        sample(ROWS).irecv(0, return_premature=True)
+        sample(ROWS).isend(0, return_early=True)
+
+
+def test_ranks_exit_cleanly_with_transfers_under_way(cluster):
+    """It comes last, since it ends the processes."""
+    cluster(abandon_transfers)
+    assert cluster.stop() == [0] * WORLD
