@@ -62,15 +62,24 @@ class Application:
         entries: dict[str, Entry] = {}
         result = build.dense(entries, shape, device, names)
         fn, source = self.fn, node._read_all_()
-        plain = not (others or self.pass_key or self.is_leaf)
+        plain = not (others or self.pass_key or self.is_leaf or self.call_on_nested)
+        rows = shape[0] if len(shape) == 1 and device is None else None
         for key, entry in source.items():
             if plain and type(entry) is Tensor:
                 value = fn(entry)
+            elif plain and isinstance(entry, Node) and not entry._is_non_tensor_:
+                if (child := self.run(entry, (), (*path, key))) is not None:
+                    entries[key] = child  # It was made with this layout.
+                continue
             else:
                 value = self._entry(entry, others, (*path, key))
-            if type(value) is Tensor and device is None and coerce.starts_with(value, shape):
-                entries[key] = value
-            elif value is not None:
+            try:  # The first case of `coerce.starts_with`, without the call.
+                if rows is not None and type(value) is Tensor and value.shape[0] == rows:
+                    entries[key] = value
+                    continue
+            except (IndexError, RuntimeError):
+                pass
+            if value is not None:
                 trusted = not self.checked and isinstance(value, (Tensor, Node))
                 entries[key] = value if trusted else coerce.admit(result, key, value)
         if not entries and (self.filter_empty or (self.filter_empty is None and source)):

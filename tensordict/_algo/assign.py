@@ -66,8 +66,7 @@ def plan_set(
 
 def plan_changes(plan: Plan, node: Node, changes: Changes, check: bool = True) -> None:
     """Add the binding or removal of entries that already fit `node`."""
-    if check:
-        node._check_changes_(changes)
+    (node._check_changes_ if check else node._check_values_)(changes)
     if node._members_ is None:
         plan.append((node._change_, changes))
         return
@@ -252,8 +251,8 @@ def plan_overwrite(plan: Plan, node: Node, result: Node, check: bool = True) -> 
                 plan_overwrite(plan, old, new, check)
         elif key not in node._keys_() or node._describe_(key) is not entry:
             changes[key] = entry
-    if check and changes:
-        node._check_changes_(changes)
+    if changes:
+        (node._check_changes_ if check else node._check_values_)(changes)
     plan.append((node._set_layout_, result._shape_, result._device_, result._names_))
     plan.append((node._change_, changes))
     return None

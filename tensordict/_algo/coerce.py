@@ -30,8 +30,8 @@ NUMBERS = (int, float, complex, np.number, np.bool_)
 
 def admit(node: Node, key: str, value: Value, depth: int = 0) -> Entry:
     """Convert and validate a value as a plain tensordict does."""
-    if type(value) is dict:
-        return _child_from(node, key, value, depth)
+    if type(value) is Tensor:
+        return fit_tensor(node, key, value)
     if isinstance(value, Node):
         return fit_child(node, key, value, depth)
     if isinstance(value, Tensor):
@@ -45,20 +45,25 @@ def fill(node: Node, source: Mapping[Any, Value], depth: int = 0) -> None:
     """Store the items of `source` in a new, empty, dense container."""
     entries: dict[str, Entry] = node._entries_  # type: ignore[assignment]  # It is dense.
     shape, anywhere = node._shape_, node._device_ is None
+    rows = shape[0] if len(shape) == 1 else None
     for key, value in source.items():
         if type(key) is not str:
             entries.clear()
             return fill(node, grouped(source), depth)
-        if anywhere and type(value) is Tensor and starts_with(value, shape):
-            entries[key] = value
-        elif type(value) is dict:
-            entries[key] = child = _child_from(node, key, value, depth, True)
-            if child._names_ is not None:
-                adopt_names(node, child)
+        if anywhere and type(value) is Tensor:
+            try:  # The first case of `starts_with`, without the call.
+                if value.shape[0] == rows if rows is not None else starts_with(value, shape):
+                    entries[key] = value
+                    continue
+            except (IndexError, RuntimeError):
+                pass
+        if type(value) is dict:
+            entry: Entry = _child_from(node, key, value, depth, True)
         else:
-            entries[key] = entry = admit(node, key, value, depth)
-            if isinstance(entry, Node) and entry._names_ is not None:
-                adopt_names(node, entry)
+            entry = admit(node, key, value, depth)
+        entries[key] = entry
+        if isinstance(entry, Node) and entry._names_ is not None:
+            adopt_names(node, entry)
     return None
 
 

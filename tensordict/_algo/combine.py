@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from tensordict._algo import combine_values
 from tensordict._algo.nesting import check_nesting
@@ -17,12 +19,12 @@ from tensordict._core.layout import as_dim
 from tensordict._core.leaves import nested_like
 from tensordict._core.node import Entry, N, Node
 from tensordict._core.nontensor import clone_tensor
-from tensordict._core.types import KeyPath, Names, Shape
+from tensordict._core.types import KeyPath, Shape
 from tensordict._core.unbatched import UnbatchedTensor
 
 # One entry of each container. The first decides on the kind, and the others are checked against
 # it by whatever joins them, so that no loop has to look at each one first.
-Column = list[Any]
+Column = Sequence[Any]
 
 
 def stack(nodes: Sequence[N], dim: int, lazy_if_needed: bool = False) -> N:
@@ -65,8 +67,9 @@ def check_member(stacked: Node, first: Node, member: object, strict: bool = Fals
 def _stack(nodes: Column, dim: int, path: KeyPath, lazy_if_needed: bool) -> Node:
     first: Node = nodes[0]
     if first._source_ is not None:
-        inner = _stack(sources_of(nodes, path), dim, path, lazy_if_needed)
-        return first._wrap_(inner)
+        return _join_wrapped(
+            nodes, path, lambda sources: _stack(sources, dim, path, lazy_if_needed)
+        )
     if first._is_non_tensor_:
         return combine_values.stack(nodes, dim, path)
     if first._members_ is not None and _alike_stacks(nodes):
@@ -84,21 +87,21 @@ def _stack(nodes: Column, dim: int, path: KeyPath, lazy_if_needed: bool) -> Node
             raise _unlike_batches("stack", path, first, node)
         if node._device_ != device:
             device = None
+    shape = (*shape[:dim], len(nodes), *shape[dim:])
     entries: dict[str, Entry] = {}
     for key, column in columns_of(nodes, path).items():
-        if isinstance(column[0], Node):
+        if type(column[0]) is not Tensor and isinstance(column[0], Node):
             entries[key] = _stack(column, dim, (*path, key), lazy_if_needed)
         else:
-            entries[key] = _join_tensors(torch.stack, column, dim, path, key)
-    shape = (*shape[:dim], len(nodes), *shape[dim:])
+            entries[key] = _join_tensors(torch.stack, column, dim, shape, path, key)
     names = names and (*names[:dim], None, *names[dim:])
-    return first._wrap_(_finish(entries, shape, device, names))
+    return first._wrap_(build.dense(entries, shape, device, names))
 
 
 def _cat(nodes: Column, dim: int, path: KeyPath) -> Node:
     first: Node = nodes[0]
     if first._source_ is not None:
-        return first._wrap_(_cat(sources_of(nodes, path), dim, path))
+        return _join_wrapped(nodes, path, lambda sources: _cat(sources, dim, path))
     if first._is_non_tensor_:
         return combine_values.cat(nodes, dim, path)
     if first._members_ is not None and _alike_stacks(nodes, dim != first._stack_dim_):
@@ -114,21 +117,24 @@ def _cat(nodes: Column, dim: int, path: KeyPath) -> Node:
     shape, device = _total_along(nodes, dim, path)
     entries: dict[str, Entry] = {}
     for key, column in columns_of(nodes, path).items():
-        if isinstance(column[0], Node):
+        if type(column[0]) is not Tensor and isinstance(column[0], Node):
             entries[key] = _cat(column, dim, (*path, key))
         else:
-            entries[key] = _join_tensors(torch.cat, column, dim, path, key)
-    return first._wrap_(_finish(entries, shape, device, first._names_))
+            entries[key] = _join_tensors(torch.cat, column, dim, shape, path, key)
+    return first._wrap_(build.dense(entries, shape, device, first._names_))
 
 
 def _total_along(nodes: Column, dim: int, path: KeyPath) -> tuple[Shape, torch.device | None]:
     """The batch size and the device of a concatenation."""
     first: Node = nodes[0]
-    before, after, device = first._shape_[:dim], first._shape_[dim + 1 :], first._device_
+    usual, device = first._shape_, first._device_
+    before, after = usual[:dim], usual[dim + 1 :]
     total = 0
     for node in nodes:
         shape = node._shape_ if isinstance(node, Node) else ()
-        if len(shape) <= dim or shape[:dim] != before or shape[dim + 1 :] != after:
+        if shape != usual and (
+            len(shape) <= dim or shape[:dim] != before or shape[dim + 1 :] != after
+        ):
             raise _unlike_batches("concatenate", path, first, node)
         if node._device_ != device:
             device = None
@@ -136,25 +142,16 @@ def _total_along(nodes: Column, dim: int, path: KeyPath) -> tuple[Shape, torch.d
     return (*before, total, *after), device
 
 
-def _finish(
-    entries: dict[str, Entry], shape: tuple[int, ...], device: torch.device | None, names: Names
-) -> Node:
-    for key, entry in entries.items():
-        if type(entry) is UnbatchedTensor:
-            entries[key] = UnbatchedTensor(entry, shape)
-    return build.dense(entries, shape, device, names)
-
-
 def _join_tensors(
-    join: Callable[[Column, int], Tensor], column: Column, dim: int, path: KeyPath, key: str
+    join: Callable[..., Tensor], column: Column, dim: int, batch: Shape, path: KeyPath, key: str
 ) -> Tensor:
     first: Tensor = column[0]
     if type(first) is UnbatchedTensor:
-        return first_unbatched(column, (*path, key))
+        return UnbatchedTensor(first_unbatched(column, (*path, key)), batch)
     try:
-        if first.is_nested and join is torch.cat and dim == 0:
+        if dim == 0 and join is torch.cat and first.is_nested:
             return nested_like(first, [row for tensor in column for row in tensor.unbind()])
-        return join(column, dim)
+        return join(column, dim) if dim else join(column)
     except (RuntimeError, TypeError) as error:
         found = list(dict.fromkeys(f"{type(e).__name__}{list(entry_shape(e))}" for e in column))
         raise RuntimeError(
@@ -166,7 +163,7 @@ def _join_tensors(
 def first_unbatched(column: Column, path: KeyPath) -> Tensor:
     """The one unbatched tensor that a joined container keeps."""
     first: Tensor = column[0]
-    if not torch.compiler.is_compiling() and any(t.data_ptr() != first.data_ptr() for t in column):
+    if not is_compiling() and any(t.data_ptr() != first.data_ptr() for t in column):
         transitions.warn(
             UserWarning,
             f"The UnbatchedTensor entries at key {show_key(path)} have different storages, and "
@@ -177,25 +174,40 @@ def first_unbatched(column: Column, path: KeyPath) -> Tensor:
 
 def columns_of(nodes: Column, path: KeyPath) -> dict[str, Column]:
     """The entries of containers with the same keys, by key."""
-    tables: list[Mapping[str, Entry]] = [node._read_all_() for node in nodes]
+    tables: list[Mapping[str, Entry]] = [
+        node._entries_ if node._is_dense_ else node._read_all_() for node in nodes
+    ]
     first = tables[0]
     count = len(first)
     for table in tables:
         if len(table) != count:
             raise _unlike_keys(first, table, path)
     try:
+        if count > 1 and not is_compiling():  # Twice as fast, but Dynamo cannot trace it.
+            return dict(zip(first, zip(*map(itemgetter(*first), tables)), strict=True))  # noqa: B905
         return {key: [table[key] for table in tables] for key in first}
     except KeyError:
         other = next(table for table in tables if table.keys() != first.keys())
         raise _unlike_keys(first, other, path) from None
 
 
-def sources_of(nodes: Column, path: KeyPath) -> Column:
+def _join_wrapped(nodes: Column, path: KeyPath, join: Callable[[Column], Node]) -> Node:
+    first: Node = nodes[0]
+    try:
+        joined = join(sources_of(nodes, path, fill=False))
+    except KeyMismatchError:  # Comparing the keys beforehand would slow down every join.
+        if not first._is_tensorclass_:
+            raise
+        joined = join(sources_of(nodes, path))
+    return first._wrap_(joined)
+
+
+def sources_of(nodes: Column, path: KeyPath, fill: bool = True) -> Column:
     """Unwrap containers that will be joined under the class of the first."""
     kind = type(nodes[0])
     sources = [node._source_ for node in nodes if type(node) is kind]
     if len(sources) == len(nodes):
-        return _with_none_values(nodes, sources) if kind._is_tensorclass_ else sources
+        return _with_none_values(nodes, sources) if kind._is_tensorclass_ and fill else sources
     for node in nodes:
         if not isinstance(node, Node) or (
             kind._is_tensorclass_ and node._is_tensorclass_ and type(node) is not kind

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensordict._algo import coerce, shapes, stacked, walk
+from tensordict._algo import coerce, fitting, stacked, walk
 from tensordict._core import build, errors, nontensor
-from tensordict._core.errors import DimensionError, show_key
-from tensordict._core.index import BatchIndex, Item, check_bounds, normalize
+from tensordict._core.errors import show_key
+from tensordict._core.index import BatchIndex, Item, check_bounds, is_traced, normalize
 from tensordict._core.keys import KeyTree
 from tensordict._core.layout import broadcasts_to, numel
 from tensordict._core.leaves import written_rows
@@ -39,6 +39,16 @@ def write(
     non_blocking: bool = False,
 ) -> None:
     """Validate a write, then make it. Without an index it writes whole entries."""
+    if keys is None and not non_blocking and (index is None or index.basic) and not is_traced():
+        targets: list[Tensor] = []
+        sources: list[Tensor] = []
+        if (
+            isinstance(value, Node)
+            and fitting.pair_up(node, index, value, targets, sources)
+            and targets
+        ):
+            torch._foreach_copy_(targets, sources)
+            return
     writer = RowWriter([], missing, non_blocking)
     if index is not None:
         writer.whole_rows = True
@@ -103,14 +113,14 @@ class RowWriter:
         target = node._shape_ if index is None else index.shape + node._shape_[index.ndim :]
         if isinstance(node, NonTensorNode):
             self.plan.append(
-                (node._assign_, index, _as_values(value, target, target, len(target), path))
+                (node._assign_, index, fitting.as_values(value, target, target, len(target), path))
             )
         elif node._members_ is not None:
             self._members(node, index, value, target, path, keys)
         elif isinstance(value, Node) and not value._is_non_tensor_:
             given = value._shape_
             if given != target:
-                _check_batch(given, target, path)
+                fitting.check_batch(given, target, path)
             self._entries(node, index, value._read_all_(), given, target, path, keys)
             if value._source_ is not None and keys is None and self.whole_rows:
                 self._clear_unset(node, index, value, target, path)
@@ -130,27 +140,14 @@ class RowWriter:
         keys: KeyTree | None,
     ) -> None:
         """`given` is the batch size of the source, which a dict does not have."""
-        present, describe, write_rows = node._keys_(), node._describe_, node._write_
-        head, skip = ((), 0) if index is None else (index.shape, index.ndim)
+        present = node._keys_()
         for key, value in items.items():
             if keys is not None and key not in keys:
                 continue
             if key not in present:
                 self._absent(node, key, index, value, given, target, path)
                 continue
-            existing = describe(key)
-            if (
-                type(existing) is Tensor
-                and type(value) is Tensor
-                and not (existing.is_nested or value.is_nested or existing.requires_grad)
-                and value.dtype is existing.dtype
-                and value.shape == head + tuple(existing.shape)[skip:]
-                and (existing.is_cpu and value.is_cpu)
-            ):
-                self.matched = True
-                self.plan.append((write_rows, key, index, value))
-            else:
-                self.entry(node, key, index, value, given, (*path, key), keys and keys[key])
+            self.entry(node, key, index, value, given, (*path, key), keys and keys[key])
 
     def entry(
         self,
@@ -197,7 +194,7 @@ class RowWriter:
     ) -> None:
         shape, ndim = walk.entry_shape(existing), len(target)
         full = shape if index is None else index.shape + shape[index.ndim :]
-        values = _as_values(value, given, full, ndim, path)
+        values = fitting.as_values(value, given, full, ndim, path)
         node._check_write_(path[-1], index, values)
         lists = full[ndim:]
         if lists and (values._is_single_() or values._shape_[min(len(given), ndim) :] != lists):
@@ -205,7 +202,7 @@ class RowWriter:
                 existing._where_ is not None or existing._cells_.on_write
             ):
                 # Replacing the entry of a view or of a file would leave the original as it was.
-                raise _wrong_shape(path, values._shape_, full)
+                raise fitting.wrong_shape(path, values._shape_, full)
             self.plan.append((_fold, node, path[-1]))
         self.plan.append((node._write_, path[-1], index, values))
 
@@ -219,7 +216,7 @@ class RowWriter:
         batch_ndim: int = 0,
     ) -> Tensor:
         """Convert and check a value for a tensor entry, so that the write cannot fail."""
-        tensor = _as_tensor(value, existing.dtype, path)
+        tensor = fitting.as_tensor(value, existing.dtype, path)
         if isinstance(existing, Tensor):
             if existing.requires_grad and existing.is_leaf and torch.is_grad_enabled():
                 raise RuntimeError(
@@ -229,7 +226,7 @@ class RowWriter:
             if existing.is_nested:
                 for row, new in written_rows(existing, index, tensor):
                     if new.ndim and new.shape != row.shape:
-                        raise _wrong_shape(path, tuple(new.shape), tuple(row.shape))
+                        raise fitting.wrong_shape(path, tuple(new.shape), tuple(row.shape))
                 return tensor
         shape = tuple(existing.shape)
         full = shape if index is None else index.shape + shape[index.ndim :]
@@ -239,7 +236,7 @@ class RowWriter:
         # With too few dimensions, torch would spread the rows over the features.
         askew = numel(given) > 1 and len(found) - len(given) < len(full) - batch_ndim
         if askew or not broadcasts_to(found, full):
-            raise _wrong_shape(path, found, full)
+            raise fitting.wrong_shape(path, found, full)
         # A copy to the host must have ended before it is copied again.
         later = self.non_blocking and tensor.is_cpu
         return tensor.to(existing.device or tensor.device, existing.dtype, later)
@@ -275,7 +272,7 @@ class RowWriter:
         target: Shape,
         path: KeyPath,
     ) -> None:
-        blank = _blank(entry, given, target, node._shape_, torch.device("meta"))
+        blank = fitting.blank(node, key, entry, given, target, node._shape_, torch.device("meta"))
         node._check_changes_({key: blank})
         if isinstance(entry, NonTensorNode):
             node._check_write_(key, index, entry)
@@ -332,7 +329,7 @@ class RowWriter:
         if selection is not None and selection.new_dim is None:
             member = members[selection.positions[0]]
             return self.container(member, _rest(member, selection.rest), value, path, keys)
-        value = _spread(value, target, path)
+        value = fitting.spread(value, target, path)
         if selection is not None:
             dim = selection.new_dim or 0
             places = [
@@ -347,101 +344,12 @@ class RowWriter:
             places = []
         for position, rest, row in places:
             member = members[position]
-            self.container(member, _rest(member, rest), _part(value, row), path, keys)
+            self.container(member, _rest(member, rest), fitting.part(value, row), path, keys)
         return None
 
 
 def _rest(member: Node, rest: tuple[Item, ...]) -> BatchIndex | None:
     return normalize(rest, member._shape_) if rest else None
-
-
-def _spread(value: Value, target: Shape, path: KeyPath) -> Value:
-    """Give a value the batch size `target`, so that it can be dealt out to members."""
-    if isinstance(value, Mapping) and not isinstance(value, Node):
-        items = coerce.grouped(value).items()
-        return {key: _spread_item(item, target, (*path, key)) for key, item in items}
-    if not isinstance(value, Node) or value._shape_[: len(target)] == target:
-        return value
-    _check_batch(value._shape_, target, path)
-    if value._shape_ == target[: len(value._shape_)]:
-        shapes_ = [walk.entry_shape(leaf) for leaf in walk.tensors(value)]
-        if shapes_ and all(shape[: len(target)] == target for shape in shapes_):
-            return coerce.fit_child(build.dense({}, target, None, None), "value", value)
-    return value._transform_(shapes.expand(value._shape_, target))
-
-
-def _spread_item(item: Value, target: Shape, path: KeyPath) -> Value:
-    if isinstance(item, coerce.NUMBERS) or (isinstance(item, Tensor) and item.ndim == 0):
-        return item
-    if isinstance(item, (Mapping, Node)) and not isinstance(item, NonTensorNode):
-        return _spread(item, target, path)
-    return coerce.admit(build.dense({}, target, None, None), path[-1], item)
-
-
-def _part(value: Value, row: tuple[Item, ...]) -> Value:
-    if isinstance(value, Node):
-        return value._index_(normalize(row, value._shape_))
-    if isinstance(value, dict):
-        return {key: _part(item, row) for key, item in value.items()}
-    batched = isinstance(value, Tensor) and value.ndim and not isinstance(value, UnbatchedTensor)
-    return value[row] if batched else value
-
-
-def _check_batch(given: Shape, target: Shape, path: KeyPath) -> None:
-    shared = min(len(given), len(target))
-    if given[:shared] != target[:shared] and not broadcasts_to(given, target):
-        place = f" at key {show_key(path)}" if path else ""
-        raise DimensionError(
-            f"Cannot write a container with batch size {list(given)}{place}: the destination has "
-            f"batch size {list(target)}."
-        )
-
-
-def _wrong_shape(path: KeyPath, found: Shape, expected: Shape) -> DimensionError:
-    return DimensionError(
-        f"Cannot write a value of shape {list(found)} at key {show_key(path)}: expected shape "
-        f"{list(expected)}."
-    )
-
-
-def _as_tensor(value: Value, dtype: torch.dtype | None, path: KeyPath) -> Tensor:
-    if isinstance(value, Tensor):
-        return value
-    plain = value._plain_() if isinstance(value, NonTensorNode) else value
-    tensor = coerce.as_numbers(plain)
-    if tensor is None:
-        raise TypeError(f"Key {show_key(path)} holds a tensor, but got a {type(plain).__name__}.")
-    if (
-        dtype is torch.float64
-        and isinstance(plain, (float, list, tuple))
-        and tensor.dtype is not dtype
-    ):
-        return torch.as_tensor(plain, dtype=dtype)  # The default dtype would round it.
-    return tensor
-
-
-def _as_values(
-    value: Value, given: Shape, full: Shape, batch_ndim: int, path: KeyPath
-) -> NonTensorNode:
-    """Convert and check a value for a non-tensor entry whose selection has shape `full`.
-
-    Dimensions beyond the batch came from lists. Where they differ, the value's go back to lists.
-    """
-    if isinstance(value, Tensor) and tuple(value.shape) == given:
-        value = nontensor.per_row(value.flatten().tolist(), given)
-    elif isinstance(value, list) and full:
-        value = coerce.from_list(value)
-    if not isinstance(value, NonTensorNode):
-        return nontensor.single(value, ())
-    values: NonTensorNode = value
-    if values._shape_ == full or values._is_single_():
-        return values
-    own_ndim = min(len(given), batch_ndim)
-    if values._shape_[own_ndim:] != full[batch_ndim:]:
-        values, full = nontensor.folded(values, own_ndim), full[:batch_ndim]
-    if not broadcasts_to(values._shape_, full):
-        raise _wrong_shape(path, value._shape_, full)
-    return values
 
 
 def _fold(node: Node, key: str) -> None:
@@ -451,38 +359,16 @@ def _fold(node: Node, key: str) -> None:
         node._bind_(key, nontensor.folded(entry, len(node._shape_)))
 
 
-def _features(shape: Shape, given: Shape, target: Shape) -> Shape:
-    """The dimensions of a new entry that follow the batch size."""
-    covers_target = len(given) > len(target) or shape[: len(target)] == target
-    return shape[len(target) if covers_target else len(given) :]
-
-
-def _blank(
-    entry: Entry, given: Shape, target: Shape, batch: Shape, device: torch.device | None
-) -> Entry:
-    """A full-size entry of zeros, or of None, that the rows of `entry` fit into."""
-    if isinstance(entry, NonTensorNode):
-        return nontensor.single(None, batch)
-    if isinstance(entry, UnbatchedTensor):
-        return UnbatchedTensor(entry, batch)
-    shape = batch + _features(walk.entry_shape(entry), given, target)
-    if isinstance(entry, Tensor):
-        return torch.zeros(shape, dtype=entry.dtype, device=device or entry.device)
-    below = target + shape[len(batch) :]
-    entries = {
-        k: _blank(e, entry._shape_, below, shape, device) for k, e in entry._read_all_().items()
-    }
-    return entry._wrap_(build.dense(entries, shape, None, None), Reason.SHELL)
-
-
 def _allocate(node: Node, key: str, entry: Entry, given: Shape, target: Shape) -> None:
     if key in node._keys_():  # Several rows of one member may ask for it.
         return
-    if isinstance(entry, Node) or isinstance(entry, UnbatchedTensor):
-        blank = _blank(entry, given, target, node._shape_, node._device_)
+    if isinstance(entry, (Node, UnbatchedTensor)):
+        blank = fitting.blank(node, key, entry, given, target, node._shape_, node._device_)
         node._bind_(key, coerce.admit(node, key, blank))
     else:
-        node._allocate_(key, node._shape_ + _features(tuple(entry.shape), given, target), entry)
+        node._allocate_(
+            key, node._shape_ + fitting.features(tuple(entry.shape), given, target), entry
+        )
 
 
 def _write_new(

@@ -19,7 +19,7 @@ def reshape(old: Shape, new: Shape, view: bool = False, keeps_names: bool = Fals
     ndim = len(old)
 
     def leaf(tensor: Tensor, shape: Shape) -> Tensor:
-        full = (*shape, *tuple(tensor.shape)[ndim:]) or ((),)
+        full = shape + tuple(tensor.shape)[ndim:] or ((),)  # No sizes at all are spelt `()`.
         return tensor.view(*full) if view else tensor.reshape(*full)
 
     return BatchOp(ndim, new, _unchanged_ends(old, new), leaf, (), False, keeps_names)
@@ -179,8 +179,12 @@ def _resolved(shape: Shape, count: int) -> Shape:
         raise DimensionError(
             "The members of this lazy stack differ in batch size, so it can be indexed but not reshaped."
         )
-    known = numel([size for size in shape if size != -1])
-    free = len([size for size in shape if size < 0])
+    known, free = 1, 0
+    for size in shape:
+        if size < 0:
+            free += 1 if size == -1 else 2
+        else:
+            known *= size
     if free == 0 and known == count:
         return shape
     if free == 1 and known > 0 and count % known == 0:

@@ -112,8 +112,10 @@ def _flatten_into(
 ) -> None:
     for key, entry in node._read_all_().items():
         name = prefix + key
-        if isinstance(entry, Node) and not (
-            entry._is_non_tensor_ or (is_leaf and is_leaf(type(entry)))
+        if (
+            type(entry) is not Tensor
+            and isinstance(entry, Node)
+            and not (entry._is_non_tensor_ or (is_leaf and is_leaf(type(entry))))
         ):
             _flatten_into(entries, entry, name + separator, separator, is_leaf)
         elif name in entries:

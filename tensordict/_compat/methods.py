@@ -12,7 +12,7 @@ from tensordict._containers.dense import TensorDict
 from tensordict._containers.lazy import LazyStackedTensorDict
 from tensordict._containers.non_tensor import NonTensorBase
 from tensordict._containers.view import view_of
-from tensordict._core import nontensor
+from tensordict._core import context, nontensor
 from tensordict._core.index import along, normalize
 from tensordict._core.node import Node, Plan
 from tensordict._core.types import NO_DEFAULT, DeviceLike, Index, NamesLike, ShapeLike, Value
@@ -111,6 +111,7 @@ def install() -> None:
             "_fast_apply": _fast_apply,
             "_apply_nest": _apply_nest,
             "_get_sub_tensordict": _get_sub_tensordict,
+            "clear_refs_for_compile_": context.irreversible,
             "_has_names": _has_names,
             "_stack_onto_": _stack_onto_,
             "_lazy": property(lambda self: self._members_ is not None),

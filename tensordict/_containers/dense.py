@@ -11,23 +11,28 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tensordict._algo import assign, coerce
-from tensordict._algo.linked import unwrap
+from tensordict._algo import coerce
 from tensordict._containers.base import TensorDictBase
+from tensordict._containers.shortcuts import Shortcuts
 from tensordict._core import build, locking
 from tensordict._core.batchop import BatchOp
 from tensordict._core.index import BatchIndex
-from tensordict._core.keys import as_path
 from tensordict._core.layout import as_device, as_names, as_shape
 from tensordict._core.leaves import write_leaf
-from tensordict._core.node import Changes, Entry, Node, Reason, Route, bare, index_entry
+from tensordict._core.node import Changes, Entry, Node, Reason, bare, index_entry
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import DeviceLike, Names, NamesLike, Shape, ShapeLike, Value
 from tensordict._ops.collection import TensorCollection
-from tensordict._ops.indexing import read_rows
+
+if TYPE_CHECKING:
+
+    class _Shortcuts: ...
+
+else:
+    _Shortcuts = Shortcuts
 
 
-class TensorDict(TensorDictBase):
+class TensorDict(_Shortcuts, TensorDictBase):
     """A dict of tensors that share their leading dimensions, and that acts like one tensor.
 
     Args:
@@ -43,6 +48,7 @@ class TensorDict(TensorDictBase):
 
     __slots__ = ("_device_", "_entries_", "_locked_", "_names_", "_shape_")
     _entries_: dict[str, Entry]  # pyright: ignore[reportIncompatibleVariableOverride]  # Others only read it.
+    _is_dense_ = True
     _keeps_class_: bool = True
 
     def __init__(
@@ -81,6 +87,7 @@ class TensorDict(TensorDictBase):
 
     def __init_subclass__(cls, **kwargs: Value) -> None:
         super().__init_subclass__(**kwargs)
+        cls._is_dense_ = cls._write_ is TensorDict._write_
         # Only subclasses pay for keeping their class.
         for name in ("_wrap_", "_ingest_", "_index_", "_transform_", "_map_"):
             if cls._keeps_class_ and inspect.getattr_static(cls, name) is vars(Node)[name]:
@@ -101,9 +108,22 @@ class TensorDict(TensorDictBase):
             return self._entries_
         at, rows = index.at, {}
         try:
-            for key, entry in self._entries_.items():
-                rows[key] = entry[at] if type(entry) is Tensor else index_entry(entry, index)
-        except RuntimeError:  # A nested tensor, or an index on another device, needs more care.
+            if index.gathers:
+                for key, entry in self._entries_.items():
+                    # Twice as fast as brackets, which only keep the strides of images better.
+                    plain = type(entry) is Tensor and entry.is_cpu and entry.ndim < 4
+                    rows[key] = entry.index_select(0, at) if plain else index_entry(entry, index)  # type: ignore[union-attr]  # It is plain.
+            else:
+                for key, entry in self._entries_.items():
+                    if type(entry) is Tensor:
+                        rows[key] = entry[at]
+                    else:
+                        rows[key] = (
+                            entry._index_(index)
+                            if isinstance(entry, Node)
+                            else index_entry(entry, index)
+                        )
+        except (RuntimeError, IndexError):  # Negative positions, nested tensors, other devices.
             return {key: index_entry(entry, index) for key, entry in self._entries_.items()}
         return rows
 
@@ -141,50 +161,6 @@ class TensorDict(TensorDictBase):
 
     def _delete_(self, key: str) -> None:
         del self._entries_[key]
-
-    # Shortcuts for the commonest calls. Checkers see the general methods, which they agree with.
-    if not TYPE_CHECKING:
-
-        def __getitem__(self, index):
-            kind = type(index)
-            if kind is str:
-                entry = self._entries_.get(index)
-                if type(entry) is Tensor:
-                    return entry
-                if entry is not None:
-                    return unwrap(self, index, entry)
-            elif kind is not tuple:
-                if not isinstance(index, str):
-                    return read_rows(self, index)
-            elif index and type(index[0]) is str:
-                entry = self
-                for key in index:
-                    dense = type(entry) is TensorDict and type(key) is str
-                    entry = entry._entries_.get(key) if dense else None
-                if type(entry) is Tensor:
-                    return entry
-            return TensorDictBase.__getitem__(self, index)
-
-        def __setitem__(self, index, value):
-            if type(index) is str and type(value) is Tensor and self._takes_(value):
-                self._entries_[index] = value
-            else:
-                TensorDictBase.__setitem__(self, index, value)
-
-        def set(self, key, item, inplace=False, *, non_blocking=False):
-            if type(key) is str and type(item) is Tensor and not inplace and self._takes_(item):
-                self._entries_[key] = item
-            else:
-                assign.set_entry(self, as_path(key), item, Route.SET, inplace, non_blocking)
-            return self
-
-        set.__doc__ = TensorDictBase.set.__doc__
-
-    def _takes_(self, tensor: Tensor) -> bool:
-        """Whether a plain tensor can be bound as it is."""
-        device = self._device_
-        in_place = device is None or tensor.device == device
-        return in_place and not self._locked_ and coerce.starts_with(tensor, self._shape_)
 
 
 class _Subclass(Node):

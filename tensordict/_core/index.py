@@ -29,16 +29,20 @@ class BatchIndex:
             and integer tensors. It has no Ellipsis, list or mask.
         dims: For each new dimension, the old one that it continues, or None.
         basic: Whether the result is a view.
+        gathers: Whether it is one row of positions on the CPU, as `index_select` takes.
     """
 
-    __slots__ = ("at", "basic", "dims", "ndim", "shape")
+    __slots__ = ("at", "basic", "dims", "gathers", "ndim", "shape")
 
-    def __init__(self, at: Item, ndim: int, shape: Shape, dims: Dims, basic: bool) -> None:
+    def __init__(
+        self, at: Item, ndim: int, shape: Shape, dims: Dims, basic: bool, gathers: bool = False
+    ) -> None:
         self.at: Item = at
         self.ndim: int = ndim
         self.shape: Shape = shape
         self.dims: Dims = dims
         self.basic: bool = basic
+        self.gathers: bool = gathers
 
     def items(self) -> tuple[Item, ...]:
         """The index as a tuple."""
@@ -73,7 +77,9 @@ def normalize(index: Item, shape: Shape) -> BatchIndex:
         if kind is slice:
             return BatchIndex(index, 1, (_slice_length(index, shape[0]),), (0,), True)
         if kind is Tensor and index.dtype is torch.int64 and index.ndim == 1:
-            return BatchIndex(index, 1, (index.shape[0],), (0,), False)
+            return BatchIndex(
+                index, 1, (index.shape[0],), (0,), False, index.is_cpu and not is_traced()
+            )
     return normalize_general(index, shape)
 
 

@@ -30,6 +30,8 @@ def unravel_key_to_tuple(key: object) -> KeyPath:
         return (key,)
     if not isinstance(key, tuple):
         return ()
+    if len(key) == 2 and type(key[0]) is str and type(key[1]) is str:
+        return key
     path: KeyPath = ()
     for part in key:
         if isinstance(part, str):

@@ -40,6 +40,11 @@ def _checked_shape(lengths: Iterable[Any], given: object) -> Shape:
 
 def int_arguments(args: Sequence[ShapeLike], keyword: ShapeLike | None = None) -> Shape:
     """Read sizes or dimensions given as `f(2, 3)`, as `f((2, 3))` or by keyword."""
+    for size in args if keyword is None else (None,):
+        if type(size) is not int:
+            break
+    else:
+        return tuple(args)  # type: ignore[arg-type]  # All were just found to be ints.
     given: Any = args if keyword is None else (keyword,)  # Ints and sequences are told apart here.
     if len(given) == 1 and isinstance(given[0], (tuple, list, range)):
         given = given[0]

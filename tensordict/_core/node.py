@@ -18,6 +18,7 @@ from tensordict._core.batchop import BatchOp, follow_names
 from tensordict._core.index import BatchIndex
 from tensordict._core.leaves import transform_leaf
 from tensordict._core.types import CastFilter, Names, Shape, Value
+from tensordict._core.unbatched import UnbatchedTensor
 
 if TYPE_CHECKING:
     import weakref
@@ -49,7 +50,8 @@ class Reason(enum.Enum):
 
     INGEST = enum.auto()  # The data comes from outside.
     REBUILD = enum.auto()  # An operation made it from another instance.
-    SHELL = enum.auto()  # It is still to be filled, or is an exact stand-in.
+    SHELL = enum.auto()  # It is still to be filled, or is a stand-in.
+    EXACT = enum.auto()  # It is finished, but __post_init__ must not see it: gradients, padding.
 
 
 class Route(enum.Enum):
@@ -77,6 +79,8 @@ class Node:
     # The containers that a lazy stack is made of. Algorithms recurse into them.
     _members_: list[Node] | None = None
     _stack_dim_: int = 0
+    # Whether `_entries_` is all there is, so that a write to one of its tensors is a write.
+    _is_dense_: bool = False
     _is_non_tensor_: bool = False
     _is_tensorclass_: bool = False
     _cast_filter_: CastFilter | None = None
@@ -185,6 +189,17 @@ class Node:
         if self._locked_:
             raise errors.locked(changes)
 
+    def _check_values_(self, changes: Changes) -> None:
+        """Raise unless these entries suit the class, whatever the lock says."""
+
+    def _filler_(self, key: str, entry: Node) -> Value:
+        """What the other rows of a non-tensor entry hold when a row write creates it."""
+        return None
+
+    def _uniform_keys_(self) -> Collection[str]:
+        """The keys whose one value must hold for every row, even for a row of padding."""
+        return ()
+
     def _check_write_(self, key: str, index: BatchIndex | None, values: Node) -> None:
         """Raise unless these non-tensor values may be written in place."""
 
@@ -284,7 +299,9 @@ def index_entry(entry: Entry, index: BatchIndex) -> Entry:
     """Select rows of any entry."""
     if isinstance(entry, Node):
         return entry._index_(index)
-    return transform_leaf(entry, index.as_op())
+    if entry.is_nested or isinstance(entry, UnbatchedTensor):
+        return transform_leaf(entry, index.as_op())
+    return entry[index.at if index.basic else index.on(entry.device)]
 
 
 def bare(node: Node) -> Node:

@@ -138,3 +138,12 @@ def test_none_field_leaves_no_stale_value(kind):
     check(buffer, ids(3))
     buffer[0] = row.replace(extra=Z(()), label=None)
     assert buffer.label == [None, "r1", "r2"]
+
+
+@pytest.mark.parametrize("index", [1, slice(1, 3), (slice(None), 0), ...], ids=str)
+def test_short_write_agrees_with_the_general_one(index):
+    short, general = (sample(ids(4, 3)).exclude("label") for _ in range(2))
+    value = sample(ids(4, 3, start=50)[index]).exclude("label").double()
+    short[index] = value
+    general[index] = value.to_dict()
+    assert (short == general).all() and short["id"].dtype is torch.int64 and short["id"].max() > 49

@@ -1,0 +1,174 @@
+"""Fitting a value to the rows that it is to be written into."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from tensordict._algo import coerce, shapes, walk
+from tensordict._core import build, nontensor
+from tensordict._core.errors import DimensionError, show_key
+from tensordict._core.index import BatchIndex, Item, normalize
+from tensordict._core.layout import broadcasts_to
+from tensordict._core.node import Entry, Node, Reason, bare
+from tensordict._core.nontensor import NonTensorNode
+from tensordict._core.types import KeyPath, Shape, Value
+from tensordict._core.unbatched import UnbatchedTensor
+
+
+def pair_up(
+    node: Node, index: BatchIndex | None, value: Node, targets: list[Tensor], sources: list[Tensor]
+) -> bool:
+    """The short path: say whether both trees are dense and hold just tensors that fit exactly."""
+    node, value = bare(node), bare(value)
+    if not (node._is_dense_ and value._is_dense_):
+        return False
+    mine, theirs = node._entries_, value._entries_
+    shape = node._shape_ if index is None else index.shape + node._shape_[index.ndim :]
+    if value._shape_ != shape or len(mine) != len(theirs):
+        return False
+    for key, source in theirs.items():
+        entry = mine.get(key)
+        if type(entry) is Tensor and type(source) is Tensor:
+            if entry.requires_grad or source.requires_grad or entry.is_nested or source.is_nested:
+                return False
+            target, base = entry if index is None else entry[index.at], source._base
+            if target.shape != source.shape or (
+                base is not None and (base is entry or base is entry._base)
+            ):
+                return False
+            targets.append(target)
+            sources.append(source)
+        elif not (
+            isinstance(entry, Node)
+            and isinstance(source, Node)
+            and pair_up(entry, index, source, targets, sources)
+        ):
+            return False
+    return True
+
+
+def spread(value: Value, target: Shape, path: KeyPath) -> Value:
+    """Give a value the batch size `target`, so that it can be dealt out to members."""
+    if isinstance(value, Mapping) and not isinstance(value, Node):
+        items = coerce.grouped(value).items()
+        return {key: _spread_item(item, target, (*path, key)) for key, item in items}
+    if not isinstance(value, Node) or value._shape_[: len(target)] == target:
+        return value
+    check_batch(value._shape_, target, path)
+    if value._shape_ == target[: len(value._shape_)]:
+        found = [walk.entry_shape(leaf) for leaf in walk.tensors(value)]
+        if found and all(shape[: len(target)] == target for shape in found):
+            return coerce.fit_child(build.dense({}, target, None, None), "value", value)
+    return value._transform_(shapes.expand(value._shape_, target))
+
+
+def _spread_item(item: Value, target: Shape, path: KeyPath) -> Value:
+    if isinstance(item, coerce.NUMBERS) or (isinstance(item, Tensor) and item.ndim == 0):
+        return item
+    if isinstance(item, (Mapping, Node)) and not isinstance(item, NonTensorNode):
+        return spread(item, target, path)
+    return coerce.admit(build.dense({}, target, None, None), path[-1], item)
+
+
+def part(value: Value, row: tuple[Item, ...]) -> Value:
+    """The rows of a spread value that go to one member."""
+    if isinstance(value, Node):
+        return value._index_(normalize(row, value._shape_))
+    if isinstance(value, dict):
+        return {key: part(item, row) for key, item in value.items()}
+    batched = isinstance(value, Tensor) and value.ndim and not isinstance(value, UnbatchedTensor)
+    return value[row] if batched else value
+
+
+def check_batch(given: Shape, target: Shape, path: KeyPath) -> None:
+    """Raise unless a container with batch size `given` can be written to `target`."""
+    shared = min(len(given), len(target))
+    if given[:shared] != target[:shared] and not broadcasts_to(given, target):
+        place = f" at key {show_key(path)}" if path else ""
+        raise DimensionError(
+            f"Cannot write a container with batch size {list(given)}{place}: the destination has "
+            f"batch size {list(target)}."
+        )
+
+
+def wrong_shape(path: KeyPath, found: Shape, expected: Shape) -> DimensionError:
+    """The error for a value that does not fit the rows."""
+    return DimensionError(
+        f"Cannot write a value of shape {list(found)} at key {show_key(path)}: expected shape "
+        f"{list(expected)}."
+    )
+
+
+def as_tensor(value: Value, dtype: torch.dtype | None, path: KeyPath) -> Tensor:
+    """Convert a value for a tensor entry."""
+    if isinstance(value, Tensor):
+        return value
+    plain = value._plain_() if isinstance(value, NonTensorNode) else value
+    tensor = coerce.as_numbers(plain)
+    if tensor is None:
+        raise TypeError(f"Key {show_key(path)} holds a tensor, but got a {type(plain).__name__}.")
+    if (
+        dtype is torch.float64
+        and isinstance(plain, (float, list, tuple))
+        and tensor.dtype is not dtype
+    ):
+        return torch.as_tensor(plain, dtype=dtype)  # The default dtype would round it.
+    return tensor
+
+
+def as_values(
+    value: Value, given: Shape, full: Shape, batch_ndim: int, path: KeyPath
+) -> NonTensorNode:
+    """Convert and check a value for a non-tensor entry whose selection has shape `full`.
+
+    Dimensions beyond the batch came from lists. Where they differ, the value's go back to lists.
+    """
+    if isinstance(value, Tensor) and tuple(value.shape) == given:
+        value = nontensor.per_row(value.flatten().tolist(), given)
+    elif isinstance(value, list) and full:
+        value = coerce.from_list(value)
+    if not isinstance(value, NonTensorNode):
+        return nontensor.single(value, ())
+    values: NonTensorNode = value
+    if values._shape_ == full or values._is_single_():
+        return values
+    own_ndim = min(len(given), batch_ndim)
+    if values._shape_[own_ndim:] != full[batch_ndim:]:
+        values, full = nontensor.folded(values, own_ndim), full[:batch_ndim]
+    if not broadcasts_to(values._shape_, full):
+        raise wrong_shape(path, value._shape_, full)
+    return values
+
+
+def features(shape: Shape, given: Shape, target: Shape) -> Shape:
+    """The dimensions of a new entry that follow the batch size."""
+    covers_target = len(given) > len(target) or shape[: len(target)] == target
+    return shape[len(target) if covers_target else len(given) :]
+
+
+def blank(
+    holder: Node,
+    key: str,
+    entry: Entry,
+    given: Shape,
+    target: Shape,
+    batch: Shape,
+    device: torch.device | None,
+) -> Entry:
+    """A full-size entry of zeros, or of None, that the rows of `entry` fit into."""
+    if isinstance(entry, NonTensorNode):
+        return nontensor.single(holder._filler_(key, entry), batch)
+    if isinstance(entry, UnbatchedTensor):
+        return UnbatchedTensor(entry, batch)
+    shape = batch + features(walk.entry_shape(entry), given, target)
+    if isinstance(entry, Tensor):
+        return torch.zeros(shape, dtype=entry.dtype, device=device or entry.device)
+    below = target + shape[len(batch) :]
+    entries = {
+        k: blank(entry, k, e, entry._shape_, below, shape, device)
+        for k, e in entry._read_all_().items()
+    }
+    return entry._wrap_(build.dense(entries, shape, None, None), Reason.SHELL)

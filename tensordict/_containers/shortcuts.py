@@ -1,0 +1,77 @@
+"""Short paths through the commonest calls on a `TensorDict`.
+
+Each handles plain tensors under string keys, and leaves all else to the general method, with
+which the tests compare it. Checkers see only the general methods.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+from torch import Tensor
+
+from tensordict._algo import assign
+from tensordict._containers.base import TensorDictBase
+from tensordict._core.index import EVERYTHING, normalize
+from tensordict._core.keys import NestedKey, as_path
+from tensordict._core.node import Entry, Node, Route
+from tensordict._core.types import Value
+
+# A key or an index. The kinds are told apart by exact type, which a checker cannot follow.
+Subscript = Any
+
+
+class Shortcuts(Node):
+    """A base of `TensorDict` at run time."""
+
+    _entries_: dict[str, Entry]  # pyright: ignore[reportIncompatibleVariableOverride]  # Others only read it.
+
+    def __getitem__(self, index: Subscript) -> Value:
+        """Return the entry at a key, without any wrapper, or the rows at an index."""
+        if type(index) is str:
+            try:
+                entry = self._entries_[index]
+            except KeyError:
+                pass
+            else:
+                if type(entry) is Tensor:
+                    return entry
+        elif type(index) is tuple:
+            if len(index) == 2 and type(index[0]) is str and type(index[1]) is str:
+                child = self._entries_.get(index[0])
+                if type(child) is type(self):
+                    leaf = child._entries_.get(index[1])  # type: ignore[union-attr]  # It has this class.
+                    if type(leaf) is Tensor:
+                        return leaf
+        elif type(index) is int or (type(index) is slice and index != EVERYTHING):
+            return self._subscript_(normalize(index, self._shape_))
+        return TensorDictBase.__getitem__(self, index)  # type: ignore[call-overload]  # It is a base too.
+
+    def __setitem__(self, index: Subscript, value: Value) -> None:
+        """Store a value under a key, as `set` does, or write it into the rows at an index."""
+        if type(index) is str and type(value) is Tensor and not self._locked_:
+            shape = self._shape_
+            try:  # As in `coerce.starts_with`, whose call would cost a fifth more.
+                fits = (
+                    value.shape[0] == shape[0]
+                    if len(shape) == 1
+                    else value.shape[: len(shape)] == shape
+                )
+            except (IndexError, RuntimeError):
+                fits = False
+            if fits and (self._device_ is None or value.device == self._device_):
+                self._entries_[index] = value
+                return
+        TensorDictBase.__setitem__(self, index, value)  # type: ignore[arg-type]  # It is a base too.
+
+    def set(
+        self, key: NestedKey, item: Value, inplace: bool = False, *, non_blocking: bool = False
+    ) -> Self:
+        """See `AccessOps.set`."""
+        if type(key) is str and not (inplace or non_blocking):
+            Shortcuts.__setitem__(self, key, item)
+        else:
+            assign.set_entry(self, as_path(key), item, Route.SET, inplace, non_blocking)
+        return self
+
+    set.__doc__ = TensorDictBase.set.__doc__
