@@ -194,9 +194,16 @@ def _is_like(tensor: Tensor, leaf: Tensor) -> bool:
 
 
 def _storages(values: Sequence[Value]) -> set[int]:
-    """Where the plain tensors among `values` keep their elements."""
-    plain = [v for v in values if type(v) in _PLAIN and v.layout is torch.strided]
-    return {tensor.untyped_storage().data_ptr() for tensor in plain}
+    """Where the tensors among `values` keep their elements."""
+    found = set()
+    for value in values:
+        # Sparse tensors, and subclasses that wrap other tensors, have no storage to ask.
+        try:
+            if isinstance(value, Tensor):
+                found.add(value.untyped_storage().data_ptr())
+        except RuntimeError:
+            continue
+    return found
 
 
 def _rehearse(fn: Callable[..., object], leaf: Tensor | EntryInfo, values: list[Value]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Generic
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 C_co = TypeVar("C_co", bound=Node, covariant=True, default="TensorDict")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class PackLayout(Generic[C_co]):
     """Where `pack` put each leaf. It is immutable and hashable, and compares by value.
 
@@ -42,22 +43,33 @@ class PackLayout(Generic[C_co]):
     """
 
     keys: tuple[NestedKey, ...]
-    shapes: tuple[tuple[int, ...], ...]
-    dim: int = -1
-    nested: tuple[tuple[NestedKey, tuple[int, ...], type[Node] | None], ...] = ()
-    device: torch.device | None = None
-    cls: type[C_co] | None = None
+    shapes: tuple[torch.Size, ...]
+    dim: int
+    nested: tuple[tuple[NestedKey, torch.Size, type[Node] | None], ...]
+    device: torch.device | None
+    cls: type[C_co] | None
     offsets: tuple[int, ...] = field(init=False)
     numel: int = field(init=False)
 
-    def __post_init__(self) -> None:
-        if len(self.keys) != len(self.shapes):
-            raise ValueError(f"Got {len(self.keys)} keys, but {len(self.shapes)} shapes.")
-        starts = [0, *accumulate([numel(shape) for shape in self.shapes])]
+    def __init__(
+        self,
+        keys: Sequence[NestedKey],
+        shapes: Sequence[Sequence[int]],
+        dim: int = -1,
+        nested: Sequence[tuple[NestedKey, Sequence[int], type[Node] | None]] = (),
+        device: torch.device | None = None,
+        cls: type[C_co] | None = None,
+    ) -> None:
+        if len(keys) != len(shapes):
+            raise ValueError(f"Got {len(keys)} keys, but {len(shapes)} shapes.")
+        starts = [0, *accumulate([numel(shape) for shape in shapes])]
         settled = {
-            "keys": tuple([as_key(as_path(key)) for key in self.keys]),
-            "shapes": tuple([torch.Size(shape) for shape in self.shapes]),
-            "nested": tuple([(key, torch.Size(shape), cls) for key, shape, cls in self.nested]),
+            "keys": tuple([as_key(as_path(key)) for key in keys]),
+            "shapes": tuple([torch.Size(shape) for shape in shapes]),
+            "dim": dim,
+            "nested": tuple([(key, torch.Size(shape), kind) for key, shape, kind in nested]),
+            "device": device,
+            "cls": cls,
             "offsets": tuple(starts[:-1]),
             "numel": starts[-1],
         }
@@ -131,9 +143,8 @@ def _layout_of(node: Node, shapes: dict[KeyPath, Shape], dim: int) -> PackLayout
         for path, child in sorted(children.items(), key=lambda item: ".".join(item[0]))
         if child is not None
     ]
-    keys = tuple([as_key(path) for path in paths])
-    features = tuple([shapes[path] for path in paths])
-    return PackLayout(keys, features, dim, tuple(nested), node._device_, _class_of(node))
+    features = [shapes[path] for path in paths]
+    return PackLayout(paths, features, dim, nested, node._device_, _class_of(node))
 
 
 def _class_of(node: Node) -> type[Node] | None:

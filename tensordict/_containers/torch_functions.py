@@ -160,21 +160,29 @@ def _loss(func: Handler) -> Handler:
 def _where(condition: Tensor, input: Value, other: Value, *, out: Value = None) -> Value:
     if isinstance(condition, Node):
         return _pointwise(torch.where)(condition, input, other, out=out)
-    if not isinstance(input, Node):
-        condition, input, other = condition.logical_not(), other, input
-    return TensorCollection.where(input, condition, other, out=out)
+    if isinstance(input, TensorCollection):
+        return TensorCollection.where(input, condition, other, out=out)
+    return TensorCollection.where(other, condition.logical_not(), input, out=out)
 
 
-def _clone(input: C, *, memory_format: torch.memory_format | None = None) -> C:
-    result = TensorCollection.clone(input)
-    if memory_format in (None, torch.preserve_format):
+def _clone(input: Node, *, memory_format: torch.memory_format | None = None) -> Value:
+    # A class may clone in its own way, but a field may also hide the method.
+    own: Value = getattr(type(input), "clone", None)
+    clone: Handler = own if callable(own) else TensorCollection.clone
+    result = clone(input)
+    if memory_format is None or memory_format is torch.preserve_format:
         return result
     return result._map_(lambda leaf: leaf.contiguous(memory_format=memory_format), True)
 
 
 def _gather(
-    input: C, dim: int, index: Tensor, *, sparse_grad: bool = False, out: C | None = None
-) -> C:
+    input: TensorCollection,
+    dim: int,
+    index: Tensor,
+    *,
+    sparse_grad: bool = False,
+    out: Value = None,
+) -> Node:
     if sparse_grad:
         raise NotImplementedError("Gathering from a container gives dense gradients only.")
     return TensorCollection.gather(input, dim, index, out)

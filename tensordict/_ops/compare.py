@@ -22,10 +22,14 @@ class CompareOps(Node):
     """
 
     def __eq__(self, other: Value) -> Self:  # type: ignore[override]  # Elementwise, as a tensor's is.
-        return equality.compare(self, other, True) if is_operand(other) else NotImplemented
+        if not is_operand(other):
+            return NotImplemented
+        return equality.compare(self, other, True)
 
     def __ne__(self, other: Value) -> Self:  # type: ignore[override]  # As above.
-        return equality.compare(self, other, False) if is_operand(other) else NotImplemented
+        if not is_operand(other):
+            return NotImplemented
+        return equality.compare(self, other, False)
 
     def __lt__(self, other: OperandLike) -> Self:
         return operate(self, torch.lt, other, locks=False)
