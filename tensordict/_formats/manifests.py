@@ -119,8 +119,8 @@ def files_of_values(item: Values, batch: Shape, key: object, checksums: bool) ->
     data: Json = {"data": value}
     if not values.is_plain(value):
         try:
-            added["exact"] = values.encode(value)
             data = {"data": values.approximate(value)}
+            added["exact"] = values.encode(value)
         except NotEncodableError:
             content = values.pickled(value if rows else {"data": value}, key)
             files[item.folder + PICKLES[item.kind]] = content

@@ -271,10 +271,10 @@ class Reader:
             found = checksum(fields, added, self.source.read(pickle) if has_pickle else b"")
             expect(found == added["crc32"], "values that match their checksum")
         value = fields.get("data")
-        if "exact" in added:
+        if "exact" in added and not has_pickle:
             exact = values.decode(added["exact"], where)
             # PyPI's tensordict may have written a new value and kept the addition.
-            if has_pickle or json.dumps(values.approximate(exact)) == json.dumps(value):
+            if json.dumps(values.approximate(exact)) == json.dumps(value):
                 value = exact
         elif has_pickle:
             value = self.unpickled(pickle)

@@ -57,7 +57,7 @@ def rich():
         hollow={},
         deep=TensorDict(z=ramp(2, 3, dtype=torch.int64), batch_size=[2, 3], names=["t", "u"]),
         text="héllo",
-        pair=NonTensorData((1, {2: b"x"}), batch_size=[2]),
+        pair=NonTensorData((1, {"k": (2.5,)}), batch_size=[2]),
         note=MetaData({"k": [1, None]}, batch_size=[2]),
         each=NonTensorStack("a", ("b", 1)),
         whole=UnbatchedTensor(ramp(5)),

@@ -71,7 +71,7 @@ def test_each_missing_or_resized_file(saved):
                 changed = b"!" + content[1:]
             path.unlink() if changed is None else path.write_bytes(changed)
             with pytest.raises(REFUSED) as caught:
-                pytest.fail(f"{path} loads as {saved.load()}")
+                saved.load()
             assert str(path) in str(caught.value)
             assert (path.read_bytes() if path.exists() else None) == changed
         path.write_bytes(content)

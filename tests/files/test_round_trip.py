@@ -95,7 +95,8 @@ def test_values_keep_their_types(saved):
     each = NonTensorStack(*[NonTensorData(value) for value in VALUES])
     td = TensorDict({str(at): NonTensorData(value) for at, value in enumerate(VALUES)}, each=each)
     saved.save(td)
-    assert_same(saved.load(), td)
+    has_pickles = saved.suffix.endswith((".dir", ".tdz"))
+    assert_same(tensordict.load(saved.path, allow_pickle=True) if has_pickles else saved.load(), td)
 
 
 def test_lists_in_rows_do_not_become_a_dimension(saved):
