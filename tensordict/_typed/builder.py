@@ -15,7 +15,7 @@ from torch import Tensor
 from tensordict._core import transitions
 from tensordict._core.node import Node
 from tensordict._core.types import Value
-from tensordict._typed import attributes, constructor, hints, options
+from tensordict._typed import attributes, constructor, hints, options, signature
 from tensordict._typed.base import Typed
 from tensordict._typed.post_init import PostInit
 from tensordict._typed.schema import Field, Schema, collect
@@ -38,7 +38,7 @@ def split_options(
 ) -> dict[str, Value]:
     """Take our options out of the class keywords. The rest must be meant for another base."""
     given = {name: keywords.pop(name) for name in list(keywords) if name in known}
-    others = [c for c in cls.__mro__[1:-1] if "__init_subclass__" in vars(c)]
+    others = (c for c in cls.__mro__[1:-1] if "__init_subclass__" in vars(c))
     if keywords and all(issubclass(c, Node) or c is typing.Generic for c in others):
         raise options.unknown_option(cls.__name__, next(iter(keywords)), known)
     return given
@@ -90,15 +90,16 @@ def postpone(cls: Class, error: Exception) -> None:
 
 def _check_field(cls: type[Typed], root: type[Typed], schema: Schema, field: Field) -> None:
     name, chosen = field.name, schema.options
-    reserved = (
-        len(name) > 2 and name[0] == name[-1] == "_" and (hasattr(root, name) or name[1] == "_")
-    )
+    if len(name) > 2 and name[0] == name[-1] == "_":
+        raise AttributeError(
+            f"{schema.name} cannot have a field named {name!r}: names with an underscore at each "
+            "end belong to the library. Rename it."
+        )
     replaceable = cls._is_tensorclass_ and name in _REPLACEABLE
-    if reserved or (hasattr(root, name) and not (chosen.shadow or replaceable)):
-        advice = "Rename it." if reserved else "Rename it, or set shadow=True on the class."
+    if hasattr(root, name) and not (chosen.shadow or replaceable):
         raise AttributeError(
             f"{schema.name} cannot have a field named {name!r}, which would hide the member of "
-            f"{root.__name__} of that name. {advice}"
+            f"{root.__name__} of that name. Rename it, or set shadow=True on the class."
         )
     if cls._is_tensorclass_ and chosen.tensor_only and not (field.hint.batched or field.problem):
         raise TypeError(
@@ -128,11 +129,9 @@ def _warn_about_field(cls: type[Typed], schema: Schema, field: Field) -> None:
 
 def _add_accessors(cls: Class, schema: Schema) -> None:
     direct = []
-    for name in schema.fields:
-        found = getattr(cls, name, None)
-        module = getattr(getattr(found, "fget", None), "__module__", "tensordict.")
-        if schema.fields[name].owner is cls or module.startswith("tensordict."):
-            setattr(cls, name, attributes.accessor(name, schema.fields[name].optional))
+    for name, field in schema.fields.items():
+        if field.owner is cls or not _is_users_property(getattr(cls, name, None)):
+            setattr(cls, name, attributes.accessor(name, field.optional))
             direct.append(name)
     for name, field in schema.init_vars.items():
         if field.has_default and field.owner is cls:
@@ -141,6 +140,10 @@ def _add_accessors(cls: Class, schema: Schema) -> None:
     cls._direct_fields_ = frozenset(
         () if chosen.frozen or chosen.strict or chosen.autocast else direct
     )
+
+
+def _is_users_property(member: object) -> bool:
+    return isinstance(member, property) and not member.fget.__module__.startswith("tensordict.")
 
 
 def _add_constructor(cls: Class, schema: Schema, parents: list[Schema]) -> None:
@@ -155,7 +158,7 @@ def _add_constructor(cls: Class, schema: Schema, parents: list[Schema]) -> None:
     if custom is not None:
         cls.__init__ = constructor.around_custom(cls, custom)
     elif not (parents[0].has_custom_init and parents[0].arguments == schema.arguments):
-        cls.__init__ = constructor.generate(cls, constructor.Constructor(cls))
+        cls.__init__ = signature.generate(cls)
         return
     elif "__init__" in vars(cls):
         del cls.__init__

@@ -1,28 +1,26 @@
-"""The `__init__` of a typed class. Only its signature is generated, over one shared body."""
+"""What the `__init__` of a typed class does, be it generated or the user's own."""
 
 from __future__ import annotations
 
 import enum
 import functools
 import inspect
-import keyword
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from inspect import Parameter
 from typing import Any, TypeAlias
 
 from torch import Tensor
 
 from tensordict._algo import assign, coerce, resize
+from tensordict._algo.coerce import starts_with
 from tensordict._algo.ingest import Wanted
-from tensordict._containers.base import TensorDictBase
-from tensordict._core import build, locking, transitions
+from tensordict._core import build, locking
 from tensordict._core.layout import as_device, as_names, as_shape
 from tensordict._core.node import Entry, Node, Route
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
-from tensordict._typed import attributes, hints
+from tensordict._typed import attributes
 from tensordict._typed.base import Typed
-from tensordict._typed.schema import Field, settle
+from tensordict._typed.schema import settle
 
 Init: TypeAlias = Callable[..., None]
 
@@ -34,7 +32,9 @@ USER_INIT = "_user_init_"
 _set = object.__setattr__
 
 
-class _Marker(enum.Enum):
+class Marker(enum.Enum):
+    """The defaults that stand for no value."""
+
     ABSENT = "<absent>"
     FACTORY = "<factory>"
 
@@ -42,7 +42,7 @@ class _Marker(enum.Enum):
         return self.value
 
 
-ABSENT = _Marker.ABSENT
+ABSENT = Marker.ABSENT
 
 
 class Constructor:
@@ -99,10 +99,12 @@ class Constructor:
         _set(instance, "_source_", source)
         direct = self.direct and device is None
         for key, value in zip(self.keys, values):  # noqa: B905  # The InitVars come last.
-            if direct and type(value) is Tensor and coerce.starts_with(value, shape):
+            if direct and (
+                starts_with(value, shape)
+                if type(value) is Tensor
+                else isinstance(value, Typed) and _fits(source, key, value._source_)
+            ):
                 entries[key] = value
-            elif direct and isinstance(value, Typed):
-                source._bind_(key, coerce.fit_child(source, key, value))
             else:
                 self._store(instance, key, value, values)
         if self.finishes or lock:
@@ -224,6 +226,14 @@ class Constructor:
         return None
 
 
+def _fits(source: Node, key: str, store: Node) -> bool:
+    """Bind the source of a typed child, which is quicker to examine, if it fits as it is."""
+    if coerce.fit_child(source, key, store) is not store:
+        return False
+    source._bind_(key, store)
+    return True
+
+
 def lay_out(
     instance: Typed, batch_size: ShapeLike | None, device: DeviceLike | None, names: NamesLike
 ) -> None:
@@ -235,145 +245,6 @@ def lay_out(
         assign.overwrite(instance, instance._source_._map_(lambda t: t.to(target), True, target))
     if names is not None:
         resize.set_names(instance, as_names(names, len(instance._shape_)))
-
-
-def generate(cls: type[Typed], constructor: Constructor) -> Init:
-    """Make an `__init__` whose parameters are the fields, for `help` and run-time checkers."""
-    schema = cls._schema_
-    stored = (*constructor.keys, *constructor.init_vars)
-    accepted = [
-        field
-        for name, field in schema.arguments.items()
-        if name in stored and (field.declared.init or not schema.options.strict)
-    ]
-    is_mapping = issubclass(cls, TensorDictBase)
-    positional = [f for f in accepted if f.declared.init and not (f.declared.kw_only or is_mapping)]
-    keywords = [field for field in accepted if field not in positional]
-    options = {**LAYOUT, "non_blocking": None} if is_mapping else LAYOUT
-    layout = {name: default for name, default in options.items() if name not in stored}
-    init = _compile(
-        cls, constructor, [f.name for f in positional], [f.name for f in keywords], layout
-    )
-    init.__annotations__ = {f.name: _annotation(cls, f) for f in accepted} | {"return": None}
-    init.__signature__ = _signature(cls, positional, keywords, layout, init.__annotations__)  # type: ignore[attr-defined]  # inspect reads it.
-    needs_vars = constructor.post_init is not None and constructor.post_init.needs
-    in_order = [f.name for f in accepted if f.in_order and (needs_vars or f.name in schema.fields)]
-    if is_mapping or schema.options.strict or in_order == [field.name for field in positional]:
-        return init
-    return _in_declared_order(
-        init, constructor.required, in_order, [field.name for field in positional]
-    )
-
-
-def _compile(
-    cls: type[Typed],
-    constructor: Constructor,
-    positional: Sequence[str],
-    keywords: Sequence[str],
-    layout: Mapping[str, object],
-) -> Init:
-    for name in (*positional, *keywords):
-        if not name.isidentifier() or keyword.iskeyword(name):
-            raise TypeError(f"{cls.__name__} cannot have a field named {name!r}.")
-    stored = (*constructor.keys, *constructor.init_vars)
-    # The body is found through the instance, as Dynamo cannot trace an object in a closure. A
-    # subclass has a body of its own under another name, and reaches this one with `super()`.
-    attribute = f"_constructor_{id(constructor):x}_"
-    setattr(cls, attribute, constructor)
-    found = f"_self_.{attribute}"
-    values = "".join(
-        f"{n}," if n in (*positional, *keywords) else f"{found}.absent," for n in stored
-    )
-    rest = f"({values}), _unknown_, " + ", ".join(n if n in layout else "None" for n in LAYOUT)
-    parameters = [f"{name}=absent" for name in positional] + ["*_surplus_"]
-    parameters += [f"{name}=absent" for name in keywords]
-    parameters += [f"{name}={default}" for name, default in layout.items()]
-    limit, first = len(positional), "_self_, /"
-    body = f"{found}.run(_self_, {rest})"
-    if issubclass(cls, TensorDictBase):
-        limit, first = 1, "_self_, _mapping_=None, /"
-        later = "non_blocking" if "non_blocking" in layout else "None"
-        body += f" if _mapping_ is None and not {later}"
-        body += f" else {found}.run_mapping(_self_, _mapping_, {later}, {rest})"
-    text = (
-        f"def __init__({first}, {', '.join(parameters)}, **_unknown_):\n"
-        f"    if _surplus_: {found}.refuse_surplus({limit}, _surplus_)\n"
-        f"    {body}"
-    )
-    # In the module of the class, where a run-time checker looks up the names in annotations.
-    scope: dict[str, Any] = {"absent": ABSENT}  # Any: it receives the function too.
-    exec(text, getattr(sys.modules.get(cls.__module__), "__dict__", {}), scope)
-    init: Init = scope["__init__"]
-    init.__qualname__, init.__module__ = f"{cls.__qualname__}.__init__", cls.__module__
-    return init
-
-
-def _annotation(cls: type[Typed], field: Field) -> hints.Annotation:
-    """The annotation of a parameter: that of its field, in a form that any checker resolves."""
-    written = field.declared.type
-    if field.name in cls._schema_.init_vars:
-        return Any if isinstance(written, str) else getattr(written, "type", Any)
-    if field.hint.per_row:
-        return Any  # Lists and single values are taken too.
-    if field.problem:
-        return written if field.owner.__module__ == cls.__module__ else Any
-    return hints.unqualified(field.hint.annotation)
-
-
-def _signature(
-    cls: type[Typed],
-    positional: Sequence[Field],
-    keywords: Sequence[Field],
-    layout: Mapping[str, object],
-    annotations: Mapping[str, hints.Annotation],
-) -> inspect.Signature:
-    taken = cls._schema_.arguments
-    parameters = [Parameter("_self_" if "self" in taken else "self", Parameter.POSITIONAL_ONLY)]
-    if issubclass(cls, TensorDictBase):
-        name = "_source_" if "source" in taken else "source"
-        parameters.append(Parameter(name, Parameter.POSITIONAL_ONLY, default=None))
-    for field in (*positional, *[field for field in keywords if field.declared.init]):
-        kind = Parameter.POSITIONAL_OR_KEYWORD if field in positional else Parameter.KEYWORD_ONLY
-        default = (
-            field.default if field.has_default else ABSENT if field.optional else Parameter.empty
-        )
-        default = default if field.factory is None else _Marker.FACTORY
-        if (
-            field in positional
-            and default is Parameter.empty
-            and parameters[-1].default is not default
-        ):
-            raise TypeError(f"non-default argument {field.name!r} follows default argument")
-        parameters.append(
-            Parameter(field.name, kind, default=default, annotation=annotations[field.name])
-        )
-    parameters += [Parameter(n, Parameter.KEYWORD_ONLY, default=d) for n, d in layout.items()]
-    return inspect.Signature(parameters, return_annotation=None)
-
-
-def _in_declared_order(
-    init: Init, required: tuple[str, ...], declared: list[str], signed: list[str]
-) -> Init:
-    """Give positional arguments to the fields as they are declared, if that makes a valid call."""
-
-    def suits(order: list[str], count: int, keywords: Mapping[str, Value]) -> bool:
-        taken = order[:count]
-        return (
-            count <= len(order)
-            and not any([name in keywords for name in taken])
-            and all([name in taken or name in keywords for name in required])
-        )
-
-    @functools.wraps(init)
-    def __init__(self: Typed, /, *args: Value, **kwargs: Value) -> None:
-        count = len(args)
-        if not suits(declared, count, kwargs):
-            return init(self, *args, **kwargs)
-        if declared[:count] != signed[:count]:
-            transitions.positional_order(type(self).__name__, declared[:count])
-        return init(self, **dict(zip(declared[:count], args, strict=True)), **kwargs)
-
-    return __init__
 
 
 def around_custom(cls: type[Typed], custom: Init) -> Init:

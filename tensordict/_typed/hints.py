@@ -8,7 +8,8 @@ import sys
 import types
 import typing
 from collections.abc import Mapping
-from typing import Annotated, Any, Final, NotRequired, Required, TypeAlias, TypeVar
+from dataclasses import KW_ONLY, InitVar
+from typing import Annotated, Any, ClassVar, Final, NotRequired, Required, TypeAlias, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -26,6 +27,7 @@ Namespace: TypeAlias = dict[str, Any]
 
 _LISTS = (collections.abc.Sequence, np.ndarray)
 _ALIASES = (TypeAliasType, getattr(typing, "TypeAliasType", TypeAliasType))
+_MARKS = {"ClassVar": ClassVar, "InitVar": InitVar, "KW_ONLY": KW_ONLY, "NotRequired": NotRequired}
 _QUALIFIERS = (Annotated, Final, NotRequired, Required)
 
 
@@ -55,6 +57,8 @@ def evaluate(annotation: Annotation, module: Namespace, local: Mapping[str, obje
 
 def alternatives(annotation: Annotation) -> list[Annotation]:
     """The types that an annotation allows, with unions, aliases and qualifiers opened up."""
+    if type(annotation) is type:
+        return [annotation]
     origin, arguments = origin_of(annotation), typing.get_args(annotation)
     if origin is typing.Union or origin is types.UnionType:
         return [option for member in arguments for option in alternatives(member)]
@@ -72,7 +76,11 @@ def alternatives(annotation: Annotation) -> list[Annotation]:
 
 def unqualified(annotation: Annotation) -> Annotation:
     """An annotation without the marks that only a field may carry, such as `NotRequired`."""
-    while origin_of(annotation) in (Final, NotRequired, Required):
+    while not isinstance(annotation, type) and origin_of(annotation) in (
+        Final,
+        NotRequired,
+        Required,
+    ):
         annotation = typing.get_args(annotation)[0]
     return annotation
 
@@ -90,14 +98,16 @@ def is_shaped(option: Annotation) -> bool:
     return isinstance(option, type) and hasattr(option, "dim_str") and hasattr(option, "array_type")
 
 
-def is_not_required(annotation: Annotation) -> bool:
-    """Say whether `NotRequired` marks an annotation, which need not resolve."""
+def head_of(annotation: Annotation, module: Namespace) -> Annotation:
+    """What stands before the brackets of an annotation, even if the rest does not resolve."""
+    if isinstance(annotation, type):
+        return annotation
     text = getattr(annotation, "__forward_arg__", annotation)
-    if isinstance(text, str):
-        return text.partition("[")[0].rpartition(".")[2].strip("'\" ") == "NotRequired"
-    if origin_of(annotation) is Annotated:
-        return is_not_required(typing.get_args(annotation)[0])
-    return origin_of(annotation) is NotRequired
+    if not isinstance(text, str):
+        head = origin_of(annotation) or annotation
+        return head_of(typing.get_args(annotation)[0], module) if head is Annotated else head
+    name = text.partition("[")[0].strip("'\" ")
+    return _MARKS.get(name.rpartition(".")[2]) or module.get(name)
 
 
 def show(annotation: Annotation) -> str:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import sys
 from collections.abc import Mapping
 from dataclasses import MISSING
 from types import FrameType
-from typing import Any, TypeAlias
+from typing import Any, NotRequired
 
 from torch import Tensor
 
@@ -16,12 +14,11 @@ from tensordict._core import errors
 from tensordict._core.node import Node
 from tensordict._core.nontensor import clone_tensor
 from tensordict._core.types import Value
-from tensordict._typed import hints
+from tensordict._typed import declarations, hints
 from tensordict._typed.contract import Contract
+from tensordict._typed.declarations import Declaration
 from tensordict._typed.hints import Annotation, Hint, Namespace
 from tensordict._typed.options import Options
-
-Declaration: TypeAlias = "dataclasses.Field[Any]"  # Any: each field has a type of its own.
 
 
 class Field:
@@ -43,13 +40,12 @@ class Field:
         self.default: Value = declared.default
         self.factory = None if declared.default_factory is MISSING else declared.default_factory
         self.has_default = declared.default is not MISSING or self.factory is not None
-        self.optional = (
-            self.has_default or not declared.init or hints.is_not_required(declared.type)
-        )
+        self._module = module_of(owner)
+        is_marked = hints.head_of(declared.type, self._module) is NotRequired
+        self.optional = self.has_default or is_marked or not declared.init
         self.hint = hints.ANYTHING
         self.problem = ""
         self.contract: Contract | None = None
-        self._module: Namespace = getattr(sys.modules.get(owner.__module__), "__dict__", {})
         self._awaited: str | None = None
 
     def __getstate__(self) -> dict[str, Value]:
@@ -60,6 +56,9 @@ class Field:
         """Read the annotation, with the names that the class statement in `frame` could see."""
         if self.declared.type is Tensor:
             self.hint = hints.TENSOR
+            return
+        if isinstance(self.declared.type, type):
+            self.hint = Hint(self.declared.type)
             return
         owner, local = self.owner, {}
         if frame is not None:
@@ -170,43 +169,32 @@ def collect(cls: type, schema: Schema, annotations: dict[str, Annotation]) -> No
     """Fill a schema with the fields of the bases of `cls`, and then with its own."""
     arguments = schema.arguments
     for base in reversed(cls.__mro__[1:]):
-        if "_schema_" in vars(base):
-            arguments.update(vars(base)["_schema_"].arguments)
-        elif "__dataclass_fields__" in vars(base):
+        own = base.__dict__
+        if "_schema_" in own:
+            arguments.update(own["_schema_"].arguments)
+        elif "__dataclass_fields__" in own:
             arguments.update(_borrowed(base))
     for name in schema.body.keys() & arguments.keys() - annotations.keys():
         # A new default needs no new annotation. A property takes the place of the field's own.
         if not hasattr(schema.body[name], "__get__"):
             annotations[name] = arguments[name].declared.type
-    declared = _declare(cls, schema, annotations)
-    frame = _class_statement(cls)
-    options = schema.options
+    frame, options = _class_statement(cls), schema.options
+    declared = declarations.declare(annotations, schema.body, module_of(cls), options.kw_only)
     for name, declaration in declared.items():
         arguments[name] = Field(declaration, cls, not (options.kw_only and declaration.kw_only))
         arguments[name].resolve(frame, options.strict or not options.autocast)
     for name, field in list(arguments.items()):
-        kind = field.declared._field_type.name  # type: ignore[attr-defined]  # No public way tells an InitVar from a ClassVar.
-        if kind == "_FIELD_CLASSVAR":
+        kind = declarations.kind_of(field.declared)
+        if kind is declarations.CLASS_VAR:
             del arguments[name]
         else:
-            (schema.fields if kind == "_FIELD" else schema.init_vars)[name] = field
+            (schema.fields if kind is declarations.FIELD else schema.init_vars)[name] = field
     schema.unresolved = [field for field in schema.fields.values() if field.problem]
 
 
-def _declare(
-    cls: type, schema: Schema, annotations: dict[str, Annotation]
-) -> dict[str, Declaration]:
-    """Let `dataclasses` read the body on a scratch class, where no method looks like a default."""
-    namespace = {name: schema.body[name] for name in annotations if name in schema.body}
-    for name, value in namespace.items():
-        if isinstance(value, dataclasses.Field):
-            namespace[name] = copy.copy(value)
-    namespace.update(__annotations__=annotations, __module__=cls.__module__, __doc__="Scratch.")
-    scratch: Any = dataclasses.dataclass(  # Any: its dataclass attributes are made here.
-        init=False, repr=False, eq=False, match_args=False, kw_only=schema.options.kw_only
-    )(type(cls.__name__, (), namespace))
-    declared: dict[str, Declaration] = scratch.__dataclass_fields__
-    return declared
+def module_of(cls: type) -> Namespace:
+    """The globals of the module that defines a class."""
+    return getattr(sys.modules.get(cls.__module__), "__dict__", {})
 
 
 def _borrowed(base: type) -> dict[str, Field]:

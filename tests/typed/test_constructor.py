@@ -1,7 +1,9 @@
 """Defaults, positional arguments, `InitVar`, `__post_init__` and a custom `__init__`."""
 
+import dataclasses
 import inspect
 from dataclasses import KW_ONLY, InitVar, field
+from typing import ClassVar
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from tensordict import TensorClass, TensorDict, lazy_stack, pad_sequence
 
+Constant = ClassVar
 ONE, TWO = torch.ones(2), torch.full((2,), 2.0)
 
 
@@ -319,3 +322,29 @@ def test_a_custom_init_can_fill_a_frozen_class():
             self.x = x + 1
 
     assert Fixed(ONE).is_locked and Fixed(ONE).__replace__().x.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("quoted", [False, True])
+def test_a_body_is_read_as_dataclasses_reads_it(quoted):
+    texts = {
+        "a": "Tensor",
+        "b": "ClassVar[int]",
+        "c": "InitVar[int]",
+        "d": "Constant[int]",
+        "e": "int",
+    }
+    texts |= {"f": "dataclasses.InitVar", "_": "KW_ONLY", "g": "str"}
+
+    def body():
+        annotations = {name: text if quoted else eval(text) for name, text in texts.items()}
+        defaults = {"b": [], "c": 1, "e": field(default_factory=int, repr=False), "f": None}
+        return {"__annotations__": annotations, "__module__": __name__, **defaults}
+
+    ours = type("Made", (TensorClass,), body(), strict=True)
+    model = dataclasses.dataclass(type("Made", (), body()))
+    assert list(map(repr, dataclasses.fields(ours))) == list(map(repr, dataclasses.fields(model)))
+    assert list(inspect.signature(ours).parameters)[:-4] == list(
+        inspect.signature(model).parameters
+    )
+    with pytest.raises(TypeError, match="no type annotation"):
+        type("Made", (TensorClass,), {"x": field()})
