@@ -67,7 +67,7 @@ class Crossing:
         def assemble(tensors: Sequence[Tensor], size: int) -> Node:
             entries = {key: part(tensors, size) for key, part in parts.items()}
             shape, names = self._shape(node._shape_, dim, size), self._names(node._names_, dim)
-            return node._wrap_(build.dense(entries, shape, node._device_, names), Reason.SHELL)
+            return node._wrap_(build.dense(entries, shape, node._device_, names), Reason.EXACT)
 
         return assemble
 
@@ -76,7 +76,7 @@ class Crossing:
         name = node._names_[node._stack_dim_] if node._names_ else None
         stack_dim = node._stack_dim_ + (0 if dim is None else 1 if self.outward else -1)
         return lambda tensors, size: node._wrap_(
-            build.lazy([part(tensors, size) for part in parts], stack_dim, name), Reason.SHELL
+            build.lazy([part(tensors, size) for part in parts], stack_dim, name), Reason.EXACT
         )
 
     def _entry(self, entry: Entry, holder: Node, dim: int | None) -> EntryBuilder:

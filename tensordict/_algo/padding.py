@@ -45,7 +45,7 @@ def pad(node: N, margins: Margins, value: float, path: KeyPath = ()) -> N:
         return node._wrap_(build.lazy(members, dim, names[dim] if names else None))
     shape = _grown(node._shape_, margins)
     entries = {
-        key: _pad_entry(entry, margins, value, shape, (*path, key))
+        key: _pad_entry(node, entry, margins, value, (*path, key))
         for key, entry in node._read_all_().items()
     }
     return node._wrap_(build.dense(entries, shape, node._device_, node._names_))
@@ -90,9 +90,9 @@ def _plan(
         if isinstance(entry, Node) and not entry._is_non_tensor_:
             _plan(plan, entry, margins, value, below, safe)
         elif safe:
-            plan.append((store._bind_, key, _pad_entry(entry, margins, value, shape, below)))
+            plan.append((store._bind_, key, _pad_entry(node, entry, margins, value, below)))
         else:
-            store._bind_(key, _pad_entry(entry, margins, value, shape, below))
+            store._bind_(key, _pad_entry(node, entry, margins, value, below))
     plan.append((store._set_layout_, shape, store._device_, store._names_))
 
 
@@ -131,11 +131,17 @@ def _filler(model: Node, value: float, path: KeyPath) -> Node:
     return model._wrap_(filler, Reason.SHELL)
 
 
-def _pad_entry(entry: Entry, margins: Margins, value: float, batch: Shape, path: KeyPath) -> Entry:
+def _pad_entry(holder: Node, entry: Entry, margins: Margins, value: float, path: KeyPath) -> Entry:
+    if (
+        isinstance(entry, NonTensorNode)
+        and entry._is_single_()
+        and path[-1] in holder._uniform_keys_()
+    ):
+        return nontensor.resized(entry, _grown(entry._shape_, margins))
     if isinstance(entry, Node):
         return pad(entry, margins, value, path)
     if isinstance(entry, UnbatchedTensor):
-        return UnbatchedTensor(entry, batch)
+        return UnbatchedTensor(entry, _grown(holder._shape_, margins))
     if entry.is_nested:
         raise RuntimeError(
             f"Cannot pad the nested tensor at key {show_key(path)}. Call to_padded_tensor() first."

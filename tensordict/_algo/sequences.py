@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
 import torch
@@ -49,13 +49,16 @@ class Padder:
         self.pad_dim, self.fill, self.fills, self.left = pad_dim, fill, fills, left
         self.lengths: dict[KeyPath, tuple[int, list[int], torch.device]] = {}
 
-    def container(self, nodes: combine.Column, path: KeyPath) -> Node:
-        """Pad and stack every entry."""
+    def container(
+        self, nodes: combine.Column, path: KeyPath, uniform: Collection[str] = ()
+    ) -> Node:
+        """Pad and stack every entry. The `uniform` ones keep their value in the padding."""
         first: Node = nodes[0]
         if not all([walk.as_child(node) is not None for node in nodes]):
             raise _unlike_kinds(nodes, path)
         if first._source_ is not None:
-            return first._wrap_(self.container(combine.sources_of(nodes, path), path), Reason.SHELL)
+            inner = self.container(combine.sources_of(nodes, path), path, first._uniform_keys_())
+            return first._wrap_(inner, Reason.EXACT if path else Reason.SHELL)  # Masks may follow.
         shapes = [node._shape_ for node in nodes]
         varying = ragged.varying_dims(shapes, path)
         if len(varying) > 1 or (self.pad_dim >= 0 and varying not in ([], [self.pad_dim])):
@@ -67,6 +70,8 @@ class Padder:
             if isinstance(head, UnbatchedTensor):
                 entries[key] = UnbatchedTensor(combine.first_unbatched(column, below), shape)
             elif isinstance(head, NonTensorNode):
+                if key in uniform and varying:
+                    column = [nontensor.resized(entry, shape[1:]) for entry in column]
                 entries[key] = self._values(column, shapes, below)
             elif isinstance(head, Node):
                 entries[key] = self.container(column, below)
@@ -114,7 +119,7 @@ class Padder:
 
 def padded_values(entry: NonTensorNode, shape: Shape, full: Shape, left: bool) -> NonTensorNode:
     """Grow the batch size of a non-tensor entry from `shape` to `full`, with None."""
-    if shape == full:
+    if shape == full or (entry._cells_.uniform and entry._shape_ == full):
         return entry
     gaps = [goal - size for size, goal in zip(shape, full, strict=True)]
     margins = [(gap, 0) if left else (0, gap) for gap in gaps]
@@ -123,7 +128,8 @@ def padded_values(entry: NonTensorNode, shape: Shape, full: Shape, left: bool) -
 
 def pad_sequence(samples: Sequence[N], padder: Padder, mask_key: KeyPath | None) -> N:
     """Pad every entry and stack. No `__post_init__` runs, as it would see the padding."""
-    first = combine.first_of(samples, "pad")
+    combine.first_of(samples, "pad")
+    first = samples[0]
     if mask_key is not None:
         check_mask_key(samples, mask_key)
     batch = padder.container(list(samples), ())
@@ -134,7 +140,7 @@ def pad_sequence(samples: Sequence[N], padder: Padder, mask_key: KeyPath | None)
             raise KeyError(f"padding_value names {show_key(path)}, which holds no tensor.")
     if mask_key is not None:
         put(batch, mask_key, padder.masks(batch))
-    return batch  # type: ignore[return-value]  # It keeps the class.
+    return first._wrap_(bare(batch), Reason.EXACT)
 
 
 def check_mask_key(samples: Sequence[Node], key: KeyPath) -> None:
@@ -183,7 +189,7 @@ def unpad_sequence(padded: N, mask: Node | Tensor | None, pad_dim: int) -> N:
     data = structure.exclude(bare(padded), key_tree(own))
     samples = _rows(data, _cuts(data, mask, pad_dim), (), None)
     name = padded._names_[0] if padded._names_ else None
-    return padded._wrap_(build.lazy(samples, 0, name), Reason.SHELL)
+    return padded._wrap_(build.lazy(samples, 0, name), Reason.EXACT)
 
 
 def _cuts(data: Node, mask: Node | Tensor, pad_dim: int) -> dict[KeyPath, Cut]:
@@ -244,7 +250,7 @@ def _rows(node: Node, cuts: dict[KeyPath, Cut], path: KeyPath, cut: Cut | None) 
             dim, span = cut[0], cut[1][row]
             shape = (*shape[:dim], span.stop - span.start, *shape[dim + 1 :])
         entries = {key: column[row] for key, column in columns.items()}
-        rows.append(node._wrap_(build.dense(entries, shape, node._device_, names), Reason.SHELL))
+        rows.append(node._wrap_(build.dense(entries, shape, node._device_, names), Reason.EXACT))
     return rows
 
 

@@ -60,7 +60,7 @@ def _register(cls: type[Node]) -> None:
         if cls._is_non_tensor_:
             return source._read_(_ITSELF)  # type: ignore[return-value]  # It is a non-tensor entry.
         # The leaves may be gradients or placeholders, which __post_init__ must not take for data.
-        return object.__new__(cls)._wrap_(source, Reason.SHELL)
+        return object.__new__(cls)._wrap_(source, Reason.EXACT)
 
     _pytree.register_pytree_node(
         cls,

@@ -4,6 +4,8 @@ from torch.nn import functional
 
 from tensordict import (
     NonTensorStack,
+    PerRow,
+    TensorClass,
     TensorDict,
     UnbatchedTensor,
     lazy_stack,
@@ -149,6 +151,28 @@ def test_dtypes_are_promoted_and_gradients_flow():
 
 def test_post_init_does_not_see_the_padding():
     assert pad_sequence([Prob(torch.ones(n)) for n in (1, 2)], padding_value=-1).p[0, 1] == -1
+
+
+def test_a_strict_class_keeps_its_one_value_in_the_padding():
+    class Clip(TensorClass, strict=True):
+        frames: torch.Tensor
+        codec: str
+        notes: PerRow[str]
+
+    clips = [Clip(frames=torch.ones(n), codec="raw", notes="n", batch_size=[n]) for n in (1, 2)]
+    for batch in (pad_sequence(clips)[0], clips[0].pad([0, 1])):
+        assert (batch.codec, batch.notes.tolist()) == ("raw", ["n", None])
+
+
+def test_a_frozen_class_stays_locked():
+    class Frozen(TensorClass, frozen=True):
+        x: torch.Tensor
+        masks: TensorDict | None = None
+
+    batch = pad_sequence([Frozen(x=torch.ones(n)) for n in (1, 2)], return_mask=True)
+    assert batch.is_locked and batch.masks.is_locked and unpad_sequence(batch).is_locked
+    assert torch.vmap(lambda row: row)(batch).is_locked
+    assert torch.utils._pytree.tree_map(torch.clone, batch).is_locked
 
 
 def test_out_is_written_in_place():
