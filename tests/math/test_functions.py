@@ -2,8 +2,7 @@ import pytest
 import torch
 
 from tensordict import TensorDict, group_by, merge_tensordicts
-from tensordict._algo.expand import expand_as_right, expand_right
-from tensordict._algo.grouping import isin, remove_duplicates
+from tensordict.utils import expand_as_right, expand_right, isin, remove_duplicates
 from tests.containers import Sample, check, sample
 from tests.math.samples import agree, batch, pair, worded
 

@@ -134,6 +134,13 @@ def test_operands_may_share_storage_with_the_leaves():
     assert td.masked_fill_(td["done"], 0)["a"].tolist() == [0, 1]
 
 
+def test_mapped_and_sparse_operands(tmp_path):
+    td = pair().memmap(tmp_path / "pair")
+    td -= td[0]
+    assert td["b"].tolist() == [[0, 0], [2, 2]]
+    assert pair().add_(pair().apply(torch.Tensor.to_sparse))["a"].tolist() == [2, 4]
+
+
 def test_gradients_flow_through():
     source = pair().requires_grad_()
     td = pair().add_(source).mul_(3)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tensordict import TensorDict, set_lazy_legacy
+from tensordict import TensorDict, TensorDictParams, set_lazy_legacy
 from tensordict._containers import torch_functions
 from tests.containers import check, ids, sample
 from tests.math.samples import LABELS, agree, batch, pair, words
@@ -135,3 +135,7 @@ def test_stack_options():
     assert torch.stack([pair(), pair()], out=out)["a"].shape == out["a"].shape == (2, 2)
     with set_lazy_legacy(True):
         assert torch.stack([pair(), pair()]).stack_dim == 0
+
+
+def test_clone_is_that_of_the_class():
+    assert type(torch.clone(TensorDictParams(pair()))) is TensorDictParams
