@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -34,7 +36,7 @@ class Densifier:
             return node
         return node._wrap_(structure.like(node, {**node._read_all_(), **done}))
 
-    def _stack(self, members: list[Node], dim: int, names: Names, path: KeyPath) -> Node:
+    def _stack(self, members: Sequence[Node], dim: int, names: Names, path: KeyPath) -> Node:
         shapes = [member._shape_ for member in members]
         uneven = bool(ragged.varying_dims(shapes, path))
         shape = common_shape(shapes)
@@ -59,10 +61,10 @@ class Densifier:
         devices = {member._device_ for member in members}
         return build.dense(entries, shape, devices.pop() if len(devices) == 1 else None, names)
 
-    def _tensors(self, column: list[Tensor], dim: int, path: KeyPath) -> Tensor:
+    def _tensors(self, column: Sequence[Tensor], dim: int, path: KeyPath) -> Tensor:
         shapes = [shape_of(row) for row in column]
         if not (column[0].is_nested or ragged.varying_dims(shapes, path)):
-            return torch.stack(column, dim)
+            return torch.stack(list(column), dim)
         if dim != 0:
             raise ragged.unlike_shapes(shapes, path, "they can be nested along dimension 0 only")
         return ragged.nested(column, self.layout, path, self.offsets)

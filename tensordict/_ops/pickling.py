@@ -78,11 +78,11 @@ class _View:
         self.tensor = tensor
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Value:
-        return self.tensor.clone().__reduce_ex__(protocol)
+        return self.tensor.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]  # torch has no annotations here.
 
 
 # Another process gets the view itself, so that writes to shared memory still reach both.
-ForkingPickler.register(_View, lambda view: reduce_tensor(view.tensor))
+ForkingPickler.register(_View, lambda view: reduce_tensor(view.tensor))  # type: ignore[no-untyped-call]  # As above.
 
 
 def _in_memory(node: Node) -> bool:

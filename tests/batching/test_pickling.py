@@ -196,7 +196,7 @@ def test_a_local_class_travels_with_cloudpickle():
     cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()  # As in another process.
     loaded = pickle.loads(data)
     assert type(loaded) is not Local and loaded[0].twice() == 2
-    assert vars(type(loaded)).keys() == vars(Local).keys()
+    assert type(loaded)(x=torch.ones(())).twice() == 2
 
 
 def test_the_safe_mode_imports_nothing_and_finds_only_containers(tmp_path, monkeypatch):
