@@ -10,8 +10,12 @@ from tensordict._algo import assign
 from tensordict._algo.coerce import starts_with
 from tensordict._containers.dense import TensorDict
 from tensordict._core import errors
+from tensordict._core.node import bare
 from tensordict._core.types import Value
 from tensordict._typed.base import Typed
+
+# Members of a file or a server, which programs call on the class that wraps it.
+_OF_STORAGE = ("close", "clear_redis", "td_id", "_td_id")
 
 
 def accessor(name: str, optional: bool) -> property:
@@ -75,6 +79,8 @@ def missing_attribute(instance: Typed, name: str) -> Value:
     cls = type(instance)
     if hasattr(cls, name):  # A property raised AttributeError. Let it say why.
         return object.__getattribute__(instance, name)
+    if name in _OF_STORAGE and instance._source_ is not None and hasattr(bare(instance), name):
+        return getattr(bare(instance), name)
     if name[:1] == "_":
         raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
     if cls._is_tensorclass_ and instance._source_ is not None and name in instance._keys_():

@@ -204,6 +204,10 @@ class Typed(Wrapper):
             settle(type(self))
             strict.check_write(self, schema, key, index, values)
 
+    def _uniform_keys_(self) -> tuple[str, ...]:
+        settle(type(self))
+        return self._schema_.uniform
+
     def _filler_(self, key: str, entry: Node) -> Value:
         field = self._schema_.fields.get(key)
         if (
@@ -231,16 +235,17 @@ class Typed(Wrapper):
             return self._ingest_(source)
         result = _new(type(self))
         _set(result, "_source_", source)
-        if self._finishes_ and reason is Reason.REBUILD:
-            result._rebuilt_()
+        if type(self)._finishes_ and reason is not Reason.SHELL:
+            result._finish_(reason)
         return result
 
-    def _rebuilt_(self) -> None:
+    def _finish_(self, reason: Reason) -> None:
         options = self._schema_.options
-        if options.strict and not is_compiling():
-            self._merge_rows_()
-        if self._post_init_ is not None and not options.skip_post_init_on_rebuild:
-            self._post_init_each_()
+        if reason is Reason.REBUILD:
+            if options.strict and not is_compiling():
+                self._merge_rows_()
+            if self._post_init_ is not None and not options.skip_post_init_on_rebuild:
+                self._post_init_each_()
         if options.frozen:
             locking.lock(self)
 

@@ -197,13 +197,19 @@ def check_write(
     node: Node, schema: Schema, key: str, index: BatchIndex | None, values: NonTensorNode
 ) -> None:
     """Raise unless a field still suits its annotation after these rows are written."""
-    check_values(schema, schema.fields[key], values)
+    field = schema.fields[key]
+    check_values(schema, field, values)
     if key not in schema.uniform or index is None or not numel(values._shape_):
         return
     if numel(index.shape) in (0, numel(node._shape_[: index.ndim])) and index.basic:
         return  # It writes every row, or none.
-    stored = node._read_(key) if key in node._keys_() else None
-    old = stored._first_() if isinstance(stored, NonTensorNode) else None
+    if key in node._keys_():
+        stored = node._read_(key)
+        old = stored._first_() if isinstance(stored, NonTensorNode) else None
+    elif field.has_default or field.hint.nullable:
+        old = None if node._is_tensorclass_ else field.initial(own_copy=False)
+    else:
+        return  # The other rows have no value yet, and take this one.
     if not interchangeable(old, values._first_()):
         raise _rows_differ(schema, key, old, values._first_())
 

@@ -76,6 +76,13 @@ def test_stored_data_is_checked_without_being_read(tmp_path, monkeypatch):
     assert validate(Track.from_tensordict(stored)).batch_size == (2,)
 
 
+def test_a_wrapped_file_can_be_closed(tmp_path):
+    track = Track.from_tensordict(plain().to_h5(tmp_path / "track.h5"))
+    track.close()
+    assert plain().to_h5(tmp_path / "track.h5").batch_size == (2,)
+    assert not hasattr(Track.from_tensordict(plain()), "close")
+
+
 def test_a_lazy_stack_is_checked_with_its_strings():
     validate(Track.from_tensordict(lazy_stack(plain().unbind(0))))
     with pytest.raises(TypeError, match="PerRow"):

@@ -437,3 +437,14 @@ def test_an_empty_container_is_filled_by_rows():
     rows = Row.from_tensordict(TensorDict(batch_size=[3]), check=False)
     rows[1] = Row(x=torch.ones(2), site="north", label="b")
     assert (validate(rows).site, rows.label.tolist()) == ("north", ["", "b", ""])
+
+
+def test_one_row_cannot_set_an_optional_field_for_all(base):
+    class Row(base):
+        x: Tensor
+        note: str | None = None
+
+    rows = Row(x=z(2), batch_size=[2])
+    with pytest.raises(TypeError, match="PerRow"):
+        rows[0] = Row(x=z(()), note="mine")
+    assert rows.note is None
