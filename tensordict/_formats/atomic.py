@@ -92,7 +92,11 @@ def writing(folder: Path) -> Iterator[Path]:
 def current(folder: PathLike) -> Path:
     """Where the data of a folder is whole: the folder, unless a save is being moved into it."""
     ready = Path(folder, WORK, "ready")
-    return ready if ready.is_dir() else Path(folder)
+    if not ready.is_dir():
+        return Path(folder)
+    if ready.is_symlink() or ready.parent.is_symlink():
+        raise damaged(ready, "it is reached through a symbolic link, which could lead anywhere")
+    return ready
 
 
 def files_in(folder: PathLike) -> list[str]:
@@ -214,7 +218,7 @@ def _check_room(target: Path, incoming: list[str], old: set[str]) -> None:
 def _install(target: Path) -> None:
     """Move committed data into place. It can be repeated after a crash at any point."""
     work = target / WORK
-    incoming = files_in(work / "ready")
+    incoming = files_in(current(target))
     old = parse_json((work / "old.json").read_bytes(), work / "old.json")
     if not isinstance(old, list) or not all(isinstance(name, str) for name in old):
         raise damaged(work / "old.json", "it is not a list of names")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.compiler import is_compiling
 
+from tensordict._core import build
 from tensordict._core.layout import as_shape, int_arguments
 from tensordict._core.types import DeviceLike, Index, PathLike, Shape, ShapeLike
 from tensordict._formats import atomic, mapping
@@ -412,3 +413,4 @@ def _send(tensor: MemoryMappedTensor) -> Any:  # Any: a recipe for pickle.
 
 
 ForkingPickler.register(MemoryMappedTensor, _send)
+build.mapped_tensor = MemoryMappedTensor

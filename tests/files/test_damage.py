@@ -202,6 +202,15 @@ def test_links_are_not_followed(tmp_path, folder, name):
         TensorDict.load_memmap(folder)
 
 
+def test_the_remains_of_a_save_cannot_lead_elsewhere(tmp_path, folder):
+    small().memmap(tmp_path / "outside")
+    (folder / ".tensordict-save").mkdir(parents=True)
+    (folder / ".tensordict-save/ready").symlink_to(tmp_path / "outside")
+    for use in (TensorDict.load_memmap, small().memmap):
+        with pytest.raises(DamagedDataError, match="symbolic link"):
+            use(folder)
+
+
 def test_a_pipe_does_not_hang_the_reader(folder):
     small().memmap(folder)
     (folder / "a.memmap").unlink()
