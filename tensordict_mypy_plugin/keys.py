@@ -32,9 +32,10 @@ def applies(info: TypeInfo, method: str) -> bool:
 
 def check(ctx: MethodContext, method: str) -> Type:
     """Check a call of one of `METHODS`, and return its type."""
-    if not isinstance(ctx.type, Instance) or not ctx.args:
+    owner = schema.as_instance(ctx.type)
+    if owner is None or not ctx.args or not applies(owner.type, method):
         return ctx.default_return_type
-    return METHODS[method](ctx, ctx.type) or ctx.default_return_type
+    return METHODS[method](ctx, owner) or ctx.default_return_type
 
 
 def _index(ctx: MethodContext, owner: Instance) -> Type | None:

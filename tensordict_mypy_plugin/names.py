@@ -11,6 +11,8 @@ COLLECTION: Final = "tensordict._ops.collection.TensorCollection"
 NON_TENSOR: Final = "tensordict._core.nontensor.NonTensorNode"
 DISPATCH: Final = "tensordict.nn._dispatch.dispatch"
 
+# How the names end of the classes that define the methods of a container.
+METHOD_OWNERS: Final = ("Ops", "TensorDictBase")
 ROOTS: Final = (TENSOR_CLASS, TYPED_TENSORDICT)
 LIBRARY_PREFIXES: Final = ("tensordict.", "_tensordict_stubs.")
 
@@ -29,6 +31,7 @@ KEYWORD_OPTIONS: Final = {
 }
 
 TENSOR: Final = "torch._tensor.Tensor"
+DATA_LOADER: Final = "torch.utils.data.dataloader.DataLoader"
 _TORCH: Final = "torch._C._VariableFunctions."
 TORCH_JOINS: Final = frozenset(_TORCH + name for name in ("stack", "cat", "concat"))
 # These take one container, and return its class wherever they would return a tensor.

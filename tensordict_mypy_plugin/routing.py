@@ -81,6 +81,8 @@ class TensorDictPlugin(Plugin):
             return torch_functions.join_signature
         if fullname in names.TORCH_UNARY:
             return torch_functions.unary_signature
+        if fullname == names.DATA_LOADER:
+            return torch_functions.loader_signature
         node = self._definition(fullname)
         if isinstance(node, TypeInfo) and (root := schema.root_of(node)):
             return partial(constructors.signature, info=node, root=root)
@@ -107,6 +109,10 @@ class TensorDictPlugin(Plugin):
         owner, _, method = fullname.rpartition(".")
         if owner == names.DISPATCH and method == "__call__":
             return dispatch.mark
+        # On `Self` or another type variable, mypy knows a method only as "get of AccessOps".
+        if not owner and fullname.endswith(names.METHOD_OWNERS):
+            method = fullname.partition(" of ")[0]
+            return partial(keys.check, method=method) if method in keys.METHODS else None
         node = self._definition(owner) if method in keys.METHODS else None
         if isinstance(node, TypeInfo) and keys.applies(node, method):
             return partial(keys.check, method=method)

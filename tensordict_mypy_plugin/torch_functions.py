@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from mypy.expandtype import expand_type
 from mypy.join import join_type_list
 from mypy.maptype import map_instance_to_supertype
 from mypy.nodes import Expression, ListExpr, StarExpr, TupleExpr
@@ -24,14 +25,25 @@ def join_signature(ctx: FunctionSigContext) -> CallableType:
 
 def unary_signature(ctx: FunctionSigContext) -> CallableType:
     """Take a container to its class. Leave any other call as it is."""
+    default, given = ctx.default_signature, _first_container(ctx)
+    return default if given is None else _retype(default, given, given)
+
+
+def loader_signature(ctx: FunctionSigContext) -> CallableType:
+    """Take a container for the dataset of a `DataLoader`. Its items are of its own class."""
+    default, given = ctx.default_signature, _first_container(ctx)
+    if given is None:
+        return default
+    bound = expand_type(default, {variable.id: given for variable in default.variables})
+    return bound.copy_modified(arg_types=[given, *bound.arg_types[1:]], variables=[])
+
+
+def _first_container(ctx: FunctionSigContext) -> Type | None:
+    """The type of the first argument, if it is a container."""
     if not ctx.args or len(ctx.args[0]) != 1:
-        return ctx.default_signature
+        return None
     given = internals.peek_type(ctx.api, ctx.args[0][0])
-    return (
-        _retype(ctx.default_signature, given, given)
-        if _is_container(given)
-        else ctx.default_signature
-    )
+    return given if _is_container(given) else None
 
 
 def _retype(signature: CallableType, first: Type, container: Type) -> CallableType:

@@ -9,7 +9,7 @@ from mypy.nodes import ARG_STAR2, CallExpr, Expression, FuncDef, MemberExpr
 from mypy.plugin import FunctionContext
 from mypy.subtypes import is_subtype
 from mypy.typeops import bind_self
-from mypy.types import CallableType, Instance, Type, get_proper_type
+from mypy.types import CallableType, Instance, Type
 
 from tensordict_mypy_plugin import codes, internals, names, paths, schema
 from tensordict_mypy_plugin.schema import Field
@@ -17,8 +17,8 @@ from tensordict_mypy_plugin.schema import Field
 
 def check(ctx: FunctionContext) -> Type:
     """Match the fields of each unpacked TypedTensorDict with a constructor's parameters."""
-    call, target = ctx.context, get_proper_type(ctx.default_return_type)
-    if isinstance(call, CallExpr) and ARG_STAR2 in call.arg_kinds and isinstance(target, Instance):
+    call, target = ctx.context, schema.as_instance(ctx.default_return_type)
+    if isinstance(call, CallExpr) and ARG_STAR2 in call.arg_kinds and target is not None:
         unpacked = {
             argument: fields
             for argument, kind in zip(call.args, call.arg_kinds, strict=True)

@@ -1,8 +1,7 @@
 import dataclasses
-from abc import ABCMeta
 from typing import Any, Literal, Self, TypeAlias, TypeVar, dataclass_transform
 
-from _tensordict_stubs.keywords import keyword
+from _tensordict_stubs.support import AnyBaseMeta, keyword
 from tensordict._core.types import CastFilter, DeviceLike, NamesLike, ShapeLike
 from tensordict._typed.tensorclass import TensorClassBase
 
@@ -27,7 +26,7 @@ _Flags: TypeAlias = (
 @dataclass_transform(
     eq_default=False, field_specifiers=(dataclasses.field, dataclasses.Field, keyword)
 )
-class TensorClassMeta(ABCMeta):
+class TensorClassMeta(AnyBaseMeta):
     # pyright checks class keywords against this, and ty against `__init_subclass__`.
     def __new__(
         cls,

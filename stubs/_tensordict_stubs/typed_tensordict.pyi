@@ -1,8 +1,7 @@
 import dataclasses
-from abc import ABCMeta
 from typing import Any, Literal, Self, TypeAlias, TypeVar, dataclass_transform
 
-from _tensordict_stubs.keywords import keyword
+from _tensordict_stubs.support import AnyBaseMeta, keyword
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike
 from tensordict._typed.typed_tensordict import TypedTensorDictBase
 
@@ -14,7 +13,7 @@ _Flag: TypeAlias = Literal["frozen", "shadow", "strict", "autocast", "nocast", "
     kw_only_default=True,
     field_specifiers=(dataclasses.field, dataclasses.Field, keyword),
 )
-class TypedTensorDictMeta(ABCMeta):
+class TypedTensorDictMeta(AnyBaseMeta):
     # pyright checks class keywords against this, and ty against `__init_subclass__`.
     def __new__(
         cls,

@@ -7,6 +7,7 @@ from typing import Any, Final, Generic, Literal, TypedDict, TypeVar, assert_type
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from right.models import (
     Nested,
@@ -160,3 +161,5 @@ assert_type(torch.gather(prior, 0, torch.tensor([1])), Prior)
 assert_type(torch.unbind(obs), tuple[Obs, ...])
 assert_type(torch.split(obs, 2)[0], Obs)
 assert_type(torch.zeros_like(t), Tensor)
+loader = DataLoader(obs, batch_size=2)
+assert_type(loader, DataLoader[Obs])

@@ -1,10 +1,26 @@
 """Mistakes in the use of an instance."""
 
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 
 import tensordict
-from right.models import Fixed, Obs, Step, fixed, nested, obs, prior, sealed, step, t, td
+from right.models import (
+    Fixed,
+    Obs,
+    Prior,
+    Sealed,
+    Step,
+    fixed,
+    nested,
+    obs,
+    prior,
+    sealed,
+    step,
+    t,
+    td,
+)
 from tensordict import PerRow, TensorClass, key_of, tensorclass
 from tensordict.nn import TensorClassModuleBase, TensorDictModule
 
@@ -80,3 +96,13 @@ def keys() -> None:
     obs.update({"camera": t})  # expect: key-value
     sealed["weight"] = t  # expect: frozen-key
     fixed.set("weight", t)  # expect: frozen-key
+
+
+class Stage(Prior):
+    def scaled(self) -> Self:
+        self.get("etta")  # expect: unknown-key
+        return self.replace(eta="large")  # expect: key-value
+
+    @classmethod
+    def after(cls, earlier: Sealed) -> Self:
+        return cls(**earlier)  # expect: unpacked-fields
