@@ -101,7 +101,7 @@ class Loader:
     def __init__(self, node: Node, from_flatten: bool | None) -> None:
         self.node = node
         self.from_flatten = from_flatten
-        self.values: dict[KeyPath, Tensor | NonTensorNode | None] = {}
+        self.values: dict[KeyPath, Value] = {}
         self.shapes: dict[KeyPath, Shape] = {}
         # The container decides whether "a.b" is one key or two.
         self.known = {".".join(path): path for path, _ in walk.walk(node)}

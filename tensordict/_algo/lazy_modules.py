@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _functorch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.nn.modules.lazy import LazyModuleMixin
+
+_functorch: Any = vars(torch._C)["_functorch"]  # Any: not every checker finds this submodule.
 
 
 def placeholder(tensor: Tensor) -> Tensor:
@@ -51,7 +52,7 @@ def _initialize(module: Any, *args: object, **kwargs: object) -> None:
         module.initialize_parameters(*args, **kwargs)
         return
     # Outside vmap, and row by row, each gets the values that a module of its own would.
-    with temporarily_clear_interpreter_stack(), torch.no_grad():  # type: ignore[no-untyped-call]  # In torch.
+    with temporarily_clear_interpreter_stack(), torch.no_grad():
         for position in range(len(stacks[next(iter(made))])):
             for name, tensors in made.items():
                 tensors.append(_uninitialized_like(stacks[name]))
@@ -63,13 +64,18 @@ def _initialize(module: Any, *args: object, **kwargs: object) -> None:
     for name, row in rows.items():
         level = _functorch.maybe_get_level(row)
         _put(
-            module, name, _functorch._add_batch_dim(stacks[name], 0, level) if name in made else row
+            module,
+            name,
+            _functorch._add_batch_dim(stacks[name], 0, level) if name in made else row,
         )
 
 
 def _uninitialized_like(stack: Tensor) -> Tensor:
-    kind = nn.UninitializedParameter if isinstance(stack, nn.Parameter) else nn.UninitializedBuffer
-    return kind(requires_grad=False, device=stack.device, dtype=stack.dtype)
+    trained = isinstance(stack, nn.Parameter)
+    # Any: torch's stubs give these constructors the wrong parameters.
+    kind: Any = nn.UninitializedParameter if trained else nn.UninitializedBuffer
+    tensor: Tensor = kind(False, device=stack.device, dtype=stack.dtype)
+    return tensor
 
 
 def _put(module: nn.Module, name: str, tensor: Any) -> None:  # Any: each store takes any tensor.

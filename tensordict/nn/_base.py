@@ -44,15 +44,17 @@ class TensorDictModuleBase(nn.Module):
         in_keys: list[NestedKey]
         out_keys: list[NestedKey]
 
-        @overload  # type: ignore[override, unused-ignore]  # torch declares it as a variable.
+        @overload
         def __call__(
             self, tensordict: TensorCollection, *, tensordict_out: C, **kwargs: Value
         ) -> C: ...
         @overload
-        def __call__(self, tensordict: C, **kwargs: Value) -> C: ...
+        def __call__(self, tensordict: C, *args: Value, **kwargs: Value) -> C: ...
         @overload
-        def __call__(self, *args: Value, **kwargs: Value) -> Value: ...
-        def __call__(self, *args: Value, **kwargs: Value) -> Value:  # pyright: ignore[reportIncompatibleVariableOverride]
+        def __call__(self, first: Tensor, /, *args: Value, **kwargs: Value) -> Value: ...
+        @overload
+        def __call__(self, **kwargs: Value) -> Value: ...
+        def __call__(self, *args: Value, **kwargs: Value) -> Value:
             """Run the module on a container, or on the tensors that it would hold."""
 
     else:

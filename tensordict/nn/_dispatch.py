@@ -136,6 +136,14 @@ class dispatch:
         return inputs
 
 
+def dispatched(forward: Callable[..., Value]) -> Callable[..., Value]:
+    """`dispatch` for the library's modules.
+
+    As with `nn.Module.forward`, a subclass may give the method any signature. Calls are typed.
+    """
+    return dispatch(auto_batch_size=False)(forward)
+
+
 def _container(inputs: dict[KeyPath, Value], auto_batch_size: bool) -> Node:
     container = _of_tensors(inputs, auto_batch_size)
     if container is None:

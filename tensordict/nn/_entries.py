@@ -62,7 +62,8 @@ def read_all(node: Node, keys: Iterable[NestedKey], default: Value = NO_DEFAULT)
     values = []
     for key in keys:
         entry: Value = node
-        for part in key if type(key) is tuple else (key,):
+        parts: Value = key if type(key) is tuple else (key,)  # One that nests is no entry's key.
+        for part in parts:
             entry = entry._entries_.get(part) if type(entry) is TensorDict else None
         values.append(entry if type(entry) is Tensor else read(node, key, default))
     return values

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, overload
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,8 +19,8 @@ from tensordict._core.node import Node
 from tensordict._core.types import ShapeLike, Value
 from tensordict._ops.collection import TensorCollection
 from tensordict.nn import _entries, _sampling
-from tensordict.nn._base import C, TensorDictModuleBase
-from tensordict.nn._dispatch import dispatch
+from tensordict.nn._base import TensorDictModuleBase
+from tensordict.nn._dispatch import dispatched
 from tensordict.nn._entries import IGNORED, Keys, key_list, read, suffixed, write
 from tensordict.nn._switches import (
     InteractionType,
@@ -249,17 +249,7 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
 
     # Calling.
 
-    @overload
-    def forward(
-        self, tensordict: TensorCollection, tensordict_out: C, _requires_sample: bool = True
-    ) -> C: ...
-    @overload
-    def forward(
-        self, tensordict: C, tensordict_out: None = None, _requires_sample: bool = True
-    ) -> C: ...
-    @overload
-    def forward(self, *args: Value, **kwargs: Value) -> Value: ...
-    @dispatch(auto_batch_size=False)
+    @dispatched
     @set_skip_existing(None)
     def forward(
         self,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import functools
 import os
@@ -48,11 +49,15 @@ class InteractionType(enum.StrEnum):
 class ThreadSetting(Generic[T]):
     """A process-wide value that a thread may override for itself."""
 
-    def __init__(self, value: T) -> None:
+    def __init__(self, name: str, value: T) -> None:
+        self.name: str = name
         self.shared: T = value
         self.local: threading.local = threading.local()
         # Until a thread overrides it, a read is one attribute, which torch.compile can guard.
         self.ever_overridden: bool = False
+
+    def __reduce__(self) -> str:
+        return self.name  # A switch that is sent to another process controls the setting there.
 
     def overrides(self) -> list[T]:
         """The values of this thread's own blocks, innermost last."""
@@ -99,6 +104,12 @@ class ThreadSwitch(Generic[T]):
         else:
             self._setting.shared = self._previous.pop()
 
+    def clone(self) -> Self:
+        """Return a switch with the same options that has not been entered."""
+        fresh = copy.copy(self)
+        fresh._previous = []
+        return fresh
+
     def __enter__(self) -> None:
         self.set()
 
@@ -120,9 +131,11 @@ def _environment_flag(name: str, default: bool) -> bool:
 
 
 DISPATCH: Setting[bool] = Setting(_environment_flag("DISPATCH_TDNN_MODULES", True))
-AGGREGATE: ThreadSetting[bool] = ThreadSetting(_environment_flag("COMPOSITE_LP_AGGREGATE", False))
-INTERACTION: ThreadSetting[InteractionType | None] = ThreadSetting(None)
-SKIP_EXISTING: ThreadSetting[bool | list[NestedKey]] = ThreadSetting(False)
+AGGREGATE: ThreadSetting[bool] = ThreadSetting(
+    "AGGREGATE", _environment_flag("COMPOSITE_LP_AGGREGATE", False)
+)
+INTERACTION: ThreadSetting[InteractionType | None] = ThreadSetting("INTERACTION", None)
+SKIP_EXISTING: ThreadSetting[bool | list[NestedKey]] = ThreadSetting("SKIP_EXISTING", False)
 
 
 def interaction_type() -> InteractionType | None:

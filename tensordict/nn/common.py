@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
@@ -18,7 +18,7 @@ from tensordict._core.types import NO_DEFAULT, Value
 from tensordict._ops.collection import TensorCollection
 from tensordict.nn import _entries
 from tensordict.nn._base import C, TensorDictModuleBase
-from tensordict.nn._dispatch import dispatch
+from tensordict.nn._dispatch import dispatch, dispatched
 from tensordict.nn._entries import (
     IGNORED,
     Inplace,
@@ -89,7 +89,8 @@ class TensorDictModule(TensorDictModuleBase):
             raise ValueError(f"Expected a module instance or a function, but {found} is neither.")
         _entries.check_inplace(inplace)
         self._keywords_, self.in_keys = _parse_in_keys(in_keys, out_to_in_map)
-        self.out_keys = key_list(out_keys, "out_keys")
+        # Both, as a subclass may have replaced the property.
+        self.out_keys = self._out_keys = key_list(out_keys, "out_keys")
         self.module = module
         self.inplace = inplace
         self.method = method
@@ -97,13 +98,7 @@ class TensorDictModule(TensorDictModuleBase):
         self.strict = strict
         self._get_kwargs_ = dict(get_kwargs or {})
 
-    @overload
-    def forward(self, tensordict: TensorCollection, *, tensordict_out: C, **kwargs: Value) -> C: ...
-    @overload
-    def forward(self, tensordict: C, **kwargs: Value) -> C: ...
-    @overload
-    def forward(self, *args: Value, **kwargs: Value) -> Value: ...
-    @dispatch(auto_batch_size=False)
+    @dispatched
     def forward(
         self, tensordict: Node, *args: Value, tensordict_out: Node | None = None, **kwargs: Value
     ) -> Node:
@@ -122,8 +117,9 @@ class TensorDictModule(TensorDictModuleBase):
         else:
             inputs = read_all(tensordict, in_keys, None)
         function = self._modules.get("module")
+        adapted = self.method or self.method_kwargs or self._keywords_
         try:
-            if function is None or kwargs or self.method or self.method_kwargs or self._keywords_:
+            if function is None or kwargs or adapted:
                 result = self._call_with_options_(inputs, kwargs)
             else:
                 result = function(*inputs)
@@ -183,9 +179,8 @@ def _parse_in_keys(
     """The keywords of the inputs, if they are passed so, and their keys."""
     keywords = None
     if isinstance(in_keys, Mapping):
-        names, keys = list(in_keys), list(in_keys.values())
-        if out_to_in_map is False:
-            names, keys = keys, names
+        sides: list[list[Value]] = [list(in_keys), list(in_keys.values())]
+        names, keys = sides[::-1] if out_to_in_map is False else sides
         if not all(isinstance(name, str) for name in names):
             raise ValueError(f"Keywords must be strings, but got {names}. Check out_to_in_map.")
         keywords, in_keys = names, keys

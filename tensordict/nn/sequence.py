@@ -12,10 +12,9 @@ from tensordict._algo import assign, coerce, walk
 from tensordict._core.keys import NestedKey, key_tree, unravel_key_list
 from tensordict._core.node import Node
 from tensordict._core.types import Value
-from tensordict._ops.collection import TensorCollection
 from tensordict.nn import _entries
-from tensordict.nn._base import C, TensorDictModuleBase
-from tensordict.nn._dispatch import dispatch
+from tensordict.nn._base import TensorDictModuleBase
+from tensordict.nn._dispatch import dispatched
 from tensordict.nn._entries import Inplace, Keys, key_list
 from tensordict.nn._switches import SKIP_EXISTING, can_skip
 from tensordict.nn.common import TensorDictModule, WrapModule
@@ -63,13 +62,7 @@ class TensorDictSequential(TensorDictModule):
         if selected_out_keys is not None:
             self._select_(key_list(selected_out_keys, "selected_out_keys"))
 
-    @overload
-    def forward(self, tensordict: TensorCollection, tensordict_out: C, **kwargs: Value) -> C: ...
-    @overload
-    def forward(self, tensordict: C, **kwargs: Value) -> C: ...
-    @overload
-    def forward(self, *args: Value, **kwargs: Value) -> Value: ...
-    @dispatch(auto_batch_size=False)
+    @dispatched
     def forward(
         self, tensordict: Node, tensordict_out: Node | None = None, **kwargs: Value
     ) -> Node:
@@ -147,9 +140,9 @@ class TensorDictSequential(TensorDictModule):
                 available += module.out_keys
         kept: Named = []
         for name, module in reversed(runnable):
-            if any(key in needed for key in module.out_keys):
-                if isinstance(module, TensorDictSequential):
-                    module = module._pruned_(module.in_keys, needed)
+            if isinstance(module, TensorDictSequential):
+                module = module._pruned_(module.in_keys, needed)
+            if module is not None and any(key in needed for key in module.out_keys):
                 kept.insert(0, (name, module))
                 needed += module.in_keys
         return self._part_(kept) if kept else None

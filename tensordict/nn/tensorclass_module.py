@@ -6,7 +6,7 @@ import abc
 import typing
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
-from torch import nn
+from torch import Tensor, nn
 
 from tensordict._algo import assign, coerce, structure, walk
 from tensordict._containers.dense import TensorDict
@@ -89,7 +89,7 @@ class TensorClassModuleWrapper(TensorDictModuleBase):
         @overload
         def __call__(self, tensordict: TensorCollection) -> TensorDict: ...
         @overload
-        def __call__(self, *args: Value, **kwargs: Value) -> Value: ...
+        def __call__(self, *tensors: Tensor, **kwargs: Value) -> Value: ...
         def __call__(self, *args: Value, **kwargs: Value) -> Value:  # pyright: ignore[reportIncompatibleMethodOverride]
             """Run the module on a container, or on the tensors that it would hold."""
 

@@ -1,3 +1,4 @@
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -32,7 +33,7 @@ def in_another_thread(function):
     ],
 )
 def test_blocks_and_threads(switch, read, mode, default):
-    with switch(mode):
+    with pickle.loads(pickle.dumps(switch(mode))).clone():
         assert read() == in_another_thread(read) == mode
     with switch(default, thread_local=True), switch(mode):
         assert (read(), in_another_thread(read)) == (mode, default)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
+from torch.distributions import Distribution, constraints
 
 from tensordict._core.types import DeviceLike, ShapeLike
 from tensordict.nn.utils import mappings
@@ -88,7 +88,7 @@ class Delta(Distribution):
         event_shape: The rest of it. If neither is given, the last dimension.
     """
 
-    arg_constraints: dict[str, torch.distributions.constraints.Constraint] = {}  # noqa: RUF012  # pyright: ignore[reportIncompatibleMethodOverride]
+    arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012  # pyright: ignore[reportIncompatibleMethodOverride]
 
     def __init__(
         self,
