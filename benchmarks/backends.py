@@ -42,7 +42,9 @@ def best(*functions, repeats):
 
 
 def report(name, ours, other, target, against="raw"):
-    verdict = f"{ours / other:5.2f}x (at most {target}) {'ok' if ours / other <= target else 'MISSED'}"
+    verdict = (
+        f"{ours / other:5.2f}x (at most {target}) {'ok' if ours / other <= target else 'MISSED'}"
+    )
     print(f"{name:24} {ours * 1e3:8.2f} ms  {against:4} {other * 1e3:8.2f} ms  {verdict}")
 
 
@@ -93,7 +95,9 @@ def zarr_folder(data, index, folder):
     def raw_save():
         group = zarr.open_group(raw, mode="w")
         for key, tensor in data.items():
-            group.create_array(key, data=tensor.numpy(), chunks=tuple(tensor.shape), compressors=None)
+            group.create_array(
+                key, data=tensor.numpy(), chunks=tuple(tensor.shape), compressors=None
+            )
         fsync(raw)
 
     def raw_load():

@@ -205,12 +205,6 @@ class ExternalTensorDict(TensorDictBase):
         state = (self._path_, self._device_, self._locked_)
         return _reopened, (type(self), session.driver, session.own_layouts(), *state)
 
-    def __copy__(self) -> Node:
-        return self._load_(None)
-
-    def __deepcopy__(self, memo: dict[int, object]) -> Node:
-        return self._load_(None)
-
 
 def handle(cls: type[E], session: Session, path: KeyPath, device: torch.device | None) -> E:
     """A container over a group of an open store."""

@@ -14,15 +14,17 @@ import numpy as np
 from tensordict._backends import catalog, tree
 from tensordict._backends.catalog import Group, Leaf
 from tensordict._backends.codec import Codec, Values, is_pickle
-from tensordict._backends.driver import Contents, Region
+from tensordict._backends.driver import BLOCK_BYTES, Contents, Region
 from tensordict._backends.tree import Array, Handle, TreeDriver
 from tensordict._core.extras import require
+from tensordict._core.layout import numel
 from tensordict._core.types import KeyPath, Shape, Value
 from tensordict._formats import atomic
 from tensordict._formats.values import Json, damaged, parse_json
 
 h5py = require("h5py", "h5")
 
+_BLANK_CHUNK_BYTES = 2**16
 _JSON_ATTRIBUTES = (tree.HEADER, tree.ENCODED, tree.EXTRA)
 
 
@@ -168,13 +170,21 @@ class Hdf5Driver(TreeDriver):
             self.handles[path] = self.handles[path[:-1]].create_group(self.stored_name(path))
         self.handles[path].attrs[tree.HEADER] = json.dumps(group.header())
 
-    def new_array(self, path: KeyPath, shape: Shape, dtype: np.dtype[Any], attrs: Json) -> Handle:
+    def new_array(
+        self, path: KeyPath, shape: Shape, dtype: np.dtype[Any], attrs: Json, blank: bool
+    ) -> Handle:
         """Make the dataset without a name first, so that bad options leave the old one."""
         self._own()
         group, name = self.handles[path[:-1]], self.stored_name(path)
         options = dict(self.options) if shape and 0 not in shape else {}
         if dtype.kind == "O":
             dtype, options = h5py.string_dtype(), {}  # Filters would apply to pointers only.
+        if blank:
+            # Without a fill value the rows that are never written hold what was in the file before.
+            # HDF5 fills a whole chunk, or a whole dataset without chunks, at its first write.
+            options["fillvalue"] = np.zeros((), dtype)
+            if (size := numel(shape) * dtype.itemsize) > BLOCK_BYTES:
+                options.setdefault("chunks", [_BLANK_CHUNK_BYTES * shape[0] // size])
         if isinstance(chunks := options.get("chunks"), (tuple, list)):
             options["chunks"] = tree.fitted_chunks(chunks, shape)
         dataset = group.create_dataset(None, shape, dtype, **options)
@@ -203,7 +213,7 @@ class Hdf5Driver(TreeDriver):
     def fill(self, path: KeyPath, contents: Contents) -> None:
         """Write whole chunks at a time. A new dataset reads as zeros already."""
         dataset = self.handles[path]
-        if contents.fetch is not None or dataset.fillvalue != 0:
+        if contents.fetch is not None:
             for region, block in contents.blocks(dataset.chunks[0] if dataset.chunks else 1):
                 self.set(path, region, tree.to_array(block))
 

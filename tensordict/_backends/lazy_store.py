@@ -201,7 +201,9 @@ class LazyStackedTensorDictStore(opening.OnRedis, LazyStackedTensorDict):
 
     # Reading.
 
-    def _load_(self, positions: Sequence[int] | None = None, key: str | None = None) -> Node:
+    def _load_(
+        self, positions: Sequence[int] | None = None, key: str | None = None
+    ) -> LazyStackedTensorDict:
         """Members in memory, from one read of the server. `key` keeps just that entry."""
         session, device = self._session_, self._handles_[0]._device_
         paths = self._paths_ if positions is None else [self._paths_[n] for n in positions]
@@ -284,17 +286,14 @@ class LazyStackedTensorDictStore(opening.OnRedis, LazyStackedTensorDict):
     ) -> Self:
         return cast("Self", mapped(self._load_(), fn, views, device))
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Value, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Value, ...]:
         if not self._is_whole_:
-            return self._load_().__reduce_ex__(protocol)  # type: ignore[return-value]  # It gives a tuple.
+            return self._load_().__reduce_ex__(protocol)
         self._session_.check_open()
         return _reopened, (self._session_.driver, self._device_, self._locked_)
 
-    def __copy__(self) -> Node:
-        return self._load_()
-
-    def __deepcopy__(self, memo: dict[int, object]) -> Node:
-        return self._load_()
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return cast("Self", self._load_())
 
 
 def stack_over(session: Session, device: torch.device | None) -> LazyStackedTensorDictStore:

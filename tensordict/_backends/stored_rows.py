@@ -11,13 +11,17 @@ from torch import Tensor
 from tensordict._algo import coerce, walk
 from tensordict._containers.dense import TensorDict
 from tensordict._containers.view import compose
-from tensordict._core import errors, nontensor
+from tensordict._core import errors
 from tensordict._core.index import BatchIndex
 from tensordict._core.node import Changes, Entry, EntryInfo, Node, Plan, bare
 from tensordict._core.types import Value
 
 if TYPE_CHECKING:
     from tensordict._backends.external import ExternalTensorDict
+
+
+class _Entries(dict[str, Entry]):
+    """Shortcuts that change tensors behind a container's back are taken only for a plain dict."""
 
 
 class StoredRows(TensorDict):
@@ -81,8 +85,8 @@ class StoredRows(TensorDict):
             link(rows, self._store_, self._within_(index), linked)
         return rows
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Value, ...]:
-        return coerce.shallow_copy, (self._map_(nontensor.clone_tensor),)
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Value, ...]:
+        return coerce.shallow_copy(self).__reduce_ex__(protocol)
 
 
 def link(
@@ -97,6 +101,6 @@ def link(
                 link(bare(child), below, index)
     rows.__class__ = StoredRows
     assert isinstance(rows, StoredRows)
-    rows._store_, rows._rows_ = store, index
+    rows._store_, rows._rows_, rows._entries_ = store, index, _Entries(entries)
     rows._linked_ = dict(entries) if keys is None else {key: entries[key] for key in keys}
     return rows

@@ -90,8 +90,10 @@ class TreeDriver(Driver):
         """The stored name of a key."""
         raise NotImplementedError
 
-    def new_array(self, path: KeyPath, shape: Shape, dtype: np.dtype[Any], attrs: Json) -> Handle:
-        """Add or replace an array. Strings have the dtype `object`."""
+    def new_array(
+        self, path: KeyPath, shape: Shape, dtype: np.dtype[Any], attrs: Json, blank: bool
+    ) -> Handle:
+        """Add or replace an array, to hold zeros if `blank`. Strings have the dtype `object`."""
         raise NotImplementedError
 
     def get(self, path: KeyPath, region: Region) -> Array:
@@ -199,9 +201,11 @@ class TreeDriver(Driver):
         """Name the file in whatever the library raises over bad data."""
         try:
             yield
-        except (DamagedDataError, MemoryError, PermissionError, ImportError):
+        except (DamagedDataError, MemoryError, ImportError):
             raise
         except Exception as error:  # Parsers and codecs raise all kinds.
+            if isinstance(error, OSError) and error.errno is not None:  # The system is at fault.
+                raise
             problem = f"it cannot be read ({type(error).__name__}: {str(error)[:300]})"
             raise damaged(self.place(path), problem) from error
 
@@ -260,7 +264,7 @@ class TreeDriver(Driver):
         """Store a leaf. A tensor like the old one keeps its array, with its chunks and filters."""
         if leaf.dtype is None:
             _, array, attrs = contents.encoded
-            self.handles[path] = self.new_array(path, array.shape, array.dtype, attrs)
+            self.handles[path] = self.new_array(path, array.shape, array.dtype, attrs, False)
             self.tensors.pop(path, None)
             if array.size:
                 self.set(path, (), array)
@@ -270,7 +274,8 @@ class TreeDriver(Driver):
             if leaf.dtype not in _NUMPY:
                 extra["dtype"] = str(leaf.dtype)
             dtype = _stored_dtype(path, leaf.dtype)
-            self.handles[path] = self.new_array(path, leaf.shape, dtype, {EXTRA: extra})
+            blank = contents.fetch is None
+            self.handles[path] = self.new_array(path, leaf.shape, dtype, {EXTRA: extra}, blank)
             self.tensors[path] = leaf
         self.fill(path, contents)
 

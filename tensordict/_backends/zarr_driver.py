@@ -233,18 +233,20 @@ class ZarrDriver(TreeDriver):
         """Write part of an array."""
         target = self.handles[path]
         pieces = list(_by_chunk(target, region)) if self._is_plain(path) else []
-        files = [f"{self.path}/{name}" for name, _, _ in pieces]
-        if not pieces or not all(map(os.path.isfile, files)):
-            writer = self._reader(path) if region else _writing_all(target)
-            return (
-                writer.set_orthogonal_selection(region, array)
-                if region
-                else writer.set_basic_selection(..., array)
-            )
-        for file, (name, rows, part) in zip(files, pieces, strict=True):
-            chunk = self._as_chunk(path, name, np.memmap(file, np.uint8, "r+"))
-            chunk[(rows, *region[1:])] = array[part]
-        return None
+        if pieces and all(os.path.isfile(f"{self.path}/{name}") for name, _, _ in pieces):
+            for name, rows, part in pieces:
+                file = f"{self.path}/{name}"
+                data = (
+                    np.memmap(file, np.uint8, "r+")
+                    if os.path.getsize(file)
+                    else np.empty(0, np.uint8)
+                )
+                self._as_chunk(path, name, data)[(rows, *region[1:])] = array[part]
+        elif region:
+            with self.reporting(path):  # The rest of each chunk is read first.
+                self._reader(path).set_orthogonal_selection(region, array)
+        else:
+            _writing_all(target)[...] = array
 
     def fill(self, path: KeyPath, contents: Contents) -> None:
         """Write every chunk, so that one that is lost can be noticed."""
@@ -315,12 +317,16 @@ class ZarrDriver(TreeDriver):
                 self.stored_name(path), attributes=header, overwrite=True
             )
 
-    def new_array(self, path: KeyPath, shape: Shape, dtype: np.dtype[Any], attrs: Json) -> Handle:
+    def new_array(
+        self, path: KeyPath, shape: Shape, dtype: np.dtype[Any], attrs: Json, blank: bool
+    ) -> Handle:
         """Add an array. By default its chunks are uncompressed runs of whole rows."""
         is_text, group = dtype.kind == "O", self.handles[path[:-1]]
         options = {"compressors": None, **self.options}
         if is_text or not shape or tree.ENCODED in attrs:
             options = {"compressors": options["compressors"]}
+        if blank:  # Readers that skip chunks of zeros must agree.
+            options.pop("fill_value", None)
         for name in ("chunks", "shards"):
             if isinstance(sizes := options.get(name), (int, tuple, list)):
                 options[name] = _fitted(sizes, shape, name == "shards" or "shards" in options)

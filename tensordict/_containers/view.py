@@ -8,13 +8,12 @@ from typing import Self, SupportsIndex, cast
 import torch
 from torch import Tensor
 
-from tensordict._algo import rows, walk
+from tensordict._algo import coerce, rows, walk
 from tensordict._containers.base import TensorDictBase
 from tensordict._core import errors
 from tensordict._core.batchop import follow_names
 from tensordict._core.index import BatchIndex, check_bounds, normalize
 from tensordict._core.node import Changes, Entry, EntryInfo, N, Node, Plan, Reason, bare
-from tensordict._core.nontensor import clone_tensor
 from tensordict._core.types import Index, Names, Shape, Value
 
 
@@ -136,8 +135,8 @@ class RowView(TensorDictBase):
     def _index_(self, index: BatchIndex) -> Self:
         return cast("Self", self._subscript_(index) if index.basic else super()._index_(index))
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Value, ...]:
-        return _same, (self._map_(clone_tensor),)
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Value, ...]:
+        return coerce.shallow_copy(self).__reduce_ex__(protocol)
 
 
 def view_of(node: N, index: BatchIndex) -> N:
@@ -179,7 +178,3 @@ def _detached(index: BatchIndex) -> BatchIndex:
     items = tuple([item.clone() if isinstance(item, Tensor) else item for item in index.items()])
     at = items[0] if len(items) == 1 else items
     return BatchIndex(at, index.ndim, index.shape, index.dims, index.basic)
-
-
-def _same(value: Value) -> Value:
-    return value

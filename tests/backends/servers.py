@@ -79,7 +79,9 @@ def cluster():
             node.client.execute_command("CLUSTER", "ADDSLOTSRANGE", *slots)
             node.client.execute_command("CLUSTER", "SET-CONFIG-EPOCH", n + 1)
         for n, node in enumerate(nodes):
-            node.client.execute_command("CLUSTER", "MEET", "127.0.0.1", ports[n - 1], ports[3 + (n - 1) % 3])
+            node.client.execute_command(
+                "CLUSTER", "MEET", "127.0.0.1", ports[n - 1], ports[3 + (n - 1) % 3]
+            )
 
         def is_up(node):
             return b"cluster_state:ok" in node.client.execute_command("CLUSTER", "INFO")

@@ -250,7 +250,9 @@ def test_setting_a_key_of_rows_is_stored_or_raises(place, index):
 
 
 @pytest.mark.parametrize(
-    "index", [3, slice(2, 90, 7), [40, 2, 2], ([1, 50, 1], [0, 2, 1]), ids(3000, 3) % 2 == 0], ids=range(5)
+    "index",
+    [3, slice(2, 90, 7), [40, 2, 2], ([1, 50, 1], [0, 2, 1]), ids(3000, 3) % 2 == 0],
+    ids=range(5),
 )
 def test_a_batch_reads_only_its_own_elements(place, monkeypatch, index):
     rows = ids(3000, 3)
@@ -281,7 +283,9 @@ def test_saving_streams(place, tmp_path, monkeypatch, capsys):
     assert (saved == data).all()
 
 
-@pytest.mark.parametrize("index", [slice(None), slice(1, 60, 2), list(range(0, 64, 3))], ids=range(3))
+@pytest.mark.parametrize(
+    "index", [slice(None), slice(1, 60, 2), list(range(0, 64, 3))], ids=range(3)
+)
 def test_large_writes_go_piece_by_piece(place, monkeypatch, index):
     model = TensorDict(x=ids(64, 512), batch_size=[64])
     saved = place.save(model)
@@ -305,7 +309,9 @@ def test_saving_over_the_source(place):
 def test_from_schema(place):
     options = place.address if place.kind == "redis" else {"filename": place.path}
     schema = {"x": ([2], torch.bfloat16), ("a", "b"): ((), torch.bool), "c": (9000, torch.int64)}
-    made = TensorDict.from_schema(schema, batch_size=[3], storage=place.kind, device="cpu", **options)
+    made = TensorDict.from_schema(
+        schema, batch_size=[3], storage=place.kind, device="cpu", **options
+    )
     made[1] = 1
     assert made.device == torch.device("cpu") and made["x"].dtype is torch.bfloat16
     assert place.open()["a", "b"].tolist() == [False, True, False]

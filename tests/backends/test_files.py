@@ -14,7 +14,6 @@ import time
 from pathlib import Path
 
 import h5py
-import numcodecs
 import numpy as np
 import pytest
 import torch
@@ -111,7 +110,9 @@ def test_foreign_groups_and_scalars(foreign):
 
 
 def test_foreign_files_can_be_changed(foreign):
-    place = foreign({"x": ids(6, 2).numpy().astype(">i4"), "words": np.array(WORDS), "%%": np.ones(6)})
+    place = foreign(
+        {"x": ids(6, 2).numpy().astype(">i4"), "words": np.array(WORDS), "%%": np.ones(6)}
+    )
     opened = place.open(mode="r+")
     opened[[4, 1]] = {"x": 0, "words": "new", "added": torch.ones(2)}
     opened["%%"] = ids(6)
@@ -394,7 +395,9 @@ def test_damage_is_reported(file, damage):
 
 
 @pytest.mark.parametrize("checksums", [False, True])
-@pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 0), lambda path: os.truncate(path, 7)])
+@pytest.mark.parametrize(
+    "damage", [os.remove, lambda path: os.truncate(path, 0), lambda path: os.truncate(path, 7)]
+)
 def test_a_lost_chunk_does_not_read_as_zeros(folder, damage, checksums):
     folder.save(sample(ROWS), checksums=checksums)
     damage(folder.path / "id/c/0/0")
@@ -495,8 +498,19 @@ def test_zarr_members_stay_in_the_folder(folder, tmp_path):
 
 
 def test_a_pickle_codec_is_refused(folder):
-    group = zarr.create_group(folder.path, zarr_format=2)
-    group.create_array("x", data=np.ones(2), compressors=numcodecs.Pickle())
+    zarr.create_group(folder.path, zarr_format=2).create_array("x", shape=(2,), dtype=str)
+    manifest = folder.path / "x/.zarray"
+    manifest.write_text(
+        json.dumps({**json.loads(manifest.read_text()), "compressor": {"id": "pickle"}})
+    )
     with pytest.raises(RuntimeError, match="allow_pickle=True"):
         folder.open()
-    assert folder.open(allow_pickle=True)["x"].tolist() == [1, 1]
+    assert folder.open(allow_pickle=True)["x"] == ["", ""]
+
+
+@pytest.mark.parametrize("width", [100, 2**21])
+def test_new_entries_are_zero_where_old_data_was(h5, width):
+    saved = h5.save(TensorDict(old=torch.ones(8, 100), last=torch.ones(8), batch_size=[8]))
+    del saved["old"]
+    saved[0] = {"new": torch.zeros(width)}
+    assert not saved[1]["new"].any()

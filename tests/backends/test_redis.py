@@ -17,7 +17,13 @@ import redis
 import redis.asyncio
 import torch
 
-from tensordict import LazyStackedTensorDictStore, NonTensorData, TensorDict, TensorDictStore, lazy_stack
+from tensordict import (
+    LazyStackedTensorDictStore,
+    NonTensorData,
+    TensorDict,
+    TensorDictStore,
+    lazy_stack,
+)
 from tensordict.backend import DamagedDataError
 from tests.backends.servers import Server, free_ports, wait_for
 from tests.containers import Inner, Sample, TypedSample, check, ids, lazy, sample
@@ -130,7 +136,11 @@ def test_vanished_data_never_reads_as_zeros(server, store, shaped, damage):
     shared = store.save(shaped(sample(ROWS)))
     damage(server.client)
     keys = set(server.client.keys())
-    for use in (lambda: shared["x"], lambda: shared[[1]], lambda: shared.update_at_(sample(ROWS[0]), 1)):
+    for use in (
+        lambda: shared["x"],
+        lambda: shared[[1]],
+        lambda: shared.update_at_(sample(ROWS[0]), 1),
+    ):
         with pytest.raises(DamagedDataError, match="test"):
             use()
     assert set(server.client.keys()) == keys
@@ -236,7 +246,9 @@ def test_a_full_server_keeps_the_old_data():
     with Server("--maxmemory", "8mb") as own:
         shared = sample(ROWS).to_store(td_id="test", **own.address)
         with pytest.raises(redis.ResponseError):
-            TensorDict({key: torch.ones(2**20) for key in "abcd"}).to_store(td_id="test", **own.address)
+            TensorDict({key: torch.ones(2**20) for key in "abcd"}).to_store(
+                td_id="test", **own.address
+            )
         check(shared, ROWS)
         assert not own.client.keys("*upload*")
 
@@ -258,7 +270,10 @@ def test_a_killed_save_leaves_the_old_data_and_the_next_clears_up(server, store,
     check(store.open(), ROWS + 1)
     assert not server.client.keys("*upload*")
 
-    source._read_ = lambda key, index: (server.client.delete("", *server.client.keys("*upload*")), read(key, index))[1]
+    source._read_ = lambda key, index: (
+        server.client.delete("", *server.client.keys("*upload*")),
+        read(key, index),
+    )[1]
     with pytest.raises(RuntimeError, match="sent ahead is gone"):
         store.save(source)
 
@@ -269,7 +284,11 @@ def test_passwords_pass_through_and_stay_hidden():
         shared = sample(ROWS).to_store(password=secret, **own.address)
         check(pickle.loads(pickle.dumps(shared)), ROWS)
         shown = repr(shared) + repr(vars(shared)) + repr(shared._address_)
-        for options in ({"password": secret}, {"password": secret * 2}, {"password": secret, "typo": 1}):
+        for options in (
+            {"password": secret},
+            {"password": secret * 2},
+            {"password": secret, "typo": 1},
+        ):
             with pytest.raises((KeyError, TypeError, redis.AuthenticationError)) as caught:
                 TensorDictStore.from_store(td_id="missing", **options, **own.address)
             shown += "".join(traceback.format_exception(caught.value))
@@ -279,7 +298,9 @@ def test_passwords_pass_through_and_stay_hidden():
 @pytest.mark.skipif(shutil.which("openssl") is None, reason="needs openssl to make a certificate")
 def test_tls(tmp_path):
     key, cert, [port] = tmp_path / "key", tmp_path / "cert", free_ports(1)
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test"
+    request = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test"
+    )
     more = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", cert]
     subprocess.run([*request.split(), *more], check=True, capture_output=True)
     options = ["--tls-port", port, "--tls-cert-file", cert, "--tls-key-file", key]
@@ -292,7 +313,11 @@ def test_tls(tmp_path):
 
 @pytest.mark.parametrize(
     "make",
-    [redis.Redis, redis.asyncio.Redis, lambda **address: redis.Redis(decode_responses=True, **address)],
+    [
+        redis.Redis,
+        redis.asyncio.Redis,
+        lambda **address: redis.Redis(decode_responses=True, **address),
+    ],
 )
 def test_clients(address, make):
     shared = sample(ROWS).to_store(client=make(**address))
@@ -360,7 +385,9 @@ def test_constructors(server, address):
     with pytest.raises(TypeError, match="typed container"):
         TensorDictStore.from_store(tensorclass_cls="os.system", **same)
     made.rename_key_("x", "y")
-    assert type(TensorDictStore.from_store(tensorclass_cls="tests.containers.Inner", **same)) is Inner
+    assert (
+        type(TensorDictStore.from_store(tensorclass_cls="tests.containers.Inner", **same)) is Inner
+    )
     made.clear_redis()
     assert not server.client.keys()
     with pytest.raises(KeyError, match="no data"):
