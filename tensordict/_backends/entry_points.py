@@ -125,7 +125,8 @@ def _zeros(
     if storage == "memmap":
         if target is not None and target.type != "cpu":
             raise ValueError(f"Memory-mapped tensors lie on the CPU, but got device={device!r}.")
-        return zeros.memmap_like(**options)
+        mapped = zeros.memmap_like(**options)
+        return mapped if isinstance(mapped, Node) else mapped.result()
     if options:
         raise TypeError(f"from_schema(storage={storage!r}) does not take {sorted(options)}.")
     dense = zeros._map_(lambda t: torch.zeros(t.shape, dtype=t.dtype, device=target), False, target)

@@ -128,9 +128,15 @@ class ExternalTensorDict(TensorDictBase):
     def _load_(self, index: BatchIndex | None, key: str | None = None) -> Node:
         """These rows in memory, from one read of the store. `key` keeps just that entry."""
         session, path = self._session_, self._path_
+        shape = session.group(path, committed=True).shape
 
         def load() -> Node:
             group = session.group(path, committed=True)
+            if index is not None and group.shape != shape:
+                raise errors.DimensionError(
+                    f"Another writer has changed the batch size of {session.driver.place(path)} "
+                    f"from {list(shape)} to {list(group.shape)}. Index it again."
+                )
             if key is not None:
                 group = Group(group.shape, group.names, None, {key: self._item_(group, key)})
             return load_groups(session, {path: group}, index, self._device_)[0]

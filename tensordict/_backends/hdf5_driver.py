@@ -16,6 +16,7 @@ from tensordict._backends.catalog import Group, Leaf
 from tensordict._backends.codec import Codec, Values, is_pickle
 from tensordict._backends.driver import BLOCK_BYTES, Contents, Region
 from tensordict._backends.tree import Array, Handle, TreeDriver
+from tensordict._core import transitions
 from tensordict._core.extras import require
 from tensordict._core.layout import numel
 from tensordict._core.types import KeyPath, Shape, Value
@@ -155,20 +156,25 @@ class Hdf5Driver(TreeDriver):
 
     def mismatch(self, path: KeyPath, leaf: Leaf, group: Group, complete: bool) -> None:
         """PyPI's tensordict stores a tuple as a plain dataset, and infers its batch sizes."""
-        if complete:
+        if complete or len(leaf.shape) > 1:
             super().mismatch(path, leaf, group, complete)
+        transitions.warn(
+            UserWarning,
+            f"{self.place(path)} has shape {list(leaf.shape)}, which does not fit the recorded "
+            f"batch size {list(group.shape)}, so that is not used. It may have been a tuple.",
+        )
         group.declared = False
 
     def name_of(self, key: str) -> str:
         """Escape what HDF5 would take for a path."""
         return catalog.stored_name(key, "/" in key or key == ".")
 
-    def put_group(self, path: KeyPath, group: Group) -> None:
+    def put_header(self, path: KeyPath, header: Json) -> None:
         """Add a group, or record its header."""
         self._own()
         if path not in self.handles:
             self.handles[path] = self.handles[path[:-1]].create_group(self.stored_name(path))
-        self.handles[path].attrs[tree.HEADER] = json.dumps(group.header())
+        self.handles[path].attrs[tree.HEADER] = json.dumps(header)
 
     def new_array(
         self, path: KeyPath, shape: Shape, dtype: np.dtype[Any], attrs: Json, blank: bool

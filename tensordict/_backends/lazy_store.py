@@ -19,7 +19,7 @@ from tensordict._containers.lazy import LazyStackedTensorDict
 from tensordict._core import build, errors, locking
 from tensordict._core.batchop import BatchOp
 from tensordict._core.index import EVERYTHING, BatchIndex, check_bounds, consumes_dim, normalize
-from tensordict._core.layout import as_device, as_dim, as_shape
+from tensordict._core.layout import as_device, as_dim, as_shape, padded_names
 from tensordict._core.node import Entry, Node, Plan, Reason, bare
 from tensordict._core.types import DeviceLike, KeyPath, Names, Shape, ShapeLike, Value
 
@@ -41,7 +41,7 @@ class StackMember(ExternalTensorDict):
         return child
 
 
-class LazyStackedTensorDictStore(opening.OnRedis, LazyStackedTensorDict):
+class LazyStackedTensorDictStore(opening.OnRedis, LazyStackedTensorDict):  # type: ignore[misc]  # As for TensorDictBase.
     """A lazy stack whose members lie on a Redis server. Their keys and shapes may differ.
 
     `store[i]` is a member, which reads and writes on the server. The number of members is fixed.
@@ -108,7 +108,7 @@ class LazyStackedTensorDictStore(opening.OnRedis, LazyStackedTensorDict):
         for member in members:
             cast("StackMember", bare(member))._in_stack_ = True
         self._is_whole_ = True
-        return self._attach_(session, members, driver.stack_dim, root.names and root.names[0])
+        return self._attach_(session, members, driver.stack_dim, padded_names(root.names, 1)[0])
 
     def _attach_(self, session: Session, members: list[Node], dim: int, name: str | None) -> Self:
         self._session_, self._handles_ = session, members
@@ -229,7 +229,7 @@ class LazyStackedTensorDictStore(opening.OnRedis, LazyStackedTensorDict):
         check_bounds(index, self._shape_)
         place = places[self._stack_dim_]
         if isinstance(item := items[place], Tensor):
-            unique, items[place] = (item.cpu() % count).unique(return_inverse=True)
+            unique, items[place] = torch.unique(item.cpu() % count, return_inverse=True)
             positions = unique.tolist()
         elif isinstance(item, slice):
             positions, items[place] = list(range(count)[item]), EVERYTHING
@@ -309,7 +309,7 @@ def upload_stack(
     _check_count(len(members))
     driver = StackDriver(address)
     driver.stack_dim = dim
-    source = stack._wrap_(_by_position(members, names and names[dim]), Reason.SHELL)
+    source = stack._wrap_(_by_position(members, names[dim] if names else None), Reason.SHELL)
     return stack_over(opening.upload(driver, source, device, is_new, progress), device)
 
 

@@ -16,6 +16,7 @@ from tensordict._core.extras import require
 from tensordict._core.layout import as_device, as_shape
 from tensordict._core.node import Node
 from tensordict._core.types import DeviceLike, ShapeLike, Value
+from tensordict._formats.values import damaged
 from tensordict._ops.backend_slots import FileLike, Mode, Opening
 from tensordict._ops.collection import TensorCollection
 
@@ -73,7 +74,7 @@ class PersistentTensorDict(ExternalTensorDict):
             backend = "zarr" if type(group).__module__.startswith("zarr.") else "h5"
             session = Session(_driver(backend)(group, allow_pickle, _options(backend, kwargs)))
         if shape is None:
-            catalog.impose(session.root, session.root.shape)
+            _settle(session)
         else:
             give_batch_size(session, shape, validate_batch_size)
         if non_tensor_as_stack:
@@ -188,7 +189,7 @@ def load(backend: str, filename: FileLike, opening: Opening) -> Session:
     session = _opened(backend, filename, opening.mode, opening.allow_pickle, {})
     if opening.batch_size is None:
         catalog.infer(session.root, opening.batch_dims, infers, opening.non_tensor_as_stack)
-        catalog.impose(session.root, session.root.shape)
+        _settle(session)
     else:
         give_batch_size(session, as_shape(opening.batch_size))
     if opening.non_tensor_as_stack:
@@ -236,6 +237,17 @@ def _driver(backend: str) -> type[Hdf5Driver] | type[ZarrDriver]:
 def _options(backend: str, given: Mapping[str, Value]) -> dict[str, Value]:
     options = dict(given)
     return _driver(backend).with_checksums(options) if options.pop("checksums", False) else options
+
+
+def _settle(session: Session) -> None:
+    """Hand the batch size of each group down, and check that its children can take it."""
+    catalog.impose(session.root, session.root.shape)
+    if (found := catalog.misfit(session.root, False)) is not None:
+        path, leaf, batch = found
+        problem = (
+            f"it has shape {list(leaf.shape)}, but a group above it has batch size {list(batch)}"
+        )
+        raise damaged(session.driver.place(path), problem)
 
 
 def _check_columns(session: Session) -> None:

@@ -129,7 +129,8 @@ class Space:
 
     def read(self, wanted: Sequence[tuple[Stored, Runs]]) -> list[list[bytes]]:
         """The bytes of each request, in pieces. A transaction then depends on them."""
-        call, direct = Call(self), []
+        call = Call(self)
+        direct: list[Command] = []
         lists: dict[int, tuple[Runs, int]] = {}  # By identity: leaves often share their runs.
         places: list[list[tuple[bool, int]]] = []
         for stored, all_runs in wanted:

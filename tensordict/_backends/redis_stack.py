@@ -30,7 +30,7 @@ from tensordict._backends.redis_driver import (
     segment_of,
 )
 from tensordict._backends.redis_space import Bytes, Call, Runs, Stored
-from tensordict._core.layout import numel
+from tensordict._core.layout import as_names, numel
 from tensordict._core.types import KeyPath
 from tensordict._formats.values import Json, damaged, dtype_named, parse_json
 
@@ -93,8 +93,8 @@ class StackDriver(RedisDriver):
             str(position): ordered(member, trees[number][1].values())
             for position, (member, number) in enumerate(zip(members, uses, strict=True))
         }
-        name = manifest.get("stack_dim_name")
-        return Group((count,), name and (str(name),), headers.get("__tensorclass__"), entries)
+        dim_names = as_names([manifest.get("stack_dim_name")], 1)
+        return Group((count,), dim_names, headers.get("__tensorclass__"), entries)
 
     def _column(self, path: KeyPath, name: str, fields: Fields, count: int) -> Column:
         place = self.place(path)

@@ -85,8 +85,10 @@ class Session:
                 return call()
             with contextlib.suppress(ConflictError):
                 return call()
-            for _ in range(_MAX_ATTEMPTS):
-                with contextlib.suppress(ConflictError), self.driver.reserved():
+            for attempt in range(_MAX_ATTEMPTS):
+                # A catalog that was merely old is no reason to hold others off.
+                turn = self.driver.reserved() if attempt else contextlib.nullcontext()
+                with contextlib.suppress(ConflictError), turn:
                     self.refresh()
                     return call()
             raise TimeoutError(
@@ -99,6 +101,10 @@ class Session:
 
     def replace(self, source: Node, progress: bool = False) -> None:
         """Make the store a copy of a container, which is read piece by piece."""
+        if source._is_non_tensor_:
+            raise TypeError(
+                f"Put the {type(source).__name__} under a key of a container to save it."
+            )
 
         def change(stage: Stage) -> None:
             stage.bind((), source, stream=True)

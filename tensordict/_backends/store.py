@@ -28,7 +28,7 @@ from tensordict._ops.collection import TensorCollection
 C = TypeVar("C", bound=TensorCollection)
 
 
-class TensorDictStore(opening.OnRedis, ExternalTensorDict):
+class TensorDictStore(opening.OnRedis, ExternalTensorDict):  # type: ignore[misc]  # As for TensorDictBase.
     """A container whose entries lie on a Redis server or cluster, for any process to share.
 
     Each call is one atomic step on the server. Indexing reads the rows into memory. The data
@@ -99,7 +99,7 @@ class TensorDictStore(opening.OnRedis, ExternalTensorDict):
 
     @overload
     @classmethod
-    def from_tensordict(  # type: ignore[overload-overlap]  # A lazy stack is a container too.
+    def from_tensordict(
         cls,
         td: LazyStackedTensorDict,
         *,
@@ -146,7 +146,7 @@ class TensorDictStore(opening.OnRedis, ExternalTensorDict):
         A lazy stack gives a `LazyStackedTensorDictStore`. The other arguments are those of the
         class, and `progress=True` shows a progress bar.
         """
-        if not isinstance(td, Node) or td._is_non_tensor_:
+        if not isinstance(td, Node):
             raise TypeError(f"Expected a container to copy, but got a {type(td).__name__}.")
         progress, is_new = kwargs.pop("progress", False), kwargs.get("td_id") is None
         address = opening.address(backend, host, port, db, unix_socket_path, prefix, **kwargs)

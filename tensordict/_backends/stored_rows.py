@@ -13,7 +13,7 @@ from tensordict._containers.dense import TensorDict
 from tensordict._containers.view import compose
 from tensordict._core import errors
 from tensordict._core.index import BatchIndex
-from tensordict._core.node import Changes, Entry, EntryInfo, Node, Plan, bare
+from tensordict._core.node import Changes, Entry, Node, Plan, bare
 from tensordict._core.types import Value
 
 if TYPE_CHECKING:
@@ -42,23 +42,19 @@ class StoredRows(TensorDict):
     def _within_(self, index: BatchIndex | None) -> BatchIndex:
         return self._rows_ if index is None else compose(self._rows_, index, self._store_._shape_)
 
-    def _describe_(self, key: str) -> Entry | EntryInfo:  # type: ignore[override]  # Or in-place operations would go straight to the tensor.
-        entry = self._entries_[key]
-        if isinstance(entry, Tensor) and self._is_linked_(key):
-            return EntryInfo(tuple(entry.shape), entry.dtype, entry.device)
-        return entry
-
     def _check_changes_(self, changes: Changes) -> None:
         if self._locked_:
             raise RuntimeError(
                 f"Cannot modify locked TensorDict: these rows were read from a store, which would "
                 f"not see {errors.listing(changes)} change. Write to it with set_() or "
-                "store[index] = ..., or call copy() or unlock_() to change the rows in memory only."
+                "store[index] = ..., or call copy() to get rows that you can change in memory."
             )
 
     def _commit_(self, plan: Plan) -> None:
-        # Rows outlive their store, and can still be changed in memory.
-        (super() if self._store_._session_.closed else self._store_)._commit_(plan)
+        if self._store_._session_.closed:  # Rows outlive it, and can still change in memory.
+            super()._commit_(plan)
+        else:
+            self._store_._commit_(plan)
 
     def _write_(self, key: str, index: BatchIndex | None, value: Entry) -> None:
         if self._is_linked_(key):

@@ -75,6 +75,7 @@ class TreeDriver(Driver):
         self.options: dict[str, Value] = dict(options)
         self.names: dict[KeyPath, str] = {}
         self.tensors: dict[KeyPath, Leaf] = {}
+        self.recorded: dict[KeyPath, Shape] = {}
 
     # The library.
 
@@ -94,6 +95,10 @@ class TreeDriver(Driver):
         self, path: KeyPath, shape: Shape, dtype: np.dtype[Any], attrs: Json, blank: bool
     ) -> Handle:
         """Add or replace an array, to hold zeros if `blank`. Strings have the dtype `object`."""
+        raise NotImplementedError
+
+    def put_header(self, path: KeyPath, header: Json) -> None:
+        """Add a group if need be, and record its header."""
         raise NotImplementedError
 
     def get(self, path: KeyPath, region: Region) -> Array:
@@ -149,6 +154,7 @@ class TreeDriver(Driver):
                 self._describe(below) if is_array else self._load_group(below)
             )
         if header is not None:
+            self.recorded[path] = group.shape
             self._check_rows(path, group, complete="keys" in header)
         return group
 
@@ -181,7 +187,8 @@ class TreeDriver(Driver):
         for key, item in group.entries.items():
             if isinstance(item, Group) or item.shape[: len(group.shape)] == group.shape:
                 continue
-            if not item.shape and not complete:  # PyPI's tensordict stores a number like this.
+            # PyPI's tensordict stores a Python number as a plain scalar.
+            if not item.shape and EXTRA not in self.attributes(self.handles[(*path, key)]):
                 is_bytes = self.handles[(*path, key)].dtype.kind == "S"
                 form = "native" if is_bytes else item.detail or "foreign"
                 group.entries[key] = Leaf((), None, item.metadata, False, form)
@@ -279,6 +286,17 @@ class TreeDriver(Driver):
             self.tensors[path] = leaf
         self.fill(path, contents)
 
+    def put_group(self, path: KeyPath, group: Group) -> None:
+        """Add a group, or record its header."""
+        self.put_header(path, group.header())
+        self.recorded[path] = group.shape
+
+    def put_catalog(self, root: Group) -> None:
+        """Record a batch size that the file was opened with, since new entries rely on it."""
+        for path, group in root.walk():
+            if isinstance(group, Group) and self.recorded.get(path, group.shape) != group.shape:
+                self.put_group(path, group)
+
     def takes(self, leaf: Leaf, values: Values) -> bool:
         """Only text columns are written in place."""
         return leaf.detail == "text" and is_text(values)
@@ -294,7 +312,7 @@ class TreeDriver(Driver):
     def delete(self, path: KeyPath) -> None:
         """Remove an array or a group."""
         del self.handles[path[:-1]][self.stored_name(path)]
-        for known in (self.handles, self.names, self.tensors):
+        for known in (self.handles, self.names, self.tensors, self.recorded):
             known.pop(path, None)
 
     def stored_name(self, path: KeyPath) -> str:

@@ -283,7 +283,8 @@ class ZarrDriver(TreeDriver):
             raise damaged(
                 self.place(path), f"its chunk {name} has {len(data)} bytes, and not {size}"
             )
-        return data.view(array.dtype.newbyteorder("<")).reshape(array.chunks)
+        chunk: Array = data.view(array.dtype.newbyteorder("<")).reshape(array.chunks)
+        return chunk
 
     # Changing the tree.
 
@@ -306,15 +307,15 @@ class ZarrDriver(TreeDriver):
             if place.exists() and not any((place / manifest).exists() for manifest in MANIFESTS):
                 raise FileExistsError(f"Cannot store key {show_key(path)}: {place} is in the way.")
 
-    def put_group(self, path: KeyPath, group: Group) -> None:
+    def put_header(self, path: KeyPath, header: Json) -> None:
         """Add a group, or record its header."""
-        header = {tree.HEADER: group.header()}
+        attrs = {tree.HEADER: header}
         if path in self.handles:
-            self.handles[path] = self.handles[path].update_attributes(header)
+            self.handles[path] = self.handles[path].update_attributes(attrs)
         else:
             parent = self.handles[path[:-1]]
             self.handles[path] = parent.create_group(
-                self.stored_name(path), attributes=header, overwrite=True
+                self.stored_name(path), attributes=attrs, overwrite=True
             )
 
     def new_array(
@@ -344,6 +345,7 @@ class ZarrDriver(TreeDriver):
 
     def put_catalog(self, root: Group) -> None:
         """Keep the consolidated metadata true, since other programs trust it."""
+        super().put_catalog(root)
         top = self.handles[()]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ZarrUserWarning)

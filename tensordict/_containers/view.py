@@ -133,7 +133,7 @@ class RowView(TensorDictBase):
         return cast("Self", RowView(self, index))
 
     def _index_(self, index: BatchIndex) -> Self:
-        return cast("Self", self._subscript_(index) if index.basic else super()._index_(index))
+        return self._subscript_(index) if index.basic else super()._index_(index)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Value, ...]:
         return coerce.shallow_copy(self).__reduce_ex__(protocol)

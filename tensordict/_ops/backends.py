@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tensordict._containers.lazy import LazyStackedTensorDict
 
 # The containers without a class of their own to keep. A typed one stays in its class.
+# They are subclasses of the mixin below, which mypy reports in an overload and still follows.
 Plain: TypeAlias = "TensorDict | LazyStackedTensorDict | ExternalTensorDict"
 
 
@@ -25,7 +26,7 @@ class BackendOps(Node):
     """Moving data to and from HDF5, Zarr and Redis."""
 
     @overload
-    def to_h5(
+    def to_h5(  # type: ignore[misc]  # See `Plain`.
         self: Plain,
         filename: FileLike,
         *,
@@ -68,7 +69,7 @@ class BackendOps(Node):
         return backend_slots.save_file(self, "h5", filename, allow_pickle, kwargs)
 
     @overload
-    def to_zarr(
+    def to_zarr(  # type: ignore[misc]  # See `Plain`.
         self: Plain,
         filename: FileLike,
         *,
@@ -106,7 +107,7 @@ class BackendOps(Node):
 
     @overload
     @classmethod
-    def from_h5(
+    def from_h5(  # type: ignore[misc]  # See `Plain`.
         cls: type[Plain],
         filename: FileLike,
         *,
@@ -163,7 +164,7 @@ class BackendOps(Node):
 
     @overload
     @classmethod
-    def from_zarr(
+    def from_zarr(  # type: ignore[misc]  # See `Plain`.
         cls: type[Plain],
         filename: FileLike,
         *,
@@ -206,7 +207,7 @@ class BackendOps(Node):
         return backend_slots.open_file(cls, "zarr", filename, opening)
 
     @overload
-    def to_store(
+    def to_store(  # type: ignore[misc]  # See `Plain`.
         self: LazyStackedTensorDict,
         *,
         backend: str = "redis",
@@ -219,7 +220,7 @@ class BackendOps(Node):
         **kwargs: Value,
     ) -> LazyStackedTensorDictStore: ...
     @overload
-    def to_store(
+    def to_store(  # type: ignore[misc]  # See `Plain`.
         self: Plain,
         *,
         backend: str = "redis",
@@ -262,7 +263,7 @@ class BackendOps(Node):
 
     @overload
     @classmethod
-    def from_schema(
+    def from_schema(  # type: ignore[misc]  # See `Plain`.
         cls: type[Plain],
         schema: Schema,
         *,
@@ -273,7 +274,7 @@ class BackendOps(Node):
     ) -> PersistentTensorDict: ...
     @overload
     @classmethod
-    def from_schema(
+    def from_schema(  # type: ignore[misc]  # See `Plain`.
         cls: type[Plain],
         schema: Schema,
         *,

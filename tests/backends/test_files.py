@@ -141,7 +141,19 @@ def test_hdf5_as_pypi_tensordict_writes_it(h5):
     with contextlib.closing(h5.open(mode="r+")) as opened:
         assert (opened.batch_size, opened["count"], opened["raw"]) == ((3,), 7, b"ab")
         opened.file["pair"] = (1, 2)
-    assert h5.open().batch_size == () and h5.open()["pair"].tolist() == [1, 2]
+    with pytest.warns(UserWarning, match="'pair'.*tuple"):
+        opened = h5.open()
+    assert opened.batch_size == () and opened["pair"].tolist() == [1, 2]
+
+
+def test_a_batch_size_given_on_opening_is_recorded_with_the_first_change(file):
+    file.save(sample(ROWS)).close()
+    with contextlib.closing(file.open(mode="r+", batch_size=[4])) as opened:
+        opened["inner"].batch_size = [4]
+        opened["inner", "z"] = ids(4)
+    assert file.open().batch_size == (4,)
+    with pytest.raises(TypeError, match="under a key"):
+        file.save(tensordict.NonTensorData("text"))
 
 
 def test_groups_stores_and_file_objects(tmp_path):
@@ -381,6 +393,7 @@ def set_header(group, **fields):
         lambda group: set_header(group, batch_size=[5], keys=[]),
         lambda group: set_header(group, batch_size=[-1]),
         lambda group: set_header(group, version=2),
+        lambda group: set_header(group, batch_size=[4, 3, 2]),
         lambda group: set_header(group, names=["a"]),
         lambda group: set_header(group, keys=[1]),
         lambda group: set_header(group, **{"class": 1}),

@@ -117,6 +117,14 @@ def test_a_second_handle_sees_changes(store, shaped):
     assert first["x"][0].tolist() == [5, 5, 5]
 
 
+def test_a_store_that_was_saved_over_with_other_rows(store):
+    reader = store.save(sample(ROWS))
+    store.save(sample(ROWS[:3]))
+    with pytest.raises(IndexError, match="Index it again"):
+        reader[1:]
+    check(reader[1:], ROWS[1:3])
+
+
 def test_a_write_to_what_has_just_been_replaced_raises(store):
     first, second = store.save(sample(ROWS)), store.open()
 
