@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tensordict._algo import assign, coerce, walk
+from tensordict._algo import assign, coerce, structure, walk
 from tensordict._algo.ingest import Wanted
 from tensordict._containers.wrapper import Wrapper
 from tensordict._core import build, errors, locking, nontensor
@@ -284,7 +284,13 @@ class Typed(Wrapper):
 
     @classmethod
     def _ingest_(cls, source: Node) -> Self:
-        return source if type(source) is cls else cls._take_in_(source)
+        if type(source) is cls:
+            return source
+        if cls._schema_.options.strict and source._is_dense_ and not source._locked_:
+            # Rows that were stacked on the way in are merged, in a container that is only ours.
+            source = structure.like(source, dict(source._read_all_()))
+            cls._shell_(source)._merge_rows_()
+        return cls._take_in_(source)
 
     @classmethod
     def _take_in_(

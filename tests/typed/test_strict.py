@@ -359,6 +359,13 @@ def test_a_plain_field_stays_one_value(cloud, join):
         join([cloud, cloud.replace(name="other")])
 
 
+def test_a_plain_field_of_rows_that_come_in_is_one_value(base):
+    cls = declare(base, count=int)
+    assert cls.from_list([{"count": 1}, {"count": 1}]).to_dict() == {"count": 1}
+    with pytest.raises(TypeError, match=r"PerRow\[int\]"):
+        cls.from_list([{"count": 1}, {"count": 2}])
+
+
 def test_a_row_write_cannot_make_a_plain_field_differ(cloud):
     row = cloud[0].replace(mass=torch.ones(5))
     for value in (row.replace(name="other"), TensorDict(mass=row.mass, name=NonTensorData(3))):
