@@ -27,7 +27,9 @@ def stack(column: Sequence[object], dim: int, path: KeyPath = ()) -> NonTensorNo
     if may_merge and is_compiling():
         return nontensor.join(entries, lambda slots: torch.stack(slots, dim), _label(entries))
     if not first._shape_ and not is_traced():
-        return nontensor.per_row([entry._first_() for entry in entries], shape)
+        # `_first_`, with its usual case spelt out: a dataset stacks thousands of these.
+        values = [e._cells_.pool.items[0] if e._cells_.uniform else e._first_() for e in entries]
+        return nontensor.per_row(values, shape)
     result = nontensor.join(entries, lambda slots: torch.stack(slots, dim))
     varying = {dim}
     for entry in entries:
@@ -68,14 +70,15 @@ def _label(entries: Sequence[NonTensorNode]) -> type[NonTensorNode] | None:
 
 def _checked(column: Sequence[object], path: KeyPath, free_dim: int | None) -> list[NonTensorNode]:
     """Check the kinds. Trailing dimensions that disagree become lists within the values."""
+    first = column[0]._shape_ if isinstance(column[0], NonTensorNode) else ()
+    entries = [e for e in column if isinstance(e, NonTensorNode) and e._shape_ == first]
+    if len(entries) == len(column):
+        return entries
     entries = [entry for entry in column if isinstance(entry, NonTensorNode)]
     if len(entries) != len(column):
         place = f" at key {show_key(path)}" if path else ""
         kinds = sorted({type(entry).__name__ for entry in column})
         raise RuntimeError(f"Cannot join non-tensor values and other entries{place}: {kinds}.")
-    first = entries[0]._shape_
-    if all([entry._shape_ == first for entry in entries]):
-        return entries
     ndim = 0
     while all(
         ndim < len(e._shape_) and (ndim == free_dim or e._shape_[ndim] == first[ndim])

@@ -29,9 +29,11 @@ def pair_up(
     shape = node._shape_ if index is None else index.shape + node._shape_[index.ndim :]
     if value._shape_ != shape or len(mine) != len(theirs):
         return False
+    plain = Tensor, build.mapped_tensor
     for key, source in theirs.items():
         entry = mine.get(key)
-        if type(entry) is Tensor and type(source) is Tensor:
+        if type(entry) in plain and type(source) is Tensor:
+            assert isinstance(entry, Tensor)
             if entry.requires_grad or source.requires_grad or entry.is_nested or source.is_nested:
                 return False
             target, base = entry if index is None else entry[index.at], source._base

@@ -111,7 +111,8 @@ class TensorDict(_Shortcuts, TensorDictBase):
             if index.gathers:
                 for key, entry in self._entries_.items():
                     # Twice as fast as brackets, which only keep the strides of images better.
-                    plain = type(entry) is Tensor and entry.is_cpu and entry.ndim < 4
+                    plain = type(entry) is Tensor or type(entry) is build.mapped_tensor
+                    plain = plain and entry.is_cpu and entry.ndim < 4  # type: ignore[union-attr]  # It is a tensor.
                     rows[key] = entry.index_select(0, at) if plain else index_entry(entry, index)  # type: ignore[union-attr]  # It is plain.
             else:
                 for key, entry in self._entries_.items():

@@ -28,5 +28,8 @@ non_tensor_data: type[NonTensorNode]
 meta_data: type[NonTensorNode]
 non_tensor_stack: type[NonTensorNode]
 
+mapped_tensor: type[torch.Tensor]
+"""`MemoryMappedTensor`, which torch treats as a plain tensor."""
+
 tensor_attrs: Callable[..., Node]
 """The class of the leaves that `attrs()` returns."""
