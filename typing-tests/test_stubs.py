@@ -7,6 +7,7 @@ import ast
 import importlib
 import inspect
 import sys
+import textwrap
 import typing
 
 import pytest
@@ -112,6 +113,18 @@ def test_replaceable_members_exist():
         members, lambda name: type("C", (tensordict.TensorClass,), {"__annotations__": {name: int}})
     )
     assert declared == allowed
+
+
+def test_the_methods_repeated_for_checkers_match_the_real_ones():
+    (base,) = ast.parse(inspect.getsource(tensordict.TensorDictBase)).body
+    blocks = [node for node in base.body if isinstance(node, ast.If)]
+    repeated = [method for block in blocks for method in block.body if not method.decorator_list]
+    assert repeated
+    for method in repeated:
+        source = textwrap.dedent(inspect.getsource(getattr(tensordict.TensorDictBase, method.name)))
+        (real,) = ast.parse(source).body
+        assert ast.dump(method.args) == ast.dump(real.args), method.name
+        assert ast.dump(method.returns) == ast.dump(real.returns), method.name
 
 
 def test_decorator_keywords():

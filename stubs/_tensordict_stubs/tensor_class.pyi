@@ -1,5 +1,5 @@
 import dataclasses
-from typing import Any, Literal, Self, TypeAlias, TypeVar, dataclass_transform
+from typing import Any, Literal, TypeAlias, TypeVar, dataclass_transform
 
 from _tensordict_stubs.support import AnyBaseMeta, keyword
 from tensordict._core.types import CastFilter, DeviceLike, NamesLike, ShapeLike
@@ -44,7 +44,7 @@ class TensorClassMeta(AnyBaseMeta):
         strict: bool = ...,
         kw_only: bool = ...,
         cast_filter: CastFilter | None = ...,
-    ) -> Self: ...
+    ) -> TensorClassMeta: ...
 
 class ReplaceableMembers(TensorClassBase):
     # A field of any type may take either name without `shadow`. The mypy plugin restores the

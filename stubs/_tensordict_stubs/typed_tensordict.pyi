@@ -1,5 +1,5 @@
 import dataclasses
-from typing import Any, Literal, Self, TypeAlias, TypeVar, dataclass_transform
+from typing import Any, Literal, TypeAlias, TypeVar, dataclass_transform
 
 from _tensordict_stubs.support import AnyBaseMeta, keyword
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike
@@ -28,7 +28,7 @@ class TypedTensorDictMeta(AnyBaseMeta):
         autocast: bool = ...,
         nocast: bool = ...,
         tensor_only: bool = ...,
-    ) -> Self: ...
+    ) -> TypedTensorDictMeta: ...
 
 class TypedTensorDict(TypedTensorDictBase, metaclass=TypedTensorDictMeta):
     """A tensordict with declared fields, which read both as attributes and by key.
