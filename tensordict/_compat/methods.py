@@ -19,6 +19,8 @@ from tensordict._core.types import NO_DEFAULT, DeviceLike, Index, NamesLike, Sha
 from tensordict._ops.apply import ApplyOps
 from tensordict._ops.collection import TensorCollection
 from tensordict._typed.base import Typed
+from tensordict._typed.builder import exempt_from_type_checks
+from tensordict._typed.public import TensorClass, TypedTensorDict
 
 
 def _get_str(self: TensorCollection, key: str, default: Value = NO_DEFAULT) -> Value:
@@ -129,3 +131,5 @@ def install() -> None:
     for cls, members in added.items():
         for name, member in members.items():
             setattr(cls, name, member)
+    exempt_from_type_checks(TensorClass)
+    exempt_from_type_checks(TypedTensorDict)
