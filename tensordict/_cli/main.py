@@ -112,7 +112,7 @@ def _read_everything(outline: Outline, progress: bool) -> None:
 
 def _verdict(checked: int) -> str:
     if checked:
-        return f"No damage found: sizes agree, and {checked} tensors match their checksums."
+        return f"No damage found: sizes agree, and so do the checksums of {checked} tensors."
     return (
         "No damage found: sizes agree. There are no checksums; save with checksums=True for them."
     )

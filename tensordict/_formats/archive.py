@@ -261,7 +261,7 @@ class Archive:
     def inflated(self, name: str, nbytes: int) -> Tensor:
         """The bytes of a compressed member."""
         self.check_memory(nbytes)
-        data = mapping.as_bytes(torch.UntypedStorage(nbytes))
+        data = mapping.empty(nbytes)
         target, at = bytes_of(data), 0
         for chunk in self.chunks(name):
             target[at : at + len(chunk)] = chunk

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tensordict._core.errors import show_key
-from tensordict._core.index import normalize
+from tensordict._core.index import BatchIndex, along
 from tensordict._core.layout import numel
 from tensordict._core.node import EntryInfo, Node
 from tensordict._core.types import KeyPath, Shape
@@ -68,12 +68,17 @@ class Block:
         if isinstance(source, Tensor):
             yield from _split(source.detach())
         elif source is not None:
-            step = max(1, CHUNK * self.shape[0] // self.nbytes) if self.nbytes > CHUNK else 0
-            rows = [slice(at, at + step) for at in range(0, self.shape[0], step)] if step else []
-            for index in [normalize(part, self.shape) for part in rows] or [None]:
+            for index in self._row_ranges():
                 piece = source.holder._read_(source.key, index)
                 assert isinstance(piece, Tensor)
                 yield from _split(piece.detach())
+
+    def _row_ranges(self) -> list[BatchIndex | None]:
+        if self.nbytes <= CHUNK:
+            return [None]
+        rows = self.shape[0]
+        step = max(1, CHUNK * rows // self.nbytes)
+        return [along(0, slice(at, at + step), self.shape) for at in range(0, rows, step)]
 
     def chunks(self) -> Iterator[memoryview]:
         """The bytes of the source."""
@@ -187,10 +192,14 @@ def strided_view(data: Tensor, sizes: Tensor, where: object) -> Tensor:
     if data.ndim != 1 or element_count(sizes, where) != len(data):
         raise damaged(where, "the sizes of a nested tensor do not add up to its values")
     sizes = sizes.to("cpu", torch.int64, copy=True)
-    strides, offsets = torch._nested_compute_contiguous_strides_offsets(sizes)
+    private: Any = torch  # Any: there is no public way to view memory as a nested tensor.
+    strides, offsets = private._nested_compute_contiguous_strides_offsets(sizes)
     if start := int(data.storage_offset()) * data.itemsize:  # torch would ignore the offset.
         data = data.new_empty(0).set_(data.untyped_storage()[start : start + data.nbytes])
-    return torch._nested_view_from_buffer(data.as_subclass(Tensor), sizes, strides, offsets)
+    view: Tensor = private._nested_view_from_buffer(
+        data.as_subclass(Tensor), sizes, strides, offsets
+    )
+    return view
 
 
 def bytes_of(tensor: Tensor) -> memoryview:

@@ -168,9 +168,10 @@ def consolidate(node: N, options: Options) -> N:
     outline, was_locked = outline_of(node), node._locked_
     if options.inplace:
         building.check_in_memory(outline, "consolidate(inplace=True)")
-    if options.filename is not None:
-        data = _write(outline, options.filename, options, was_locked)
-    if options.filename is None or options.use_buffer:
+    data = (
+        None if options.filename is None else _write(outline, options.filename, options, was_locked)
+    )
+    if data is None or options.use_buffer:
         data = _gather(blocks_in(outline), options, node._device_)
     device = CPU if options.filename is not None else node._device_ and data.device
     result: Any = Builder(viewer(data), device=device).run(
@@ -190,13 +191,13 @@ def _is_as_asked(node: Node, options: Options) -> bool:
     return (
         data is not None
         and options.device in (None, data.device)
-        and (not options.share_memory or data.is_shared())
+        and (not options.share_memory or mapping.is_unnamed(data))
         and (not options.pin_memory or data.is_pinned() or not torch.accelerator.is_available())
     )
 
 
 def _gather(blocks: list[Block], options: Options, home: torch.device | None) -> Tensor:
-    size, device = arrange(blocks), CPU if options.use_buffer else options.device or home or CPU
+    size, device = arrange(blocks), CPU if options.filename else options.device or home or CPU
     if device == CPU and (options.share_memory or options.filename is not None):
         data = mapping.anonymous(size)
     else:

@@ -45,9 +45,8 @@ def to_memory(outline: Outline, options: Options, inplace: Node | None = None) -
 
     def copy(block: Block) -> Tensor:
         source = block.source
-        is_there = isinstance(source, MemoryMappedTensor) and source.is_shared()
-        if is_there and mapping.origin_of(source.untyped_storage()) is None:  # type: ignore[union-attr]  # Just checked.
-            return source  # type: ignore[return-value]  # As above.
+        if isinstance(source, MemoryMappedTensor) and mapping.is_unnamed(source):
+            return source
         tensor = mapping.typed_view(mapping.anonymous(block.nbytes), block.dtype, block.shape)
         block.copy_into(tensor, advance)
         return MemoryMappedTensor._over_(tensor)
@@ -72,7 +71,8 @@ def save(outline: Outline, prefix: PathLike, options: Options, inplace: Node | N
         write_files(staged, files | manifests.group_files(outline, options.robust_key, token))
         source = Folder(staged, "r+", root)
         tensors = {block: source.tensor(block) for block in blocks}
-    copied = any(t.numel() and mapped.whole_file(t) is None for t in list(tensors.values())[:8])
+    first = next((tensor for tensor in tensors.values() if tensor.numel()), None)
+    copied = first is not None and mapped.whole_file(first) is None
     if copied and _old_token(root, outline) == token:  # The file system has no hard links.
         tensors = {block: Folder(root, "r+").tensor(block) for block in blocks}
     backing = Shared(False, True, root, "", os.fspath(prefix), token, options.share_non_tensor)
@@ -95,7 +95,12 @@ def _check_targets(blocks: list[Block], root: str, options: Options) -> set[Bloc
         source, target = block.source, os.path.join(root, block.name)
         origin = mapping.origin_of(source.untyped_storage()) if isinstance(source, Tensor) else None
         home = os.path.realpath(origin.filename) if origin else ""
-        if home == target and mapped.whole_file(source) and source.nbytes == block.nbytes:  # type: ignore[union-attr]  # Only a tensor has an origin.
+        if (
+            origin
+            and home == target
+            and origin.nbytes == block.nbytes
+            and mapped.whole_file(source)
+        ):
             kept.add(block)
             continue
         if origin and isinstance(source, MemoryMappedTensor) and not home.startswith(root + os.sep):

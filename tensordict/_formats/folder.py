@@ -39,7 +39,8 @@ class Folder:
     """
 
     def __init__(self, root: PathLike, mode: Mode = "r", final: PathLike | None = None) -> None:
-        self.root, self.mode = os.fspath(root), mode
+        self.root = os.fspath(root)
+        self.mode: Mode = mode
         self.final = os.path.abspath(final or root)
         # PyPI's tensordict leaves a file too long when it saves over a larger tensor.
         self.exact: set[str] = set()

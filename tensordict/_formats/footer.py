@@ -70,6 +70,7 @@ def _node(item: Outline, locked: bool, root: bool = False) -> Json:
             raise NotEncodableError("a non-tensor entry that is empty or has no container")
         return _stack_of_values(item.nested(), len(item.shape), locked)
     node: Json = {"cls": "TensorDict", "non_tensors": {}, "leaves": {}}
+    facts: Json
     if item.stack_dim is None:
         names = padded_names(item.names, len(item.shape))
         facts = {"device": None, "names": names, "batch_size": item.shape}

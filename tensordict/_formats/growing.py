@@ -32,9 +32,10 @@ def add_tensor(
     node: Node, path: KeyPath, tensor: Tensor, options: Options, blank: bool
 ) -> MemoryMappedTensor:
     """Add a mapped copy of `tensor`, or zeros like it, to a memory-mapped container."""
-    while len(path) > 1 and (child := walk.child_of(node, path[0])) is not None:
-        node, path = child, path[1:]
-    store, key = bare(node), path[0]
+    key, *rest = path
+    if rest and (child := walk.child_of(node, key)) is not None:
+        return add_tensor(child, tuple(rest), tensor, options, blank)
+    store = bare(node)
     backing = store._backing_
     if not isinstance(backing, Shared) or not backing.is_memmap or store._members_ is not None:
         raise RuntimeError(

@@ -111,7 +111,7 @@ class MemoryMappedTensor(Tensor):
             )
         if isinstance(input, cls) and shape is None and copy_data:
             origin = mapping.origin_of(input.untyped_storage())
-            if filename is None and origin is None and input.is_shared():
+            if filename is None and mapping.is_unnamed(input):
                 return input
             if filename is not None and origin is not None:
                 if not _same_path(origin.filename, filename):
@@ -204,12 +204,11 @@ class MemoryMappedTensor(Tensor):
             if len(given) != 2 or isinstance(given[0], int):
                 raise TypeError("Write full(shape, value) or full(*sizes, fill_value=value).")
             given, fill_value = given[:1], given[1]
-        if shape is None:
-            is_table = len(given) == 1 and isinstance(given[0], Tensor) and given[0].ndim > 0
-            shape = given[0] if is_table else int_arguments(given)
+        is_table = len(given) == 1 and isinstance(given[0], Tensor) and given[0].ndim > 0
+        sizes: Sizes = given[0] if is_table else int_arguments(given)
         dtype = dtype or torch.get_default_dtype()
         value = torch.tensor(fill_value, dtype=dtype, device="cpu") if fill_value else None
-        return cls._create_(shape, dtype, value, filename, existsok)
+        return cls._create_(sizes if shape is None else shape, dtype, value, filename, existsok)
 
     @classmethod
     def zeros(
@@ -290,7 +289,7 @@ class MemoryMappedTensor(Tensor):
             return result
         return result.as_subclass(MemoryMappedTensor)
 
-    def unbind(self, dim: int = 0) -> tuple[Tensor, ...]:  # type: ignore[override]  # torch also takes the name of a dimension.
+    def unbind(self, dim: int = 0) -> tuple[Tensor, ...]:
         """Remove a dimension, and return the views along it."""
         return _views(torch.unbind(self, dim))
 
@@ -298,9 +297,9 @@ class MemoryMappedTensor(Tensor):
         """Cut into a number of views."""
         return _views(torch.chunk(self, chunks, dim))
 
-    def split(self, split_size: int | list[int], dim: int = 0) -> tuple[Tensor, ...]:  # type: ignore[override]  # torch has no annotations here.
+    def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
         """Cut into views of given sizes."""
-        return _views(torch.split(self.as_subclass(Tensor), split_size, dim))
+        return _views(Tensor.split(self, split_size, dim))  # type: ignore[no-untyped-call]  # torch has no annotations here.
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return self.clone()
@@ -319,7 +318,7 @@ class MemoryMappedTensor(Tensor):
         if isinstance(sizes, Tensor) and sizes.ndim == 2:
             data = strided_view(data, sizes, "The shape")
         if index is not None:
-            data = data[index]  # type: ignore[index]  # torch takes more than it declares.
+            data = data[index]
         with torch.inference_mode(False):
             return data.detach().as_subclass(cls)
 

@@ -73,12 +73,17 @@ class OpenFile(NamedTuple):
         """The first bytes of the file. `name` is what it will be called, if it is to be moved."""
         if self.size < nbytes:
             raise damaged(self.path, f"it has {self.size} bytes, but {nbytes} are expected")
-        if nbytes:
-            storage = UntypedStorage.from_file(self.stable_path(), self.shared, nbytes)
-        else:
-            storage = UntypedStorage()
+        data = (
+            torch.from_file(
+                self.stable_path(), self.shared, nbytes, dtype=torch.uint8, device="cpu"
+            )
+            if nbytes
+            else empty(0)
+        )
         filename = name or os.path.abspath(self.path)
-        return traced_to(storage, Origin(filename, self.inode, self.shared, 0, nbytes))
+        return traced_to(
+            data.untyped_storage(), Origin(filename, self.inode, self.shared, 0, nbytes)
+        )
 
 
 def by_value(protocol: int) -> bool:
@@ -131,7 +136,7 @@ def link_refused(path: PathLike) -> Exception:
 def anonymous(nbytes: int) -> Tensor:
     """Zeroed bytes without a name, which other processes can share. Pages are taken on use."""
     if not nbytes:
-        return as_bytes(UntypedStorage())
+        return empty(0)
     make: Any = UntypedStorage  # Any: torch has no public way to make shared memory uncopied.
     if sys.platform == "win32":  # pragma: no cover
         return as_bytes(make._new_shared(nbytes))
@@ -139,6 +144,18 @@ def anonymous(nbytes: int) -> Tensor:
     with tempfile.TemporaryFile(dir="/dev/shm" if in_memory else None) as file:
         file.truncate(nbytes)
         return as_bytes(make._new_shared_fd_cpu(file.fileno(), nbytes))
+
+
+def empty(nbytes: int) -> Tensor:
+    """Bytes in private memory, which can be written to in and out of inference mode."""
+    with torch.inference_mode(False):
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+
+
+def is_unnamed(tensor: Tensor) -> bool:
+    """Say whether a tensor lies in shared memory that is no mapped file."""
+    storage = tensor.untyped_storage()
+    return origin_of(storage) is None and storage.is_shared()
 
 
 def as_bytes(storage: UntypedStorage) -> Tensor:

@@ -113,7 +113,7 @@ def load(
 
     path = _subpath(subpath)
     request = Request(builder, path, mode, robust_key, allow_pickle, num_threads, target)
-    result = (archive if os.path.isfile(prefix) else directory).load(prefix, request)
+    result = (archive.load if os.path.isfile(prefix) else directory.load)(prefix, request)
     transfer.finish()
     return result
 
@@ -164,8 +164,8 @@ def _plan(out: Node, loaded: Node, steps: list[tuple[Node, Node, Changes]]) -> N
                 "load_memmap() without out."
             )
         steps.append((out, loaded, {}))
-        for mine, theirs in zip(out._members_ or (), loaded._members_ or (), strict=True):
-            _plan(mine, theirs, steps)
+        for member, stored in zip(out._members_ or (), loaded._members_ or (), strict=True):
+            _plan(member, stored, steps)
         return
     changes: dict[str, Node | Tensor | None] = {
         k: None for k in out._keys_() if k not in loaded._keys_()

@@ -186,7 +186,8 @@ class Mirror(Guard):
         for name, content in manifests.files_of_values(values, batch, link.folder, False).items():
             (work / "file").write_bytes(content)
             # The file system's own clock is too coarse to tell quick writes apart.
-            os.utime(work / "file", ns=(time.time_ns(),) * 2)
+            now = time.time_ns()
+            os.utime(work / "file", ns=(now, now))
             os.replace(work / "file", Path(link.root, name))
         link.stamp = link.current_stamp()
 

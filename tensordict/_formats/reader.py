@@ -170,10 +170,10 @@ class Reader:
 
     def outline(self, folder: str, batch: Shape = (), depth: int = 0) -> Outline:
         """The outline of the data in a folder, which lies in a container of this batch size."""
-        fields = self.fields(folder)
+        outer = fields = self.fields(folder)
         cls = None
         if kind_of(fields) == "class":
-            cls, outer, folder = plain_name(fields["_type"]), fields, folder + FIELDS
+            cls, folder = plain_name(fields["_type"]), folder + FIELDS
             fields = self.fields(folder)
         where = self.source.where(folder + MANIFEST)
         with checked(where):

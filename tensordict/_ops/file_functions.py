@@ -70,7 +70,7 @@ def memmap(  # type: ignore[misc]  # The overloads for return_early abridge the 
     progress: bool = False,
 ) -> C | TensorDictFuture[C]:
     """Save a container. See `TensorDict.memmap`."""
-    result: C | TensorDictFuture[C] = FileOps.memmap(
+    result: Value = FileOps.memmap(
         data,
         prefix,
         copy_existing,
@@ -85,7 +85,7 @@ def memmap(  # type: ignore[misc]  # The overloads for return_early abridge the 
         checksums=checksums,
         progress=progress,
     )
-    return result
+    return result  # type: ignore[no-any-return]  # It has the class of `data`.
 
 
 @overload

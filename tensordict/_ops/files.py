@@ -326,7 +326,8 @@ class FileOps(Node):
                 "Cannot refresh a container that is not memory-mapped in a directory. Call "
                 "memmap_(prefix) first, or load_memmap_(prefix)."
             )
-        return FileOps.load_memmap_(self, home, allow_pickle=allow_pickle)
+        FileOps.load_memmap_(self, home, allow_pickle=allow_pickle)
+        return self
 
     def make_memmap(
         self,

@@ -33,8 +33,7 @@ def test_inspect(run, saved):
     saved.save(rich(), checksums=True)
     lines = run("inspect", saved.path, "--verify").splitlines()
     assert (
-        "TensorDict, batch size [2], names ['t']" in lines[0]
-        and "match their checksums" in lines[-1]
+        "TensorDict, batch size [2], names ['t']" in lines[0] and "so do the checksums" in lines[-1]
     )
     expected = ["  x: float32 [2, 3], 24.00 B", "    z: int64 [2, 3], 48.00 B", "  text: str"]
     assert {*expected, "  each: str | tuple for each of [2]"} <= set(lines)

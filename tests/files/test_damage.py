@@ -300,3 +300,21 @@ def test_a_module_that_defines_the_class_is_imported(tmp_path, folder, monkeypat
     (folder / "meta.json").write_text(json.dumps({"_type": "<class 'package.later.Later'>"}))
     assert type(TensorDict.load_memmap(folder)) is sys.modules.pop("package.later").Later
     del sys.modules["package"]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+@pytest.mark.parametrize("numbers", [[-1, 1], [0, 9]])
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_nested_sizes_that_do_not_fit(folder, layout, numbers):
+    TensorDict(a=torch.nested.nested_tensor([ramp(1), ramp(2)], layout=layout)).memmap(folder)
+    with open(next(folder.glob("a.*.memmap")), "r+b") as file:
+        file.write(struct.pack("<2q", *numbers))
+    with pytest.raises(REFUSED, match=str(folder)):
+        TensorDict.load_memmap(folder)
+
+
+def test_a_pickle_that_is_cut_short(folder):
+    TensorDict(a={1, 2}).memmap(folder)
+    os.truncate(folder / "a/other.pickle", 9)
+    with pytest.raises(DamagedDataError, match=r"other\.pickle"):
+        TensorDict.load_memmap(folder, allow_pickle=True)

@@ -150,3 +150,19 @@ def test_data_loader_workers(method, tmp_path):
         assert_same(torch.cat(rows), small(1))
     written = load_memmap(tmp_path / "written")
     assert written["a"].eq(7).all() and written["words"] == [f"worker {row}" for row in range(3)]
+
+
+@pytest.mark.parametrize("kind", ["shared", "directory"])
+def test_views_are_locked_and_shared_too(kind, folder):
+    td = SHARED[kind](small(), folder)
+    for view in (td[0], td[1:], td.unbind(0)[0], td.view(1, 3)):
+        assert view.is_locked and view["inner"].is_locked
+        assert (view.is_shared(), view.is_memmap()) == (td.is_shared(), td.is_memmap())
+    assert not any(copy.is_locked or copy.is_memmap() for copy in (td[[0]], td.copy()))
+
+
+def test_a_mapped_container_compiles(folder):
+    step = torch.compile(
+        lambda td: td[1:]["a"] + td["inner", "b"][0], fullgraph=True, backend="eager"
+    )
+    assert step(small(1).memmap(folder)).tolist() == [[2, 2], [2, 2]]

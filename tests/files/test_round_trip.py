@@ -218,3 +218,34 @@ def test_foreign_safetensors_nest_at_dots(tmp_path):
     td = tensordict.from_safetensors(tmp_path / "f", device="meta")
     assert set(td.keys(True, True)) == {("l", "w"), ("l", "b"), ("l", "b.scale")}
     assert td.device == td["l", "w"].device == torch.device("meta")
+
+
+def test_a_source_in_a_file_is_read_in_parts(saved, tmp_path, monkeypatch):
+    pytest.importorskip("h5py")
+    monkeypatch.setattr(blocks, "CHUNK", 64)
+    td = TensorDict(a=ramp(50, 3))
+    source, sizes = td.to_h5(tmp_path / "source.h5"), []
+    read = type(source)._read_
+
+    def measured(*arguments):
+        sizes.append(read(*arguments).nbytes)
+        return read(*arguments)
+
+    monkeypatch.setattr(type(source), "_read_", measured)
+    saved.save(source)
+    assert_same(saved.load(), td)
+    assert_same(source.consolidate(), td)
+    assert max(sizes) <= 64
+    with pytest.raises(RuntimeError, match="not in memory"):
+        source.memmap_()
+    source.close()
+
+
+@pytest.mark.parametrize("suffix", [".bin", ".safetensors"])
+def test_values_that_need_a_pickle_are_refused(tmp_path, suffix):
+    endless = []
+    endless.append(endless)
+    for value in (endless, np.array([None]), datetime.time(1, fold=1), fractions.Fraction(1)):
+        with pytest.raises(TypeError, match="'v'"):
+            Saved(tmp_path, suffix).save(TensorDict(v=NonTensorData(value)))
+    assert not contents(tmp_path)
