@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ from tensordict._core import locking
 from tensordict._core.errors import show_key
 from tensordict._core.node import Node, Plan, Reason, bare
 from tensordict._core.types import KeyPath, Value
+from tensordict._ops import pickling
 from tensordict._ops.collection import TensorCollection
 from tensordict.nn._registry import Registry
 
@@ -240,8 +241,10 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return _restore(type(self), copy.deepcopy(self._state_(), memo))
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Callable[..., Value], tuple[Value, ...]]:
-        return _restore, (type(self), self._state_())
+    def __reduce_ex__(
+        self, protocol: SupportsIndex
+    ) -> tuple[Callable[..., Value], tuple[Value, ...]]:
+        return _restore, (pickling._named(type(self), int(protocol)), self._state_())
 
     def _state_(self) -> dict[str, Value]:
         derived = ("_parameters", "_buffers", "_undo_", "_open_blocks_")
@@ -281,6 +284,8 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
 
 
 def _restore(cls: type[P], state: dict[str, Value]) -> P:
+    if not (issubclass(cls, TensorDictParams) and isinstance(state["_source_"], Node)):
+        raise TypeError(f"Expected a pickled TensorDictParams, but got a {cls.__name__}.")
     params = object.__new__(cls)._attach_(state["_source_"], state["no_convert"])
     params.__dict__.update(state)
     return params
@@ -317,3 +322,4 @@ def _as_module(tree: Node) -> TensorDictParams:
 
 
 parameters.as_module = _as_module
+torch.serialization.add_safe_globals([_restore])

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from tensordict import TensorDict, TensorDictBase, TensorDictParams, from_module, lazy_stack
+from tests.nn.test_state_dict import through_a_file
 
 
 def tree():
@@ -50,6 +51,7 @@ def test_it_converts_its_argument_in_place():
         TensorDictParams.copy,
         lambda p: p.to(torch.float64),
         copy.copy,
+        through_a_file,
         copy.deepcopy,
         lambda p: pickle.loads(pickle.dumps(p)),
     ],
