@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping
-from typing import TYPE_CHECKING, Any, Self, overload
+from collections.abc import MutableMapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
+
+import torch
 
 from tensordict._algo import assign, walk
 from tensordict._algo.linked import unwrap
 from tensordict._core.keys import NestedKey, unravel_key_to_tuple
-from tensordict._core.types import Index, Value
+from tensordict._core.types import Index, IsLeaf, Value
 from tensordict._ops.collection import TensorCollection
 from tensordict._ops.indexing import read_rows, write_rows
+from tensordict._ops.update import Source
 
 # Checkers see the mapping as a base. At run time it is only registered, which keeps the slow
 # ABCMeta out of every isinstance check.
@@ -20,7 +23,7 @@ else:
     _Mapping = object
 
 
-class TensorDictBase(TensorCollection, _Mapping):  # type: ignore[misc]  # Iteration yields rows, and several methods take more than a mapping's.
+class TensorDictBase(TensorCollection, _Mapping):
     """The base of the containers whose brackets take keys as well as indices.
 
     It is a `MutableMapping`, so `**td` works, but `len` and iteration go along the first batch
@@ -36,6 +39,38 @@ class TensorDictBase(TensorCollection, _Mapping):  # type: ignore[misc]  # Itera
 
         @data.setter
         def data(self, value: TensorCollection) -> None: ...
+
+    if TYPE_CHECKING:
+        # These differ from a mapping's. Unless a class below both repeats them, checkers report
+        # the difference in each class of the user's that has a second base.
+        def __eq__(self, other: Value) -> Self: ...  # type: ignore[override]
+        def clear(self) -> Self: ...  # type: ignore[override]
+        def setdefault(self, key: NestedKey, default: Value, inplace: bool = False) -> Value: ...  # type: ignore[override]
+        def get(
+            self,
+            key: NestedKey,
+            default: Value = None,
+            *,
+            as_list: bool = False,
+            as_padded_tensor: bool = False,
+            as_nested_tensor: bool = False,
+            padding_side: Literal["left", "right"] = "right",
+            padding_value: float = 0.0,
+            layout: torch.layout | None = None,
+        ) -> Value: ...
+        def update(  # type: ignore[override]
+            self,
+            input_dict_or_td: Source | None = None,
+            clone: bool = False,
+            inplace: bool = False,
+            *,
+            non_blocking: bool = False,
+            keys_to_update: Sequence[NestedKey] | None = None,
+            is_leaf: IsLeaf | None = None,
+            update_batch_size: bool = False,
+            ignore_lock: bool = False,
+            **kwargs: Value,
+        ) -> Self: ...
 
     @overload
     def __getitem__(self, index: str | tuple[NestedKey, *tuple[NestedKey, ...]]) -> Value: ...
