@@ -455,3 +455,10 @@ def test_one_row_cannot_set_an_optional_field_for_all(base):
     with pytest.raises(TypeError, match="PerRow"):
         rows[0] = Row(x=z(()), note="mine")
     assert rows.note is None
+
+
+def test_a_frozen_class_is_locked_after_a_tree_map(base):
+    class Fixed(base["frozen"]):
+        x: Tensor
+
+    assert torch.utils._pytree.tree_map(torch.clone, Fixed(x=z(1))).is_locked
