@@ -139,7 +139,8 @@ def _shown(
 ) -> FunctionType:
     """An empty function with the signature for `help` to show. An `inspect.Signature` is slow."""
     fields = cls._schema_.arguments
-    first, defaults = ["_self_" if "self" in fields else "self"], []
+    first = ["_self_" if "self" in fields else "self"]
+    defaults: list[Value] = []
     if issubclass(cls, TensorDictBase):
         first.append("_source_" if "source" in fields else "source")
         defaults.append(None)
