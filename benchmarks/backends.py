@@ -174,13 +174,13 @@ def streaming(folder, socket):
     schema = {"x": ([2**12], torch.float32)}
     source = TensorDict.from_schema(schema, batch_size=[2**16], storage="h5", filename=folder / "a")
     for name, copy in [
-        ("h5 to zarr", lambda: source.to_zarr(folder / "b", compressors="auto")),
-        ("zarr to redis", lambda: source.to_store(unix_socket_path=socket)),
-        ("redis to h5", lambda: source.to_h5(folder / "c")),
+        ("h5 to zarr", lambda source: source.to_zarr(folder / "b", compressors="auto")),
+        ("zarr to redis", lambda source: source.to_store(unix_socket_path=socket)),
+        ("redis to h5", lambda source: source.to_h5(folder / "c")),
     ]:
         Path("/proc/self/clear_refs").write_text("5")
         before = peak_memory()
-        source = copy()
+        source = copy(source)
         print(f"{name:24} 1024 MiB copied in {(peak_memory() - before) / 2**20:.0f} MiB of memory")
 
 

@@ -44,7 +44,7 @@ class Link:
         if timeout is not None and client is not None:
             self.options.update(socket_timeout=timeout, socket_connect_timeout=timeout)
         self.options.pop("decode_responses", None)
-        usable = isinstance(client, redis.Redis) and not client.get_encoder().decode_responses
+        usable = client is not None and _gives_bytes(client)
         self.borrowed = client if usable and timeout is None and not options else None
         self.seed = self.client = self.borrowed or self._connect()
         self.limit: int | None = None
@@ -124,6 +124,12 @@ class Link:
                 found = self._routed(lambda client: client.config_get("proto-max-bulk-len"))
                 self.limit = min([_MAX_STRING, *map(int, found.values())])
         return self.limit
+
+
+def _gives_bytes(client: Client) -> bool:
+    """Whether a client is synchronous, has one server and leaves its replies as they are."""
+    is_plain = isinstance(client, require("redis", "redis").Redis)
+    return is_plain and not client.get_encoder().decode_responses
 
 
 def _options_of(client: Client) -> dict[str, Value]:

@@ -99,7 +99,7 @@ class TensorDictStore(opening.OnRedis, ExternalTensorDict):  # type: ignore[misc
 
     @overload
     @classmethod
-    def from_tensordict(
+    def from_tensordict(  # pyright: ignore[reportOverlappingOverload]  # A lazy stack is a container too.
         cls,
         td: LazyStackedTensorDict,
         *,

@@ -188,13 +188,16 @@ class TreeDriver(Driver):
             if isinstance(item, Group) or item.shape[: len(group.shape)] == group.shape:
                 continue
             # PyPI's tensordict stores a Python number as a plain scalar.
-            if not item.shape and EXTRA not in self.attributes(self.handles[(*path, key)]):
+            if not item.shape and self._is_unmarked((*path, key)):
                 is_bytes = self.handles[(*path, key)].dtype.kind == "S"
                 form = "native" if is_bytes else item.detail or "foreign"
                 group.entries[key] = Leaf((), None, item.metadata, False, form)
                 self.tensors.pop((*path, key), None)
             elif item.dtype is not None or (item.shape and item.detail != "foreign"):
                 self.mismatch((*path, key), item, group, complete)
+
+    def _is_unmarked(self, path: KeyPath) -> bool:
+        return not {EXTRA, ENCODED} & self.attributes(self.handles[path]).keys()
 
     def mismatch(self, path: KeyPath, leaf: Leaf, group: Group, complete: bool) -> None:
         """Deal with a leaf that does not start with the batch size that its group declares."""

@@ -311,7 +311,9 @@ class ZarrDriver(TreeDriver):
         """Add a group, or record its header."""
         attrs = {tree.HEADER: header}
         if path in self.handles:
-            self.handles[path] = self.handles[path].update_attributes(attrs)
+            with warnings.catch_warnings():  # A zip file keeps both, and reads the later one.
+                warnings.filterwarnings("ignore", "Duplicate name")
+                self.handles[path] = self.handles[path].update_attributes(attrs)
         else:
             parent = self.handles[path[:-1]]
             self.handles[path] = parent.create_group(

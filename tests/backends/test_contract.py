@@ -94,6 +94,7 @@ class TestSqliteExample(Contract):
         runpy.run_path(str(EXAMPLE), run_name="__main__")
         assert capsys.readouterr().out == "[1.0, 2.0, 1.0, 1.0] [None, 'second', None, None]\n"
         assert len(EXAMPLE.read_text().splitlines()) < 100
+        assert EXAMPLE.read_text() in (EXAMPLE.parents[1] / "new_backend.md").read_text()
 
 
 class TestRowView(Contract):
@@ -111,7 +112,7 @@ class TestRowView(Contract):
     def test_adding_and_removing(self, box):
         box.set("extra", ROWS * 3)
         assert (box["extra"] == ROWS * 3).all()
-        with pytest.raises(RuntimeError, match="Cannot remove .*extra.* from some rows"):
+        with pytest.raises(RuntimeError, match=r"Cannot remove .*extra.* from some rows"):
             del box["extra"]
 
     def test_it_needs_no_batch_dimension(self):

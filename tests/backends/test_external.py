@@ -140,7 +140,7 @@ def test_a_class_that_is_gone_warns(place):
     Fleeting.__qualname__ = "Saved"
     place.save(Fleeting(x=ids(2), batch_size=[2]))
     Fleeting.__qualname__ = "Renamed"
-    with pytest.warns(UserWarning, match="Saved.*not a typed container"):
+    with pytest.warns(UserWarning, match=r"Saved.*not a typed container"):
         assert place.open()["x"].tolist() == [0, 1]
 
 
@@ -172,7 +172,7 @@ def test_pickles_load_only_when_allowed(place):
     for options in ({}, {"allow_pickle": False}):
         opened = place.open(**options)
         assert opened["x"].tolist() == [0, 1] and "thing" in repr(opened)
-        with pytest.raises(RuntimeError, match="'thing'.*allow_pickle=True"):
+        with pytest.raises(RuntimeError, match=r"'thing'.*allow_pickle=True"):
             opened["thing"]
     assert place.open(allow_pickle=True)["thing"] == Custom(1)
 
@@ -275,7 +275,7 @@ def test_saving_streams(place, tmp_path, monkeypatch, capsys):
     source = data.to_h5(tmp_path / "source.h5")
     monkeypatch.setattr(driver, "BLOCK_BYTES", 2**15)
     monkeypatch.setattr(session, "memory_size", lambda: 2**16)
-    with pytest.raises(MemoryError, match="'x' of .*source.h5.*rows at a time"):
+    with pytest.raises(MemoryError, match=r"'x' of .*source.h5.*rows at a time"):
         source["x"]
     saved = place.save(source, progress=True, **({"chunks": (4,)} if place.kind == "zarr" else {}))
     assert "100%" in capsys.readouterr().err

@@ -87,7 +87,7 @@ def test_foreign_arrays(foreign):
     rows = opened[[5, 2, 2]].to_tensordict()
     assert torch.equal(rows["big"], x[[5, 2, 2]].float()) and rows["words"] == ["f", "é", "é"]
     assert opened[2]["words"] == "é" and opened[2]["classes"] == ["cat", "dog"]
-    with pytest.raises(IndexError, match="'classes'.*reads as one list"):
+    with pytest.raises(IndexError, match=r"'classes'.*reads as one list"):
         place.open(batch_size=[6], non_tensor_as_stack=True)
     assert place.open(non_tensor_as_stack=True).batch_size == ()
     opened.batch_size = []
@@ -141,7 +141,7 @@ def test_hdf5_as_pypi_tensordict_writes_it(h5):
     with contextlib.closing(h5.open(mode="r+")) as opened:
         assert (opened.batch_size, opened["count"], opened["raw"]) == ((3,), 7, b"ab")
         opened.file["pair"] = (1, 2)
-    with pytest.warns(UserWarning, match="'pair'.*tuple"):
+    with pytest.warns(UserWarning, match=r"'pair'.*tuple"):
         opened = h5.open()
     assert opened.batch_size == () and opened["pair"].tolist() == [1, 2]
 
@@ -416,7 +416,7 @@ def test_a_lost_chunk_does_not_read_as_zeros(folder, damage, checksums):
     damage(folder.path / "id/c/0/0")
     opened = folder.open(mode="r+")
     for use in (lambda: opened["id"], lambda: opened.set_at_("id", 1, 0)):
-        with pytest.raises(DamagedDataError, match="'id' of .*data"):
+        with pytest.raises(DamagedDataError, match=r"'id' of .*data"):
             use()
 
 
@@ -442,7 +442,7 @@ def test_checksums_notice_a_flipped_bit(file):
     file.save(data, checksums=True).close()
     path = file.path / "x/c/0" if file.kind == "zarr" else file.path
     path.write_bytes(path.read_bytes().replace(b"\x88\x77", b"\x89\x77", 1))
-    with pytest.raises(DamagedDataError, match="'x' of .*dätä"):
+    with pytest.raises(DamagedDataError, match=r"'x' of .*dätä"):
         file.open()["x"]
 
 
@@ -471,7 +471,7 @@ def test_declared_sizes_allocate_nothing(file):
         create("huge", shape=(2**40, 64), dtype="f4", chunks=(1, 64))
     opened = file.open(auto_batch_size=True)
     assert not opened[5]["huge"].any()
-    with pytest.raises(MemoryError, match="'huge' of .*dätä"):
+    with pytest.raises(MemoryError, match=r"'huge' of .*dätä"):
         opened["huge"]
 
 
