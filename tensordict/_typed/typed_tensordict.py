@@ -23,7 +23,7 @@ from tensordict._typed.schema import Field, Schema
 _FLAGS = ("frozen", "shadow", "strict", *options.CASTING)
 
 
-class TypedTensorDictBase(Typed, TensorDictBase):
+class TypedTensorDictBase(Typed, TensorDictBase):  # pyright: ignore[reportIncompatibleVariableOverride]  # A wrapper always has a source.
     """The members of a typed tensordict that type checkers see. Subclass `TypedTensorDict`."""
 
     __required_keys__: ClassVar[frozenset[str]] = frozenset()
