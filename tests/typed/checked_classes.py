@@ -1,8 +1,5 @@
 """Classes under each run-time checker. A test imports this with lazy annotations too."""
 
-# The strings in jaxtyping annotations are shapes, not forward references.
-# ruff: noqa: F722
-
 from typing import NotRequired
 
 import beartype

@@ -1,8 +1,5 @@
 """Typed classes inside `torch.compile(fullgraph=True)`."""
 
-# The strings in jaxtyping annotations are shapes, not forward references.
-# ruff: noqa: F722
-
 from __future__ import annotations
 
 from dataclasses import InitVar, field

@@ -1,8 +1,5 @@
 """Typed classes around data that is saved, mapped by vmap or sent to another process."""
 
-# The strings in jaxtyping annotations are shapes, not forward references.
-# ruff: noqa: F722
-
 import dataclasses
 import sys
 import types

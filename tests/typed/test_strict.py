@@ -1,7 +1,7 @@
 """`strict=True` and `validate`."""
 
 # The strings in jaxtyping annotations are shapes, not forward references.
-# ruff: noqa: F722, UP037
+# ruff: noqa: UP037
 
 from __future__ import annotations
 
