@@ -18,4 +18,7 @@ __version__: str = hashlib.sha256(
 
 def plugin(version: str) -> type[Plugin]:
     """The entry point that mypy calls with its version."""
+    # Older releases drop the flags of an alias such as `TensorClass["frozen"]` in silence.
+    if tuple(map(int, version.split(".")[:2])) < (1, 20):
+        raise RuntimeError(f"tensordict_mypy_plugin needs mypy 1.20 or later, but got {version}.")
     return TensorDictPlugin

@@ -19,8 +19,9 @@ _MARK: Final = "tensordict: dispatched"
 
 
 def mark(ctx: FunctionContext | MethodContext) -> Type:
-    """Mark the function that the decorator returns."""
-    function = get_proper_type(ctx.default_return_type)
+    """Return the decorated function, marked. Older releases of mypy see an instance instead."""
+    given = [typ for types in ctx.arg_types for typ in types]
+    function = get_proper_type(given[0]) if given else None
     if not isinstance(function, CallableType):
         return ctx.default_return_type
     return function.copy_modified(

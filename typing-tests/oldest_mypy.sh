@@ -2,7 +2,7 @@
 # Runs the plugin's tests on the oldest mypy that docs/typing.md claims.
 # Usage: typing-tests/oldest_mypy.sh [PYTHON]
 set -eu
-version=1.18.2
+version=1.20.2
 python=${1:-python}
 here=$(cd "$(dirname "$0")" && pwd)
 TYPING_TESTS_MYPY="$here/../.mypy_cache/mypy-$version"

@@ -9,7 +9,9 @@ import textwrap
 import time
 
 import pytest
-from checkers import PLUGIN, ROOT, parse_mypy, run
+from checkers import OTHER_MYPY, PLUGIN, ROOT, parse_mypy, run
+
+from tensordict_mypy_plugin import plugin
 
 WITHOUT_SITE_PACKAGES = f"""
 no_site_packages = True
@@ -223,6 +225,29 @@ def test_messages_say_what_to_write(new_project):
         'Value for field "level" of "State" has incompatible type "str"; expected "int"',
         'Missing field "width" in call to "Next"',
     ]
+
+
+@pytest.mark.skipif(bool(OTHER_MYPY), reason="mypy 1.20 does not show `cls(...)` to a plugin")
+def test_unpacking_in_a_class_method(new_project):
+    project = new_project()
+    source = """
+        from typing import Self
+        from tensordict import TypedTensorDict
+        class State(TypedTensorDict):
+            level: int
+        class Next(State):
+            width: int
+            @classmethod
+            def after(cls, state: State) -> Self:
+                return cls(**state)
+    """
+    project.write({"use.py": source})
+    assert project.summary(project.check()) == {("return cls(**state)", "tensordict-unpack")}
+
+
+def test_an_older_mypy_is_refused():
+    with pytest.raises(RuntimeError, match=r"needs mypy 1\.20"):
+        plugin("1.19.1")
 
 
 def test_brackets_in_an_import_cycle(new_project):

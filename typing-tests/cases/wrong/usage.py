@@ -10,7 +10,6 @@ from right.models import (
     Fixed,
     Obs,
     Prior,
-    Sealed,
     Step,
     fixed,
     nested,
@@ -102,7 +101,3 @@ class Stage(Prior):
     def scaled(self) -> Self:
         self.get("etta")  # expect: unknown-key
         return self.replace(eta="large")  # expect: key-value
-
-    @classmethod
-    def after(cls, earlier: Sealed) -> Self:
-        return cls(**earlier)  # expect: unpacked-fields
