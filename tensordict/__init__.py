@@ -3,52 +3,236 @@
 This is an independent implementation of the API of PyPI's tensordict.
 """
 
-# isort: skip_file
-from tensordict._algo.outline import get_printoptions as get_printoptions
-from tensordict._algo.outline import set_printoptions as set_printoptions
-from tensordict._algo.walk import default_is_leaf as default_is_leaf
-from tensordict._algo.walk import is_leaf_nontensor as is_leaf_nontensor
-from tensordict._containers import loading, torch_functions  # noqa
-from tensordict._containers.base import TensorDictBase as TensorDictBase
-from tensordict._containers.dense import TensorDict as TensorDict
-from tensordict._containers.lazy import LazyStackedTensorDict as LazyStackedTensorDict
-from tensordict._containers.non_tensor import MetaData as MetaData
-from tensordict._containers.non_tensor import NonTensorData as NonTensorData
-from tensordict._containers.non_tensor import NonTensorDataBase as NonTensorDataBase
-from tensordict._containers.non_tensor import NonTensorStack as NonTensorStack
-from tensordict._containers.non_tensor import is_non_tensor as is_non_tensor
-from tensordict._core.keys import KEY_SEPARATOR as KEY_SEPARATOR
-from tensordict._core.keys import NestedKey as NestedKey
-from tensordict._core.keys import unravel_key as unravel_key
-from tensordict._core.keys import unravel_key_list as unravel_key_list
-from tensordict._core.keys import unravel_key_to_tuple as unravel_key_to_tuple
-from tensordict._core.options import capture_non_tensor_stack as capture_non_tensor_stack
-from tensordict._core.options import lazy_legacy as lazy_legacy
-from tensordict._core.options import list_to_stack as list_to_stack
-from tensordict._core.options import set_capture_non_tensor_stack as set_capture_non_tensor_stack
-from tensordict._core.options import set_lazy_legacy as set_lazy_legacy
-from tensordict._core.options import set_list_to_stack as set_list_to_stack
-from tensordict._core.unbatched import UnbatchedTensor as UnbatchedTensor
-from tensordict._ops.collection import TensorCollection as TensorCollection
-from tensordict._ops.collection import is_tensor_collection as is_tensor_collection
-from tensordict._ops.combine import cat as cat
-from tensordict._ops.combine import dense_stack_tds as dense_stack_tds
-from tensordict._ops.combine import lazy_stack as lazy_stack
-from tensordict._ops.combine import maybe_dense_stack as maybe_dense_stack
-from tensordict._ops.combine import stack as stack
-from tensordict._ops.dtypes import is_bool as is_bool
-from tensordict._ops.dtypes import is_floating as is_floating
-from tensordict._ops.dtypes import is_inexact as is_inexact
-from tensordict._ops.dtypes import is_integer as is_integer
-from tensordict._version import __version__ as __version__
-from tensordict._api.typed import *  # noqa
-from tensordict._api.static import *  # noqa
-from tensordict._api.math import *  # noqa
-from tensordict._api.batching import *  # noqa
-from tensordict._api.convert import *  # noqa
-from tensordict._api.backends import *  # noqa
-from tensordict._api.nn import *  # noqa
-from tensordict._api.files import *  # noqa
-from tensordict._compat import methods as _methods
+import gc as _gc
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
 
-_methods.install()
+# An import makes no garbage, and one full collection over torch's objects costs as much as it does.
+_was_collecting = _gc.isenabled()
+_gc.disable()
+try:
+    from tensordict import _install, base, functional, nn, tensordict, utils  # noqa: F401
+    from tensordict._algo.equality import assert_close
+    from tensordict._algo.grouping import group_by
+    from tensordict._algo.merge import merge_tensordicts
+    from tensordict._algo.outline import get_printoptions, set_printoptions
+    from tensordict._algo.packing import PackLayout
+    from tensordict._algo.walk import default_is_leaf, is_leaf_nontensor
+    from tensordict._containers.base import TensorDictBase
+    from tensordict._containers.conversions import (
+        from_any,
+        from_arrow,
+        from_csv,
+        from_dict,
+        from_json,
+        from_namedtuple,
+        from_pandas,
+        from_parquet,
+        from_pytree,
+        from_struct_array,
+        from_tuple,
+        fromkeys,
+        make_tensordict,
+        to_arrow,
+    )
+    from tensordict._containers.dense import TensorDict
+    from tensordict._containers.lazy import LazyStackedTensorDict
+    from tensordict._containers.loading import collate
+    from tensordict._containers.non_tensor import (
+        MetaData,
+        NonTensorData,
+        NonTensorDataBase,
+        NonTensorStack,
+        is_non_tensor,
+    )
+    from tensordict._core.keys import (
+        KEY_SEPARATOR,
+        NestedKey,
+        unravel_key,
+        unravel_key_list,
+        unravel_key_to_tuple,
+    )
+    from tensordict._core.options import (
+        capture_non_tensor_stack,
+        lazy_legacy,
+        list_to_stack,
+        set_capture_non_tensor_stack,
+        set_lazy_legacy,
+        set_list_to_stack,
+    )
+    from tensordict._core.unbatched import UnbatchedTensor
+    from tensordict._formats.archive import (
+        is_memmap_archive,
+        pack_memmap,
+        refresh_archive_checksums,
+        unpack_memmap,
+    )
+    from tensordict._formats.mapped import MemoryMappedTensor
+    from tensordict._formats.safetensors import from_safetensors, to_safetensors
+    from tensordict._formats.survey import verify_saved
+    from tensordict._formats.values import DamagedDataError
+    from tensordict._ops.collection import TensorCollection, is_tensor_collection
+    from tensordict._ops.combine import cat, dense_stack_tds, lazy_stack, maybe_dense_stack, stack
+    from tensordict._ops.dtypes import is_bool, is_floating, is_inexact, is_integer
+    from tensordict._ops.modules import from_module, from_modules
+    from tensordict._ops.padding import pad, pad_sequence, unpad_sequence
+    from tensordict._typed.inspection import validate
+    from tensordict._typed.key_of import key_of
+    from tensordict._typed.per_row import PerRow
+    from tensordict._version import __version__
+    from tensordict.nn import (
+        TensorClassModuleBase,
+        TensorClassModuleWrapper,
+        TensorDictParams,
+        as_tensordict_module,
+    )
+    from tensordict.typedtensordict import TypedTensorDict
+
+    # isort: split
+    # `memmap` and `tensorclass` are each a module and a function. Importing a module binds its
+    # name here, so the functions come last.
+    _import_module("tensordict.memmap")
+    _import_module("tensordict._backends.entry_points")
+    from tensordict._ops.file_functions import (
+        append_memmap,
+        from_consolidated,
+        load,
+        load_memmap,
+        memmap,
+        save,
+    )
+    from tensordict.tensorclass import (
+        TensorAttrs,
+        TensorClass,
+        from_dataclass,
+        is_tensorclass,
+        tensorclass,
+    )
+finally:
+    if _was_collecting:
+        _gc.enable()
+
+assert_allclose_td = assert_close
+
+if TYPE_CHECKING:
+    from tensordict import backend, persistent, store  # noqa: F401
+    from tensordict._backends.entry_points import from_h5, from_zarr
+    from tensordict._backends.lazy_store import LazyStackedTensorDictStore
+    from tensordict._backends.persistent import PersistentTensorDict
+    from tensordict._backends.store import TensorDictStore
+else:
+    _ON_FIRST_USE = {
+        "from_h5": "tensordict._backends.entry_points",
+        "from_zarr": "tensordict._backends.entry_points",
+        "LazyStackedTensorDictStore": "tensordict._backends.lazy_store",
+        "PersistentTensorDict": "tensordict._backends.persistent",
+        "TensorDictStore": "tensordict._backends.store",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name in ("backend", "persistent", "store"):
+            return _import_module(f"tensordict.{name}")
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module 'tensordict' has no attribute {name!r}")
+        return getattr(_import_module(_ON_FIRST_USE[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
+__all__ = [
+    "KEY_SEPARATOR",
+    "DamagedDataError",
+    "LazyStackedTensorDict",
+    "LazyStackedTensorDictStore",
+    "MemoryMappedTensor",
+    "MetaData",
+    "NestedKey",
+    "NonTensorData",
+    "NonTensorDataBase",
+    "NonTensorStack",
+    "PackLayout",
+    "PerRow",
+    "PersistentTensorDict",
+    "TensorAttrs",
+    "TensorClass",
+    "TensorClassModuleBase",
+    "TensorClassModuleWrapper",
+    "TensorCollection",
+    "TensorDict",
+    "TensorDictBase",
+    "TensorDictParams",
+    "TensorDictStore",
+    "TypedTensorDict",
+    "UnbatchedTensor",
+    "__version__",
+    "append_memmap",
+    "as_tensordict_module",
+    "assert_allclose_td",
+    "assert_close",
+    "capture_non_tensor_stack",
+    "cat",
+    "collate",
+    "default_is_leaf",
+    "dense_stack_tds",
+    "from_any",
+    "from_arrow",
+    "from_consolidated",
+    "from_csv",
+    "from_dataclass",
+    "from_dict",
+    "from_h5",
+    "from_json",
+    "from_module",
+    "from_modules",
+    "from_namedtuple",
+    "from_pandas",
+    "from_parquet",
+    "from_pytree",
+    "from_safetensors",
+    "from_struct_array",
+    "from_tuple",
+    "from_zarr",
+    "fromkeys",
+    "get_printoptions",
+    "group_by",
+    "is_bool",
+    "is_floating",
+    "is_inexact",
+    "is_integer",
+    "is_leaf_nontensor",
+    "is_memmap_archive",
+    "is_non_tensor",
+    "is_tensor_collection",
+    "is_tensorclass",
+    "key_of",
+    "lazy_legacy",
+    "lazy_stack",
+    "list_to_stack",
+    "load",
+    "load_memmap",
+    "make_tensordict",
+    "maybe_dense_stack",
+    "memmap",
+    "merge_tensordicts",
+    "pack_memmap",
+    "pad",
+    "pad_sequence",
+    "refresh_archive_checksums",
+    "save",
+    "set_capture_non_tensor_stack",
+    "set_lazy_legacy",
+    "set_list_to_stack",
+    "set_printoptions",
+    "stack",
+    "tensorclass",
+    "to_arrow",
+    "to_safetensors",
+    "unpack_memmap",
+    "unpad_sequence",
+    "unravel_key",
+    "unravel_key_list",
+    "unravel_key_to_tuple",
+    "validate",
+    "verify_saved",
+]

@@ -18,9 +18,12 @@ from tensordict._core.node import Node, Plan
 from tensordict._core.types import NO_DEFAULT, DeviceLike, Index, NamesLike, ShapeLike, Value
 from tensordict._ops.apply import ApplyOps
 from tensordict._ops.collection import TensorCollection
+from tensordict._typed import tensorclass
 from tensordict._typed.base import Typed
 from tensordict._typed.builder import exempt_from_type_checks
 from tensordict._typed.public import TensorClass, TypedTensorDict
+
+_define_tensorclass = vars(tensorclass.TensorClass)["_define_"].__func__
 
 
 def _get_str(self: TensorCollection, key: str, default: Value = NO_DEFAULT) -> Value:
@@ -104,6 +107,17 @@ def _maybe_to_stack(self: NonTensorBase) -> Node:
     return nontensor.per_row(self._flat_(), self._shape_)
 
 
+def _define_(cls: type[Typed], given: Mapping[str, Value]) -> None:
+    _define_tensorclass(cls, given)
+    # TorchRL's History swaps its storage by assigning `self.__dict__["_tensordict"]`.
+    if cls.__module__ == "torchrl.data.llm.history":
+        stored = property(
+            lambda self: vars(self).get("_tensordict"),
+            lambda self, source: vars(self).update(_tensordict=source),
+        )
+        setattr(cls, "_source_", stored)  # noqa: B010  Checkers know it as an attribute.
+
+
 def install() -> None:
     """Add the adapters to the classes."""
     added: dict[type, dict[str, object]] = {
@@ -126,6 +140,7 @@ def install() -> None:
             "_from_tensordict": classmethod(_from_tensordict),
             "_tensordict": property(lambda self: self._source_),
         },
+        tensorclass.TensorClass: {"_define_": classmethod(_define_)},
         NonTensorBase: {"maybe_to_stack": _maybe_to_stack},
     }
     for cls, members in added.items():

@@ -5,10 +5,12 @@ import pkgutil
 import sys
 import tempfile
 
+import numpy as np
 import torch
 import torchrl
 from torch import nn
 from torchrl import collectors, data, envs, modules, objectives
+from torchrl.data.llm import History
 
 from tensordict import TensorDict, lazy_stack
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
@@ -139,6 +141,14 @@ def strings():
 
 
 @part
+def chat_history():
+    history = History(role="user", content="hi").unsqueeze(0)
+    history.append(History(role="assistant", content="hello"))
+    history.extend(history.clone())
+    print(list(history.batch_size), list(history.role), list(history.content))
+
+
+@part
 def transforms():
     chain = envs.Compose(
         envs.ObservationNorm(0.5, 2.0, in_keys=["observation"]),
@@ -221,4 +231,5 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     for name in sys.argv[1:] or PARTS:
         torch.manual_seed(0)
+        np.random.seed(0)
         PARTS[name]()
