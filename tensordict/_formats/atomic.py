@@ -91,9 +91,9 @@ def writing(folder: Path) -> Iterator[Path]:
 
 def current(folder: PathLike) -> Path:
     """Where the data of a folder is whole: the folder, unless a save is being moved into it."""
-    ready = Path(folder, WORK, "ready")
-    if not ready.is_dir():
+    if not os.path.isdir(os.path.join(folder, WORK, "ready")):
         return Path(folder)
+    ready = Path(folder, WORK, "ready")
     if ready.is_symlink() or ready.parent.is_symlink():
         raise damaged(ready, "it is reached through a symbolic link, which could lead anywhere")
     return ready

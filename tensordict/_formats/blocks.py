@@ -20,8 +20,8 @@ from tensordict._core.unbatched import UnbatchedTensor
 from tensordict._formats.progress import Advance
 from tensordict._formats.values import NotEncodableError, damaged
 
-CHUNK = 32 << 20
-"""The most bytes that a save holds in memory for one tensor."""
+CHUNK = 16 << 20
+"""The size of the parts in which a tensor is written. Two are in memory at most."""
 
 # The blocks that make up each form of tensor. A jagged tensor may have "lengths" as well.
 FORMS = {
@@ -153,6 +153,12 @@ def leaf_of(holder: Node, path: KeyPath, entry: Tensor | EntryInfo) -> Leaf:
 def block_of(tensor: Tensor) -> Block:
     """The block that holds a dense tensor."""
     return Block(tuple(tensor.shape), tensor.dtype, tensor)
+
+
+def source_of(block: Block) -> Tensor:
+    """The tensor of a block that is in memory, or mapped."""
+    assert isinstance(block.source, Tensor)
+    return block.source
 
 
 def assemble(leaf: Leaf, parts: Mapping[str, Tensor], batch: Shape, where: object) -> Tensor:

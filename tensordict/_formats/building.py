@@ -16,7 +16,7 @@ from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import KeyPath, Shape
 from tensordict._formats.blocks import Block, Leaf, assemble
 from tensordict._formats.classes import find_class
-from tensordict._formats.outline import Group, Item, Outline, Values, is_typed, items_in
+from tensordict._formats.outline import Group, Item, Outline, Values, ingests, is_typed, items_in
 from tensordict._formats.values import damaged
 
 CPU = torch.device("cpu")
@@ -44,7 +44,7 @@ class Builder:
         typed: bool = True,
     ) -> None:
         self.fetch, self.where, self.device, self.move = fetch, where, device, move
-        self.asked = asked if asked is not None and is_typed(asked) else None
+        self.asked = asked if asked is not None and ingests(asked) else None
         self.typed = typed
         self.classes: dict[str, type[Node]] = {}
 

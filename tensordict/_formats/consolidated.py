@@ -17,7 +17,7 @@ from tensordict._core.node import N, Node, Reason, bare
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import PathLike, Shape
 from tensordict._formats import atomic, building, footer, mapping
-from tensordict._formats.blocks import Block, Leaf, assemble
+from tensordict._formats.blocks import Block, Leaf, assemble, source_of
 from tensordict._formats.building import CPU, Builder
 from tensordict._formats.mirror import Guard
 from tensordict._formats.outline import Group, Outline, blocks_in, items_in, outline_of
@@ -174,9 +174,8 @@ def consolidate(node: N, options: Options) -> N:
     if data is None or options.use_buffer:
         data = _gather(blocks_in(outline), options, node._device_)
     device = CPU if options.filename is not None else node._device_ and data.device
-    result: Any = Builder(viewer(data), device=device).run(
-        outline
-    )  # Any: it has the class of `node`.
+    fetch = source_of if options.filename is None or options.use_buffer else viewer(data)
+    result: Any = Builder(fetch, device=device).run(outline)  # Any: it has the class of `node`.
     if options.inplace:
         result = building.adopt(node, outline, result)
     if options.filename is not None and not options.use_buffer:
@@ -197,12 +196,13 @@ def _is_as_asked(node: Node, options: Options) -> bool:
 
 
 def _gather(blocks: list[Block], options: Options, home: torch.device | None) -> Tensor:
+    """Copy blocks into new bytes, and make the copies their sources."""
     size, device = arrange(blocks), CPU if options.filename else options.device or home or CPU
     if device == CPU and (options.share_memory or options.filename is not None):
         data = mapping.anonymous(size)
     else:
         pin = options.pin_memory and device == CPU and torch.accelerator.is_available()
-        with torch.inference_mode(False):
+        with mapping.ordinary_mode():
             data = torch.empty(size, dtype=torch.uint8, device=device, pin_memory=pin)
         # Padding is sent and saved too, so it must not hold what the memory held before.
         ends = [block.start + block.nbytes for block in blocks]
@@ -214,7 +214,9 @@ def _gather(blocks: list[Block], options: Options, home: torch.device | None) ->
     def copy(block: Block) -> None:
         if isinstance(block.source, Tensor):
             transfer.note(block.source.device, device)
-        block.copy_into(viewer(data)(block), advance, transfer.non_blocking)
+        view = mapping.typed_view(data, block.dtype, block.shape, block.start)
+        block.copy_into(view, advance, transfer.non_blocking)
+        block.source = view
 
     with progress_bar(size, options.progress) as advance:
         on_threads(copy, blocks, options.num_threads)

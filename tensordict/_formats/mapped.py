@@ -319,7 +319,7 @@ class MemoryMappedTensor(Tensor):
             data = strided_view(data, sizes, "The shape")
         if index is not None:
             data = data[index]
-        with torch.inference_mode(False):
+        with mapping.ordinary_mode():
             return data.detach().as_subclass(cls)
 
     @classmethod

@@ -27,6 +27,7 @@ from tensordict._formats.values import damaged
 
 Mode: TypeAlias = Literal["r", "r+"] | None
 
+_NOTHING = contextlib.nullcontext()
 _ORIGIN = "_tensordict_origin_"
 _WITNESS = "_tensordict_witness_"
 _DESCRIPTORS = "/proc/self/fd" if os.path.isdir("/proc/self/fd") else None
@@ -146,9 +147,14 @@ def anonymous(nbytes: int) -> Tensor:
         return as_bytes(make._new_shared_fd_cpu(file.fileno(), nbytes))
 
 
+def ordinary_mode() -> contextlib.AbstractContextManager[object]:
+    """Leave inference mode, whose tensors cannot be written to outside it."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NOTHING
+
+
 def empty(nbytes: int) -> Tensor:
-    """Bytes in private memory, which can be written to in and out of inference mode."""
-    with torch.inference_mode(False):
+    """Bytes in private memory."""
+    with ordinary_mode():
         return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
 
 
@@ -159,15 +165,17 @@ def is_unnamed(tensor: Tensor) -> bool:
 
 
 def as_bytes(storage: UntypedStorage) -> Tensor:
-    """All of a storage, as a tensor that can be written to in and out of inference mode."""
-    with torch.inference_mode(False):
+    """All of a storage, as a tensor."""
+    with ordinary_mode():
         return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def typed_view(data: Tensor, dtype: torch.dtype, shape: Shape, start: int = 0) -> Tensor:
     """Read bytes, from an aligned `start` on, as a tensor."""
-    with torch.inference_mode(False):
-        return data[start : start + numel(shape) * dtype.itemsize].view(dtype).view(shape)
+    with ordinary_mode():
+        end = start + numel(shape) * dtype.itemsize
+        part = data if start == 0 and end == data.numel() else data[start:end]
+        return part.view(dtype).view(shape)
 
 
 def section(data: Tensor, start: int, nbytes: int) -> Tensor:
@@ -184,7 +192,7 @@ def traced_to(storage: UntypedStorage, origin: Origin) -> Tensor:
     setattr(storage, _ORIGIN, origin)
     if not origin.shared:
         # It shares the version counter of all views, but does not keep the storage alive.
-        with torch.inference_mode(False):
+        with ordinary_mode():
             witness = data.detach()
             witness.data = data.new_empty(0)
         setattr(storage, _WITNESS, (witness, witness._version))

@@ -126,9 +126,14 @@ def values_of(entry: NonTensorNode) -> Values:
     return Values(kind, entry._shape_, [entry._first_()], entry._names_, entry)
 
 
+def ingests(cls: type[Node]) -> bool:
+    """Say whether a class gives itself to the data that is loaded for it."""
+    return getattr(cls._ingest_, "__func__", None) is not vars(Node)["_ingest_"].__func__
+
+
 def is_typed(cls: type[Node]) -> bool:
-    """Say whether a class wraps the data that is loaded for it."""
-    return any("_ingest_" in vars(base) for base in cls.__mro__ if base is not Node)
+    """Say whether this is a class of the user's, which is saved by name."""
+    return ingests(cls) and not cls.__module__.startswith("tensordict.")
 
 
 def items_in(item: Item, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Item]]:

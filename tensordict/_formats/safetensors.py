@@ -16,7 +16,7 @@ from tensordict._core.extras import require
 from tensordict._core.layout import as_device, as_names, numel
 from tensordict._core.types import DeviceLike, KeyPath, PathLike, Shape, Value
 from tensordict._formats import atomic, mapping
-from tensordict._formats.blocks import CHUNK, Block, Leaf, block_of, checksum_of
+from tensordict._formats.blocks import CHUNK, Block, Leaf, block_of, checksum_of, source_of
 from tensordict._formats.building import Builder
 from tensordict._formats.classes import plain_name
 from tensordict._formats.outline import (
@@ -163,12 +163,6 @@ def from_safetensors(path: PathLike, *, device: DeviceLike | None = None) -> Val
     target = as_device(device)
     move = None if target is None else lambda tensor: tensor.to(target)
     return Builder(source_of, path, target, move=move).run(read(path))
-
-
-def source_of(block: Block) -> Tensor:
-    """The tensor that `read` found for a block."""
-    assert isinstance(block.source, Tensor)
-    return block.source
 
 
 def read(path: PathLike) -> Outline:

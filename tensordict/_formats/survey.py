@@ -13,7 +13,7 @@ from torch import Tensor
 from tensordict._core.errors import show_key
 from tensordict._core.types import PathLike
 from tensordict._formats import archive, atomic, consolidated, directory, manifests, safetensors
-from tensordict._formats.blocks import Block, Leaf, checksum_of
+from tensordict._formats.blocks import Block, Leaf, checksum_of, source_of
 from tensordict._formats.building import Builder
 from tensordict._formats.folder import Folder, read_whole
 from tensordict._formats.outline import Outline, blocks_in, items_in
@@ -63,7 +63,7 @@ def survey(path: PathLike) -> Survey:
         outline, data, _ = consolidated.read(path)
         found = Survey(outline, consolidated.viewer(data))
     elif kind == "safetensors":
-        found = Survey(safetensors.read(path), safetensors.source_of)
+        found = Survey(safetensors.read(path), source_of)
     else:
         raise ValueError(f"{path} is {kind} data. Check it with `python -m tensordict inspect`.")
     Builder(found.fetch, path, typed=False).run(found.outline)

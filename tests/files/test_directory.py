@@ -185,6 +185,15 @@ def test_classes(folder):
         assert type(load_memmap(folder)) is TensorDict
 
 
+def test_only_classes_of_the_user_are_saved_by_name(folder):
+    class Own(TensorDict):
+        pass
+
+    TensorDict(own=Own(x=ramp(2)), stack=lazy_stack([small()])).memmap(folder)
+    assert type(load_memmap(folder)["own"]) is Own and type(Own.load(folder)) is Own
+    assert "class" not in json.loads((folder / "stack/meta.json").read_text())["_typed"]
+
+
 def test_load_into(folder):
     lazy_stack([small(1), small(2)]).memmap(folder / "stack")
     assert_same(
