@@ -270,10 +270,10 @@ def load_groups(
         if isinstance(leaf, Leaf)
     }
     blocks = session.read(wanted, index)
-    return [_built(session, *item, blocks, index, device) for item in groups.items()]
+    return [assembled(session, *item, blocks, index, device) for item in groups.items()]
 
 
-def _built(
+def assembled(
     session: Session,
     path: KeyPath,
     group: Group,
@@ -281,6 +281,7 @@ def _built(
     index: BatchIndex | None,
     device: torch.device | None,
 ) -> Node:
+    """A container in memory, from the blocks that were read for the leaves of a group."""
     shape, names = group.shape, group.names
     if index is not None:
         shape = index.shape + shape[index.ndim :]
@@ -288,7 +289,7 @@ def _built(
     entries: dict[str, Entry] = {}
     for key, item in group.entries.items():
         if isinstance(item, Group):
-            child = _built(session, (*path, key), item, blocks, index, device)
+            child = assembled(session, (*path, key), item, blocks, index, device)
             reason = Reason.SHELL if index is None else Reason.REBUILD
             entries[key] = typed(session, item, child, reason)
         else:

@@ -54,7 +54,8 @@ class Hdf5Driver(TreeDriver):
                 and "already open" not in str(error)
             ):
                 raise damaged(filename, f"it is not a whole HDF5 file ({error})") from error
-            raise type(error)(error.errno, f"Cannot open {filename}: {error}") from error
+            error.add_note(f"While opening {filename} with mode={mode!r}.")
+            raise
         return cls(file, allow_pickle, options)
 
     @classmethod

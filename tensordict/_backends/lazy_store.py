@@ -8,10 +8,17 @@ from typing import Self, SupportsIndex, cast
 import torch
 from torch import Tensor
 
-from tensordict._algo import stacked
+from tensordict._algo import resize, stacked
 from tensordict._backends import redis_opening as opening
 from tensordict._backends.catalog import MAX_ENTRIES, Group
-from tensordict._backends.external import ExternalTensorDict, handle, load_groups, mapped, typed
+from tensordict._backends.external import (
+    ExternalTensorDict,
+    assembled,
+    handle,
+    load_groups,
+    mapped,
+    typed,
+)
 from tensordict._backends.redis_driver import Address
 from tensordict._backends.redis_stack import StackDriver
 from tensordict._backends.session import Session
@@ -201,31 +208,59 @@ class LazyStackedTensorDictStore(opening.OnRedis, LazyStackedTensorDict):  # typ
 
     # Reading.
 
+    def _groups_(self, positions: Sequence[int] | None, key: str | None) -> dict[KeyPath, Group]:
+        """The groups of some members, or of all. `key` keeps just that entry."""
+        paths = self._paths_ if positions is None else [self._paths_[n] for n in positions]
+        groups = {path: self._session_.group(path, committed=True) for path in paths}
+        if key is None:
+            return groups
+        return {p: Group(g.shape, g.names, None, {key: g.entries[key]}) for p, g in groups.items()}
+
     def _load_(
         self, positions: Sequence[int] | None = None, key: str | None = None
     ) -> LazyStackedTensorDict:
-        """Members in memory, from one read of the server. `key` keeps just that entry."""
-        session, device = self._session_, self._handles_[0]._device_
-        paths = self._paths_ if positions is None else [self._paths_[n] for n in positions]
+        """Members in memory, from one read of the server."""
+        session = self._session_
 
         def load() -> list[Node]:
-            groups = {path: session.group(path, committed=True) for path in paths}
-            if key is not None:
-                only = {p: {key: g.entries[key]} for p, g in groups.items()}
-                groups = {p: Group(g.shape, g.names, None, only[p]) for p, g in groups.items()}
-            loaded = load_groups(session, groups, None, device)
-            return [
-                typed(session, g, node) for g, node in zip(groups.values(), loaded, strict=True)
-            ]
+            groups = self._groups_(positions, key)
+            loaded = load_groups(session, groups, None, self._handles_[0]._device_)
+            return [typed(session, *pair) for pair in zip(groups.values(), loaded, strict=True)]
 
         return build.lazy(session.retrying(load), self._stack_dim_, self._stack_name_)
+
+    def _load_stacked_(self, positions: Sequence[int] | None, key: str | None) -> Node:
+        """Like `_load_`, but dense where the members are alike, which is many times faster."""
+        session, dim = self._session_, self._stack_dim_
+
+        def load() -> Node:
+            groups = self._groups_(positions, key)
+            (_, *path), first = next(iter(groups.items()))
+            leaves = first.leaves(tuple(path))
+            plain = first.kind is None and all(leaf.dtype for leaf in leaves.values())
+            if not plain or any(group != first for group in groups.values()):
+                return self._load_(positions, key)
+            driver = cast("StackDriver", session.driver)
+            stacks = driver.read_alike([int(member[0]) for member in groups], leaves)
+            blocks = {at: stack.movedim(0, dim).contiguous() for at, stack in stacks.items()}
+            added = BatchIndex(
+                None, dim, (*first.shape[:dim], len(groups)), (*range(dim), None), False
+            )
+            result = assembled(
+                session, tuple(path), first, blocks, added, self._handles_[0]._device_
+            )
+            if self._stack_name_ is not None:
+                resize.set_names(result, self._names_)
+            return result
+
+        return session.retrying(load)
 
     def _rows_(self, index: BatchIndex, key: str | None = None) -> Node:
         """Read only the members that an index touches, and apply it to them."""
         items, count = list(index.items()), len(self._handles_)
         places = [place for place, item in enumerate(items) if consumes_dim(item)]
         if len(places) <= self._stack_dim_ or 0 in index.shape:
-            return self._load_(None, key)._index_(index)
+            return self._load_stacked_(None, key)._index_(index)
         check_bounds(index, self._shape_)
         place = places[self._stack_dim_]
         if isinstance(item := items[place], Tensor):
@@ -235,7 +270,7 @@ class LazyStackedTensorDictStore(opening.OnRedis, LazyStackedTensorDict):  # typ
             positions, items[place] = list(range(count)[item]), EVERYTHING
         else:
             positions, items[place] = [item], 0
-        loaded = self._load_(positions, key)
+        loaded = self._load_stacked_(positions, key)
         return loaded._index_(normalize(tuple(items), loaded._shape_))
 
     def _read_(self, key: str, index: BatchIndex | None = None) -> Entry:
@@ -253,7 +288,7 @@ class LazyStackedTensorDictStore(opening.OnRedis, LazyStackedTensorDict):  # typ
         )
 
     def _take_(self, key: str) -> Entry:
-        return self._load_(None, key)._read_(key)
+        return self._load_stacked_(None, key)._read_(key)
 
     def _read_all_(self, index: BatchIndex | None = None) -> Mapping[str, Entry]:
         return (self._load_() if index is None else self._rows_(index))._read_all_()

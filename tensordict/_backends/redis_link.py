@@ -36,7 +36,7 @@ class Link:
     def __init__(
         self, options: Mapping[str, Value], timeout: float | None, client: Client = None
     ) -> None:
-        self.redis = redis = require("redis", "redis")
+        self.redis = require("redis", "redis")
         if timeout is not None and not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, but got {timeout!r}.")
         self.options = dict(options) if client is None else {**_options_of(client), **options}

@@ -30,6 +30,7 @@ from tensordict._backends.redis_driver import (
     segment_of,
 )
 from tensordict._backends.redis_space import Bytes, Call, Runs, Stored
+from tensordict._backends.session import check_room
 from tensordict._core.layout import as_names, numel
 from tensordict._core.types import KeyPath
 from tensordict._formats.values import Json, damaged, dtype_named, parse_json
@@ -129,11 +130,8 @@ class StackDriver(RedisDriver):
         # In the order of their bytes, which a leaf that is cut into segments needs.
         for number in sorted(range(len(requests)), key=lambda n: int(requests[n][0][0])):
             path, leaf, region = requests[number]
-            own, joined = (
-                self._runs(self.columns, path, leaf, region),
-                runs.setdefault(path[1:], []),
-            )
-            joined[-1:] = own[1:] if joined[-1:] == own[:1] else [*joined[-1:], *own]
+            own = self._runs(self.columns, path, leaf, region)
+            _extend(runs.setdefault(path[1:], []), own)
             start = sizes.get(path[1:], 0)
             sizes[path[1:]] = start + sum(own[1::2]) - sum(own[::2])
             spans[number] = slice(start, sizes[path[1:]])
@@ -149,6 +147,22 @@ class StackDriver(RedisDriver):
             )
             for (path, leaf, region), span in zip(requests, spans, strict=True)
         ]
+
+    def read_alike(self, positions: list[int], leaves: dict[KeyPath, Leaf]) -> dict[KeyPath, Block]:
+        """Stack the tensors that members, given in order, have in one shape and dtype."""
+        wanted: list[tuple[Stored, Runs]] = []
+        for key, leaf in leaves.items():
+            check_room((len(positions), *leaf.shape), leaf.dtype, self, key)
+            column = self.columns[key]
+            runs: Runs = []
+            for position in positions:
+                _extend(runs, column.offsets[position : position + 2])
+            wanted.append((column.stored, runs if numel(leaf.shape) else []))
+        return {
+            key: tensor_from(parts, (len(positions), *leaf.shape), leaf.dtype, self.where)
+            for (key, leaf), parts in zip(leaves.items(), self.space.read(wanted), strict=True)
+            if leaf.dtype is not None
+        }
 
     def _runs(
         self, columns: dict[KeyPath, Column], path: KeyPath, leaf: Leaf, region: Region
@@ -295,6 +309,11 @@ class StackDriver(RedisDriver):
             "unlisted": [column.stored.name for column in columns if not column.listed],
         }
         self.put_headers(root, manifest)
+
+
+def _extend(runs: Runs, more: Runs) -> None:
+    """Add runs, as one with the last if they start where that ends."""
+    runs[-1:] = more[1:] if runs[-1:] == more[:1] else [*runs[-1:], *more]
 
 
 def _offsets(leaves: list[Leaf | None]) -> list[int]:

@@ -27,6 +27,7 @@ from tensordict import (
 from tensordict.backend import DamagedDataError
 from tests.backends.servers import Server, free_ports, wait_for
 from tests.containers import Inner, Sample, TypedSample, check, ids, lazy, sample
+from tests.contract import INDICES
 
 ROWS = ids(4, 3)
 KEY = "tensordict:{test}:"
@@ -457,6 +458,17 @@ def test_members_may_differ(store):
     alike(shared[:, [2, 0]], model[:, [2, 0]])
     alike(pickle.loads(pickle.dumps(shared[:, 1:])), model[:, 1:])
     alike(pickle.loads(pickle.dumps(shared)), model)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_alike_members_read_as_those_that_differ_do(store, dim):
+    model = sample(ROWS).exclude("label").set("none", torch.zeros(4, 3, 0)).rename("a", "b")
+    shared = store.save(lazy(model, dim).rename_("a", "b"))
+    for index in INDICES:
+        found, expected = shared[index], model[index]
+        assert (found.batch_size, found.names) == (expected.batch_size, expected.names)
+        assert (found == expected).all()
+    assert type(shared[[2, 0]]) is TensorDict and torch.equal(shared["inner", "y"], ROWS + 0.5)
 
 
 def test_an_empty_stack(address):
