@@ -7,6 +7,7 @@ from mypy.join import join_type_list
 from mypy.maptype import map_instance_to_supertype
 from mypy.nodes import Expression, ListExpr, StarExpr, TupleExpr
 from mypy.plugin import CheckerPluginInterface, FunctionSigContext
+from mypy.typeops import tuple_fallback
 from mypy.types import CallableType, Instance, NoneType, TupleType, Type, UnionType, get_proper_type
 
 from tensordict_mypy_plugin import internals, names, schema
@@ -89,9 +90,7 @@ def _common_type(containers: list[Type]) -> Type:
 
 def _item_type(api: CheckerPluginInterface, sequence: Expression) -> Type | None:
     typ = internals.peek_type(api, sequence)
-    if isinstance(typ, TupleType):
-        return join_type_list(typ.items)
-    instance = schema.as_instance(typ)
+    instance = tuple_fallback(typ) if isinstance(typ, TupleType) else schema.as_instance(typ)
     if instance is None or not instance.type.has_base("typing.Iterable"):
         return None
     iterable = next(base for base in instance.type.mro if base.fullname == "typing.Iterable")

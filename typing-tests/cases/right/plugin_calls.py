@@ -145,6 +145,11 @@ def join(rows: Sequence[C], bases: list[TensorDictBase]) -> C:
     return torch.stack(rows)
 
 
+def join_variadic(rows: tuple[Obs, *tuple[Obs, ...]], pair: tuple[Obs, Depth]) -> None:
+    assert_type(torch.stack(rows), Obs)
+    assert_type(torch.cat(pair), Obs)
+
+
 many = [obs, obs]
 assert_type(join(many, [td]), Obs)
 assert_type(torch.stack([step, step], dim=1), Step)
