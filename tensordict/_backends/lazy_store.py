@@ -48,7 +48,7 @@ class StackMember(ExternalTensorDict):
         return child
 
 
-class LazyStackedTensorDictStore(opening.OnRedis, LazyStackedTensorDict):  # type: ignore[misc]  # As for TensorDictBase.
+class LazyStackedTensorDictStore(opening.OnRedis, LazyStackedTensorDict):
     """A lazy stack whose members lie on a Redis server. Their keys and shapes may differ.
 
     `store[i]` is a member, which reads and writes on the server. The number of members is fixed.

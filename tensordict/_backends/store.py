@@ -28,7 +28,7 @@ from tensordict._ops.collection import TensorCollection
 C = TypeVar("C", bound=TensorCollection)
 
 
-class TensorDictStore(opening.OnRedis, ExternalTensorDict):  # type: ignore[misc]  # As for TensorDictBase.
+class TensorDictStore(opening.OnRedis, ExternalTensorDict):
     """A container whose entries lie on a Redis server or cluster, for any process to share.
 
     Each call is one atomic step on the server. Indexing reads the rows into memory. The data

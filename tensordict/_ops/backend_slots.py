@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 
@@ -60,3 +61,12 @@ allocate: Callable[
     [type[Node], Schema, ShapeLike | None, str | None, DeviceLike | None, dict[str, Value]], Node
 ]
 """Takes the class that was asked for, and the arguments of `from_schema`."""
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Fill the slots on first use, so that importing the package does not load the backends."""
+        if name not in ("open_file", "save_file", "upload", "allocate"):
+            raise AttributeError(name)
+        importlib.import_module("tensordict._backends.entry_points")
+        return globals()[name]
