@@ -92,7 +92,6 @@ try:
     # `memmap` and `tensorclass` are each a module and a function. Importing a module binds its
     # name here, so the functions come last.
     _import_module("tensordict.memmap")
-    _import_module("tensordict._backends.entry_points")
     from tensordict._ops.file_functions import (
         append_memmap,
         from_consolidated,

@@ -104,6 +104,7 @@ def _from_tensordict(
 
 
 def _maybe_to_stack(self: NonTensorBase) -> Node:
+    """Return the same values as a `NonTensorStack`."""
     return nontensor.per_row(self._flat_(), self._shape_)
 
 
