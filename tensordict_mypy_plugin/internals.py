@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import cast
 
 from mypy import errorcodes
@@ -9,7 +10,6 @@ from mypy.checker import TypeChecker
 from mypy.nodes import Expression, Statement, TypeInfo
 from mypy.plugin import CheckerPluginInterface, TypeAnalyzerPluginInterface
 from mypy.semanal import SemanticAnalyzer
-from mypy.server.trigger import WILDCARD_TAG
 from mypy.typeanal import TypeAnalyser
 from mypy.types import ProperType, Type, UnboundType, get_proper_type
 
@@ -65,9 +65,12 @@ def peek_type(
         return get_proper_type(api.get_expression_type(expression, expected))
 
 
-def depend_on_class(api: CheckerPluginInterface, info: TypeInfo) -> None:
-    """Have the code being checked checked again when any member of a class changes."""
+def depend_on_fields(api: CheckerPluginInterface, info: TypeInfo, members: Iterable[str]) -> None:
+    """Check the current code again when the fields of a class change, or these other members."""
     checker = cast(TypeChecker, api)
     checker.module_refs.add(info.module_name)  # For incremental runs.
     # For the daemon. It reads `plugin_deps` only with a whole module, but this with each function.
-    checker.tree.alias_deps[checker.tscope.current_target()].add(info.fullname + WILDCARD_TAG)
+    triggers = checker.tree.alias_deps[checker.tscope.current_target()]
+    # The generated `__mypy-replace` lists all fields. A wildcard would loop: each function that
+    # is checked again adds members to the dataclasses of its module, and so triggers itself.
+    triggers.update(f"{info.fullname}.{name}" for name in ("__mypy-replace", *members))

@@ -56,10 +56,9 @@ class TensorDictPlugin(Plugin):
         if fullname.startswith(names.FOREIGN_PREFIXES):
             return None
         node = self._definition(fullname)
-        if isinstance(node, TypeAlias) and isinstance(
-            base := get_proper_type(node.target), Instance
-        ):
-            node = base.type
+        target = get_proper_type(node.target) if isinstance(node, TypeAlias) else None
+        if isinstance(target, Instance):
+            node = target.type
         # An alias that is local to a function cannot be looked up, and may stand for a container.
         if node is None or (isinstance(node, TypeInfo) and schema.root_of(node)):
             return classes.configure

@@ -123,7 +123,6 @@ def fields_of(api: CheckerPluginInterface, instance: Instance) -> dict[str, Fiel
     # A base that mypy cannot see may declare any field.
     if root_of(info) is None or info.fallback_to_any:
         return {}
-    internals.depend_on_class(api, info)
     fields = {}
     for attribute in info.metadata.get("dataclass", {}).get("attributes", ()):
         symbol = info.get(attribute["name"])
@@ -135,6 +134,8 @@ def fields_of(api: CheckerPluginInterface, instance: Instance) -> dict[str, Fiel
             owner = map_instance_to_supertype(instance, var.info)
             typ = expand_type_by_instance(expand_self_type(var, var.type, instance), owner)
             fields[var.name] = Field(var.name, typ, _may_be_absent(info, var.name))
+    topics = ("flags", *(f"default-{name}" for name in fields))
+    internals.depend_on_fields(api, info, [_NOTE + topic for topic in topics])
     return fields
 
 

@@ -92,6 +92,9 @@ FILES = {
         class State(TypedTensorDict):
             leaf: Leaf
             note: NotRequired[str]
+        class Later(State):
+            def read(self) -> None:
+                self["leaf", "level"]
         @tensorclass(frozen=True)
         class Frame:
             size_hint: int
@@ -127,21 +130,24 @@ POINT = ("Point(1).x = 2", "misc")
 FRAME = ("Frame(1, batch_size=[])[None].size_hint = 2", "misc")
 NOTE = ('load().get("note").upper()', "union-attr")
 NO_NOTE = ('load().get("note").upper()', "tensordict-key")
-DEPTH = ('load()["leaf", "level"]', "tensordict-key")
+LEVEL = {
+    ('load()["leaf", "level"]', "tensordict-key"),
+    ('self["leaf", "level"]', "tensordict-key"),
+}
 SUM = ("sum: int", "tensordict-field")
 FORWARD = ("Net().forward(a=1)", "call-arg")
 
 # The file, the old and the new text, and all the errors afterwards. use.py never changes.
 EDITS = [
     ("bases.py", '"frozen"', '"nocast"', {FRAME, NOTE}),
-    ("leaf.py", "level", "width", {FRAME, NOTE, DEPTH}),
-    ("bases.py", "shadow=True", "shadow=False", {FRAME, NOTE, DEPTH, SUM}),
-    ("models.py", "(frozen=True)", "", {NOTE, DEPTH, SUM}),
-    ("models.py", "NotRequired[str]", "str", {DEPTH, SUM}),
-    ("source.py", "@dispatch", "", {DEPTH, SUM, FORWARD}),
-    ("source.py", "models import", "other import Other as", {DEPTH, SUM, FORWARD}),
-    ("other.py", "note", "memo", {DEPTH, SUM, FORWARD, NO_NOTE}),
-    ("bases.py", '"nocast"', '"frozen"', {DEPTH, SUM, FORWARD, NO_NOTE, POINT}),
+    ("leaf.py", "level", "width", {FRAME, NOTE, *LEVEL}),
+    ("bases.py", "shadow=True", "shadow=False", {FRAME, NOTE, *LEVEL, SUM}),
+    ("models.py", "(frozen=True)", "", {NOTE, *LEVEL, SUM}),
+    ("models.py", "NotRequired[str]", "str", {*LEVEL, SUM}),
+    ("source.py", "@dispatch", "", {*LEVEL, SUM, FORWARD}),
+    ("source.py", "models import", "other import Other as", {*LEVEL, SUM, FORWARD}),
+    ("other.py", "note", "memo", {*LEVEL, SUM, FORWARD, NO_NOTE}),
+    ("bases.py", '"nocast"', '"frozen"', {*LEVEL, SUM, FORWARD, NO_NOTE, POINT}),
 ]
 
 
