@@ -95,11 +95,13 @@ class _Misspelt:
         self.cls, self.name = cls, name
 
     def __str__(self) -> str:
-        fields = self.cls._schema_.fields
-        hint = errors.suggestion(self.name, fields) or errors.suggestion(self.name, dir(self.cls))
+        schema = self.cls._schema_
+        # Among hundreds of methods something is always close, so ask for the same start too.
+        members = [member for member in dir(self.cls) if member[:1] == self.name[:1]]
+        hint = schema.suggestion(self.name) or errors.suggestion(self.name, members)
         return (
             f"{self.cls.__name__!r} object has no attribute or field {self.name!r}.{hint} Its "
-            f"fields are {errors.listing(fields)}."
+            f"fields are {errors.listing(schema.fields)}."
         )
 
     def __repr__(self) -> str:

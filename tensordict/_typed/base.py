@@ -241,11 +241,11 @@ class Typed(Wrapper):
 
     def _finish_(self, reason: Reason) -> None:
         options = self._schema_.options
-        if reason is Reason.REBUILD:
-            if options.strict and not is_compiling():
-                self._merge_rows_()
-            if self._post_init_ is not None and not options.skip_post_init_on_rebuild:
-                self._post_init_each_()
+        if options.strict and not is_compiling():
+            self._merge_rows_()
+        skips = options.skip_post_init_on_rebuild or reason is not Reason.REBUILD
+        if self._post_init_ is not None and not skips:
+            self._post_init_each_()
         if options.frozen:
             locking.lock(self)
 
@@ -319,11 +319,23 @@ class Typed(Wrapper):
                     source._bind_(name, typed)
         if schema.options.strict:
             instance._check_entries_()
+            if complete and cls._is_tensorclass_:
+                instance._store_defaults_()
         if post_init and cls._post_init_ is not None:
             instance._post_init_each_()
         if complete and schema.options.strict:
             instance._check_complete_()
         return locking.lock(instance) if schema.options.frozen else instance
+
+    def _store_defaults_(self) -> None:
+        """Give wrapped data the defaults that it lacks, if that is all it lacks and it has room."""
+        source, fields = self._source_, self._schema_.fields
+        absent = [f for n, f in fields.items() if n not in source._keys_() and not f.hint.nullable]
+        has_room = source._is_dense_ and source._backing_ is None and not source._locked_
+        if has_room and all([f.has_default for f in absent]):
+            defaults = {f.name: f.initial(own_copy=True) for f in absent if f.default is not None}
+            if defaults:
+                assign.Update().run(self, defaults)
 
     # Any, here and below: keys may be nested, and Mapping is invariant in them.
     @classmethod

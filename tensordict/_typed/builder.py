@@ -15,7 +15,7 @@ from torch import Tensor
 from tensordict._core import transitions
 from tensordict._core.node import Node
 from tensordict._core.types import Value
-from tensordict._typed import attributes, constructor, hints, options, signature
+from tensordict._typed import attributes, constructor, declarations, hints, options, signature
 from tensordict._typed.base import Typed
 from tensordict._typed.post_init import PostInit
 from tensordict._typed.schema import Field, Schema, collect
@@ -69,6 +69,7 @@ def define(cls: Class, root: type[Typed], given: Mapping[str, Value]) -> None:
         _check_field(cls, root, schema, field)
     cls._schema_ = schema
     _add_accessors(cls, schema)
+    _keep_operators(cls)
     _add_constructor(cls, schema, parents)
     cls.__dataclass_fields__ = {name: field.declared for name, field in schema.arguments.items()}
     cls.__dataclass_params__ = _PARAMS[chosen.frozen]
@@ -140,6 +141,19 @@ def _add_accessors(cls: Class, schema: Schema) -> None:
     cls._direct_fields_ = frozenset(
         () if chosen.frozen or chosen.strict or chosen.autocast else direct
     )
+
+
+def _keep_operators(cls: Class) -> None:
+    """Keep out the `==` and repr of `@dataclass`, on a base or on this class itself.
+
+    That decorator leaves alone what a class has of its own.
+    """
+    for name in ("__eq__", "__repr__"):
+        for base in cls.__mro__:
+            member = vars(base).get("_body_", vars(base)).get(name)
+            if member is not None and not declarations.made_by_dataclass(member):
+                setattr(cls, name, member)
+                break
 
 
 def _is_users_property(member: object) -> bool:

@@ -85,7 +85,7 @@ class Constructor:
     ) -> None:
         """Fill a new instance. `values` has an item for each field, and then for each `InitVar`."""
         if unknown:
-            raise self.schema.unknown(next(iter(unknown)))
+            raise self.schema.unknown(next(iter(unknown)), others=LAYOUT)
         if instance._source_ is not None:
             return self._resume(instance, values, batch_size, device, names, lock)
         shape = as_shape(batch_size)
@@ -181,10 +181,11 @@ class Constructor:
 
     def refuse_surplus(self, limit: int, surplus: tuple[Value, ...]) -> None:
         """Refuse a call with more positional arguments than `self` and `limit` others."""
+        cause = TypeError("Pass batch_size, device, names and keyword-only fields by keyword.")
         raise TypeError(
             f"{self.schema.name}.__init__() takes {limit + 1} positional arguments but "
             f"{limit + 1 + len(surplus)} were given"
-        )
+        ) from cause
 
     def run_mapping(
         self,
@@ -200,7 +201,7 @@ class Constructor:
     ) -> None:
         """Serve the arguments that only a TypedTensorDict takes. Keywords add to the mapping."""
         if unknown:
-            raise self.schema.unknown(next(iter(unknown)))
+            raise self.schema.unknown(next(iter(unknown)), others=LAYOUT)
         if isinstance(mapping, Node):
             names = mapping._names_ if names is None and batch_size is None else names
             batch_size = mapping._shape_ if batch_size is None else batch_size

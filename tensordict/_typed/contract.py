@@ -15,7 +15,15 @@ from typing_extensions import is_protocol, is_typeddict
 from tensordict._core.node import Node
 from tensordict._core.types import Value
 from tensordict._typed import dims
-from tensordict._typed.hints import Annotation, Hint, alternatives, class_of, is_shaped, origin_of
+from tensordict._typed.hints import (
+    Annotation,
+    Hint,
+    alternatives,
+    class_of,
+    is_legacy_tensor,
+    is_shaped,
+    origin_of,
+)
 from tensordict._typed.per_row import PerRow
 
 Test: TypeAlias = Callable[[Value], bool]
@@ -66,6 +74,8 @@ class Contract:
 
     def _allow(self, option: Annotation) -> None:
         kind = class_of(option)
+        if option is torch.tensor:
+            raise TypeError("torch.tensor is a function. Annotate it torch.Tensor")
         if kind is PerRow:
             self.values.append(_test((*typing.get_args(option), Any)[0]))
         elif kind is not None and issubclass(kind, Tensor):
@@ -94,6 +104,8 @@ def _simplified(rule: TensorRule) -> Simple | None:
 
 
 def _tensor_rule(option: Annotation, kind: type) -> TensorRule:
+    if is_legacy_tensor(option):
+        return TensorRule(kind, (option.dtype,))
     if not is_shaped(option):
         return TensorRule(kind)
     dtypes = None

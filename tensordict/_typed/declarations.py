@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import inspect
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, MISSING, InitVar
 from typing import Any, ClassVar, TypeAlias
@@ -69,3 +70,12 @@ def declare(
             )
         declarations[name] = declared
     return declarations
+
+
+def made_by_dataclass(member: object) -> bool:
+    """Say whether `@dataclass` generated this method."""
+    function = inspect.unwrap(member) if inspect.isfunction(member) else None
+    return inspect.isfunction(function) and (
+        member.__module__ == "dataclasses"
+        or function.__code__.co_qualname.startswith("__create_fn__")
+    )

@@ -12,6 +12,7 @@ from typing import TypeVar, dataclass_transform, overload
 from tensordict._core.types import CastFilter, Value
 from tensordict._typed import hints
 from tensordict._typed.builder import Class
+from tensordict._typed.declarations import made_by_dataclass
 from tensordict._typed.tensorclass import TensorClass
 
 T = TypeVar("T")
@@ -108,7 +109,7 @@ def _recreate(cls: Class, given: Mapping[str, Value]) -> type:
             del namespace["__hash__"]
     namespace.update(__qualname__=cls.__qualname__, _decorated_=True)
     namespace["__annotations__"] = hints.own_annotations(cls)
-    # A dataclass base comes after ours, so that its generated `__eq__` and `__repr__` do not win.
+    # A dataclass base comes after ours, so that none of its generated methods wins.
     bases = [base for base in cls.__bases__ if base is not object]
     late = [base for base in bases if dataclasses.is_dataclass(base) or base is typing.Generic]
     ordered = (*[base for base in bases if base not in late], TensorClass, *late)
@@ -130,10 +131,7 @@ def _is_generated(name: str, value: object) -> bool:
         return True
     if isinstance(value, (types.MemberDescriptorType, types.GetSetDescriptorType)):
         return True
-    if not (name.startswith("__") and inspect.isfunction(value)):
-        return False
-    made_by = inspect.unwrap(value).__code__.co_qualname
-    return value.__module__ == "dataclasses" or made_by.startswith("__create_fn__")
+    return name.startswith("__") and made_by_dataclass(value)
 
 
 def _class_cells(namespace: Mapping[str, object]) -> Iterator[types.CellType]:

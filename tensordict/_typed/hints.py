@@ -12,6 +12,7 @@ from dataclasses import KW_ONLY, InitVar
 from typing import Annotated, Any, ClassVar, Final, NotRequired, Required, TypeAlias, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 from typing_extensions import TypeAliasType
 
@@ -74,6 +75,16 @@ def alternatives(annotation: Annotation) -> list[Annotation]:
     return [types.NoneType if annotation is None else annotation]
 
 
+def specialised(annotation: Annotation, arguments: Mapping[object, Annotation]) -> Annotation:
+    """An annotation with type variables replaced by the arguments that a subclass gave them."""
+    if isinstance(annotation, TypeVar):
+        return arguments.get(annotation, annotation)
+    variables = () if isinstance(annotation, type) else getattr(annotation, "__parameters__", ())
+    if not any(variable in arguments for variable in variables):
+        return annotation
+    return annotation[tuple([arguments.get(variable, variable) for variable in variables])]
+
+
 def unqualified(annotation: Annotation) -> Annotation:
     """An annotation without the marks that only a field may carry, such as `NotRequired`."""
     while not isinstance(annotation, type) and origin_of(annotation) in (
@@ -89,8 +100,13 @@ def class_of(option: Annotation) -> type | None:
     """The class behind one alternative, if it has one. A jaxtyping array gives its array type."""
     if is_shaped(option):
         option = alternatives(option.array_type)[0]
-    kind = origin_of(option) or option
+    kind = Tensor if is_legacy_tensor(option) else origin_of(option) or option
     return kind if isinstance(kind, type) and kind is not Any else None
+
+
+def is_legacy_tensor(option: Annotation) -> bool:
+    """Say whether this is a class such as `torch.LongTensor`. Only checkers see a subclass."""
+    return type(option) is type(torch.LongTensor)
 
 
 def is_shaped(option: Annotation) -> bool:

@@ -37,6 +37,8 @@ def key_of(cls: type[T], field: Callable[[T], object]) -> tuple[str, ...]:
         raise TypeError(
             f"key_of() takes a tensorclass or a TypedTensorDict class, but got {cls!r}."
         )
+    if not callable(field):
+        raise TypeError(f"key_of() takes a function, as in `lambda t: t.obs`, but got {field!r}.")
     result = field(typing.cast("T", _Recorder((), Hint(cls))))
     path = _state(result)[0] if type(result) is _Recorder else ()
     if not path:

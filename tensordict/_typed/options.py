@@ -54,9 +54,14 @@ def check_exclusive(options: Options) -> None:
         )
 
 
-def unknown_option(owner: str, name: object, known: Collection[str]) -> TypeError:
+class UnknownOptionError(TypeError, ValueError):
+    """PyPI's tensordict raises the first for a tensorclass, and the second otherwise."""
+
+
+def unknown_option(owner: str, name: object, known: Collection[str]) -> UnknownOptionError:
     """The error for an option that a class does not take."""
-    return TypeError(
+    generic = "" if isinstance(name, str) else " For type arguments, add Generic[...] to the bases."
+    return UnknownOptionError(
         f"{owner} has no option {name!r}.{suggestion(str(name), known)} Its options are "
-        f"{list(known)}. For type arguments, add Generic[...] to the bases."
+        f"{list(known)}.{generic}"
     )

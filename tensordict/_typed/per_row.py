@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tensordict._algo import coerce, rows
-from tensordict._core import errors, nontensor
+from tensordict._core import nontensor
 from tensordict._core.cells import nest, same_value, unnest
 from tensordict._core.index import normalize
 from tensordict._core.layout import numel
@@ -77,6 +77,11 @@ class PerRow(Generic[T]):
         """A copy with one dimension."""
         return PerRow(self._entry_._flat_())
 
+    def eq(self, value: T) -> torch.Tensor:
+        """A mask, of the shape of the column, that is true where it holds `value`."""
+        matches = [same_value(own, value) for own in self._entry_._flat_()]
+        return torch.tensor(matches, dtype=torch.bool).reshape(self._entry_._shape_)
+
     def __len__(self) -> int:
         if not self._entry_._shape_:
             raise TypeError("A column without batch dimensions has no length. Use item().")
@@ -102,7 +107,27 @@ class PerRow(Generic[T]):
     def __eq__(self, other: object) -> bool:
         if isinstance(other, PerRow):
             other = other._plain_()
+        elif self._entry_._shape_ and isinstance(other, (str, bytes, int, float)):
+            # As an index, the False that this would give selects no row and raises nothing.
+            raise TypeError(
+                f"== compares a whole column with a column or a list. For a mask of the rows that "
+                f"hold {other!r}, use eq({other!r})."
+            )
         return same_value(self._plain_(), other)
+
+    def __str__(self) -> str:
+        return repr(self) if self._entry_._shape_ else str(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(repr(self) if self._entry_._shape_ else self.item(), spec)
+
+    if not TYPE_CHECKING:  # A checker is to report the attribute.
+
+        def __getattr__(self, name):
+            raise AttributeError(
+                f"A PerRow column has no attribute {name!r}. Get at its values with item() for "
+                "one row, or tolist() for several."
+            )
 
     def __repr__(self) -> str:
         return f"PerRow({self._plain_()!r})"
@@ -137,7 +162,10 @@ def as_entry(key: str, value: Value, shape: Shape, holds_lists: bool = True) -> 
         return nontensor.single(value, shape)
     values, found = unnest(_as_lists(value, len(shape)), len(shape))
     if found != shape and (values or found != shape[: len(found)]):
-        raise errors.batch_mismatch(key, shape, found)
+        raise RuntimeError(
+            f"batch dimension mismatch for key {key!r}: the lists have shape {list(found)}, but "
+            f"the batch size is {list(shape)}. Give one value for each row, or one for all."
+        )
     return nontensor.per_row(values, shape)
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import sys
-from collections.abc import Mapping
+import typing
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import MISSING
 from types import FrameType
 from typing import Any, NotRequired
@@ -81,6 +83,15 @@ class Field:
         if self._awaited in self._module:
             self.resolve()
 
+    def specialised(self, arguments: Mapping[object, Annotation]) -> Field:
+        """The field as a subclass sees it that gives these values to type variables."""
+        annotation = hints.specialised(self.hint.annotation, arguments)
+        if annotation is self.hint.annotation:
+            return self
+        field = copy.copy(self)
+        field.hint, field.contract = Hint(annotation, self.owner), None
+        return field
+
     def initial(self, own_copy: bool) -> Value:
         """The default for a new instance, or None if there is none."""
         if self.factory is not None:
@@ -142,12 +153,26 @@ class Schema:
             )
         self.prepared = True
 
-    def unknown(self, name: str, action: str = "set") -> errors.UnknownFieldError:
-        """The error for a name that is no field."""
+    def unknown(
+        self, name: str, action: str = "set", others: Iterable[str] = ()
+    ) -> errors.UnknownFieldError:
+        """The error for a name that is no field, and none of `others` that would do as well."""
+        hint = self.suggestion(name) or errors.suggestion(name, others)
+        if name in self.body:
+            hint = f" To make it one, annotate it in the class, as in `{name}: Tensor`."
         return errors.UnknownFieldError(
-            f"Cannot {action} {name!r}: {self.name} has no such field."
-            f"{errors.suggestion(name, self.fields)} Its fields are {errors.listing(self.fields)}."
+            f"Cannot {action} {name!r}: {self.name} has no such field.{hint} Its fields are "
+            f"{errors.listing(self.fields)}."
+            + (" Declare it in the class if you need it." if action == "set" and not hint else "")
         )
+
+    def suggestion(self, name: str) -> str:
+        """Offer a field of that name one level down, or else the closest field."""
+        for own, field in self.fields.items():
+            inner: Schema | None = getattr(field.hint.container, "_schema_", None)
+            if inner is not None and name in inner.fields:
+                return f" Did you mean '{own}.{name}'?"
+        return errors.suggestion(name, self.fields)
 
 
 def settle(
@@ -174,6 +199,9 @@ def collect(cls: type, schema: Schema, annotations: dict[str, Annotation]) -> No
             arguments.update(own["_schema_"].arguments)
         elif "__dataclass_fields__" in own:
             arguments.update(_borrowed(base))
+    if schema.options.strict:
+        for given in _type_arguments(cls):
+            arguments.update({name: field.specialised(given) for name, field in arguments.items()})
     for name in schema.body.keys() & arguments.keys() - annotations.keys():
         # A new default needs no new annotation. A property takes the place of the field's own.
         if not hasattr(schema.body[name], "__get__"):
@@ -195,6 +223,14 @@ def collect(cls: type, schema: Schema, annotations: dict[str, Annotation]) -> No
 def module_of(cls: type) -> Namespace:
     """The globals of the module that defines a class."""
     return getattr(sys.modules.get(cls.__module__), "__dict__", {})
+
+
+def _type_arguments(cls: type) -> Iterator[dict[object, Annotation]]:
+    """What the class statement gives to the type variables of each generic base."""
+    for base in vars(cls).get("__orig_bases__", ()):
+        variables = getattr(hints.origin_of(base), "__parameters__", ())
+        if all(isinstance(variable, typing.TypeVar) for variable in variables):
+            yield dict(zip(variables, typing.get_args(base), strict=False))
 
 
 def _borrowed(base: type) -> dict[str, Field]:

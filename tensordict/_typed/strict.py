@@ -15,7 +15,7 @@ from tensordict._core.layout import numel
 from tensordict._core.node import Changes, Entry, EntryInfo, Node
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import Shape, Value
-from tensordict._typed import dims
+from tensordict._typed import advice, dims
 from tensordict._typed.contract import Contract, TensorRule
 from tensordict._typed.hints import show
 from tensordict._typed.schema import Field, Schema
@@ -72,7 +72,8 @@ class Check:
             check_values(self.schema, field, field.hint.rows(entry, self.node._shape_))
         elif isinstance(entry, Node):
             if not isinstance(entry, contract.containers):
-                raise mismatch(self.schema, field, f"a {type(entry).__name__}")
+                hint = advice.for_value(field.hint, contract, entry)
+                raise mismatch(self.schema, field, f"an instance of {type(entry).__name__}", hint)
         elif entry.dtype is not None:
             self._tensor(field, entry)
         elif self.node._members_ is not None:
@@ -82,13 +83,14 @@ class Check:
 
     def _tensor(self, field: Field, tensor: Tensor | EntryInfo) -> None:
         kind, shape = walk.kind_of(tensor), walk.entry_shape(tensor)
-        reason = ""
-        for rule in _contract(field).tensors:
+        contract, reason = _contract(field), ""
+        for rule in contract.tensors:
             if issubclass(kind, rule.kind) and (rule.dtypes is None or tensor.dtype in rule.dtypes):
                 problem = self._fit(field, rule, shape)
                 if problem is None:
                     return
-                reason = reason or problem
+                reason = reason or problem + advice.for_rank(rule, shape, self.node._shape_)
+        reason = reason or advice.for_tensor(field.hint, contract, tensor.dtype)
         found = f"a {kind.__name__} of shape {list(shape)} and dtype {tensor.dtype}"
         raise mismatch(self.schema, field, found, reason)
 
@@ -188,7 +190,8 @@ def check_values(schema: Schema, field: Field, entry: NonTensorNode) -> None:
         return  # vmap hides the rows, and reading them would recompile a graph for each batch.
     for value in [entry._first_()] if entry._cells_.uniform else entry._flat_():
         if not any([test(value) for test in contract.values]):
-            raise mismatch(schema, field, _show_value(value))
+            hint = advice.for_value(field.hint, contract, value)
+            raise mismatch(schema, field, _show_value(value), hint)
     if field.hint.uniform and not entry._cells_.uniform and numel(entry._shape_):
         one_value(schema, field.name, entry)
 
@@ -245,7 +248,7 @@ def _rows_differ(schema: Schema, key: str, first: Value, second: Value) -> Field
 
 def _show_value(value: Value) -> str:
     text = repr(value)
-    text = text if len(text) <= 60 else f"{text[:57]}..."
+    text = text if len(text) <= 60 else f"{text[:50]} (and more)"
     return text if value is None else f"the {type(value).__name__} {text}"
 
 

@@ -21,6 +21,10 @@ from tensordict.nn._switches import DISPATCH
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+class NoKeysError(TypeError, RuntimeError):
+    """A dispatched function was not told its keys."""
+
+
 class dispatch:
     """Decorate a function of a container so that tensors can be passed in its place.
 
@@ -109,6 +113,11 @@ class dispatch:
         source = _resolve(self.source, bound)
         if "tensordict" in kwargs and "tensordict" not in source:
             return func(*bound, *args, **kwargs)
+        if args and type(args[0]) is dict and source and as_path(source[0])[0] in args[0]:
+            raise TypeError(
+                "Expected a container or tensors, but got a dict of the inputs. Pass "
+                "TensorDict(inputs), or **inputs."
+            )
         inputs = self._take_inputs(source, args, kwargs)
         container = _container(inputs, self.auto_batch_size)
         result = func(*bound, container, *args[len(inputs) :], **kwargs)
@@ -188,7 +197,7 @@ def _resolve(keys: str | Sequence[NestedKey], bound: tuple[object, ...]) -> Sequ
     if not isinstance(keys, str):
         return keys
     if not bound:
-        raise TypeError(
+        raise NoKeysError(
             f"A plain function has no attribute {keys!r} to read keys from. Pass them as lists: "
             "@dispatch(source=[...], dest=[...])."
         )

@@ -126,8 +126,15 @@ def missing_inputs(module: str, node: Node, missing: Sequence[NestedKey]) -> str
     paths = [path for path, _ in walk.walk(node, True, True, walk.is_leaf_nontensor)]
     wanted = [as_path(key) for key in missing]
     present = listing(".".join(path) for path in paths)
+    first = wanted[0]
+    elsewhere = [path for path in paths if first[-1] in (path[-1], ".".join(path))]
+    beside = [path[-1] for path in paths if path[:-1] == first[:-1]]
     return (
         f"{module} needs {', '.join(map(show_key, wanted))}, but its input, a "
         f"{type(node).__name__}, has the keys {present}."
-        + suggestion(wanted[0][-1], [path[-1] for path in paths if path[:-1] == wanted[0][:-1]])
+        + (
+            f" Did you mean {show_key(elsewhere[0])}?"
+            if elsewhere
+            else suggestion(first[-1], beside)
+        )
     )

@@ -108,6 +108,10 @@ class Delta(Distribution):
             torch.Size(event_shape or param.shape[split:]),
         )
 
+    def update(self, param: Tensor) -> None:
+        """Give another value from now on, with the same batch and event shapes."""
+        self.param = param
+
     def log_prob(self, value: Tensor) -> Tensor:
         """Return `inf` for each event that is close to the value, and `-inf` for the others."""
         close = (value - self.param).abs() <= self.atol + self.rtol * self.param.abs()

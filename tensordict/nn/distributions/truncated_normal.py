@@ -13,7 +13,6 @@ from torch.distributions.utils import broadcast_all
 
 __all__ = ["TruncatedNormal"]
 
-_MIN_SCALE = 1e-6
 _LOG_SQRT_TAU = 0.5 * math.log(math.tau)
 # Stands in for an infinite bound, in standard deviations. The density there is exactly zero.
 _FAR = 50.0
@@ -38,6 +37,7 @@ class TruncatedNormal(Distribution):
         "scale": constraints.positive,
     }
     has_rsample: bool = True
+    eps: float = 1e-6  # The least scale.
 
     loc: Tensor
     scale: Tensor
@@ -53,7 +53,7 @@ class TruncatedNormal(Distribution):
         validate_args: bool | None = None,
     ) -> None:
         self.loc, spread, self.a, self.b = broadcast_all(loc, scale, a, b)
-        self.scale = spread.clamp_min(_MIN_SCALE)
+        self.scale = spread.clamp_min(self.eps)
         if not is_compiling() and not (self.a < self.b).all():
             raise ValueError(f"Expected a < b everywhere, but got a={a} and b={b}.")
         self._low, self._high = self._standard(self.a), self._standard(self.b)
@@ -79,6 +79,11 @@ class TruncatedNormal(Distribution):
         """The interval."""
         interval: constraints.Constraint = constraints.interval(self.a, self.b)  # type: ignore[no-untyped-call]  # In torch.
         return interval
+
+    @property
+    def auc(self) -> Tensor:
+        """The probability of the interval before truncation."""
+        return self._mass
 
     @property
     def mean(self) -> Tensor:
