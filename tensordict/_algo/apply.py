@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from tensordict._algo import coerce, walk
-from tensordict._core import build, errors
+from tensordict._core import build, errors, nontensor
+from tensordict._core.cells import all_alike
 from tensordict._core.keys import as_key
 from tensordict._core.node import Entry, Node, Reason
 from tensordict._core.nontensor import NonTensorNode
@@ -44,6 +45,8 @@ class Application:
         """The result for one container, or None if it is filtered out."""
         store = node if node._source_ is None else node._source_
         if store._is_non_tensor_:
+            return coerce.shallow_copy(node)
+        if store._members_ == [] and self.shape is None:
             return coerce.shallow_copy(node)
         if store._members_ is not None and self.shape is None:
             result = self._members(store, others, path)
@@ -81,7 +84,7 @@ class Application:
                 pass
             if value is not None:
                 trusted = not self.checked and isinstance(value, (Tensor, Node))
-                entries[key] = value if trusted else coerce.admit(result, key, value)
+                entries[key] = value if trusted else _admitted(result, key, value, path)
         if not entries and (self.filter_empty or (self.filter_empty is None and source)):
             return None
         return result
@@ -92,7 +95,7 @@ class Application:
                 self.is_leaf and self.is_leaf(type(entry))
             )
             if isinstance(entry, NonTensorNode) and not called:
-                return entry._copy_() if self.keep_values else None
+                return self._kept(entry) if self.keep_values else None
             if not called:
                 return self.run(entry, [self._beside(other, path) for other in others], path)
         elif isinstance(entry, UnbatchedTensor) and self.shape is not None:
@@ -101,6 +104,17 @@ class Application:
         if self.pass_key:
             return self.fn(as_key(path) if self.nested_keys else path[-1], entry, *operands)
         return self.fn(entry, *operands)
+
+    def _kept(self, entry: NonTensorNode) -> NonTensorNode:
+        """Values that are all alike fit any new batch size."""
+        shape = self.shape
+        if shape is None or shape == entry._shape_:
+            return entry._copy_()
+        if entry._is_single_():
+            return nontensor.resized(entry, shape)
+        if entry._shape_[: len(shape)] != shape and all_alike(entry._flat_()):
+            return nontensor.single(entry._first_(), shape)
+        return entry._copy_()
 
     def _beside(self, other: Value, path: KeyPath) -> Value:
         if isinstance(other, Node):
@@ -135,3 +149,11 @@ class Application:
             for member, result in zip(members, results, strict=True)
         ]
         return build.lazy(parts, dim, names[dim] if names and dim < len(names) else None)
+
+
+def _admitted(result: Node, key: str, value: Value, path: KeyPath) -> Entry:
+    try:
+        return coerce.admit(result, key, value)
+    except errors.BatchMismatchError as error:
+        error.under(*path, advice=" If the function changes it, pass batch_size=... to apply().")
+        raise

@@ -56,7 +56,11 @@ def plan_set(
     elif at + 1 == len(path):
         plan_changes(plan, node, {key: node._admit_(key, value, route)})
     elif (child := walk.child_of(node, key)) is not None:
-        plan_set(plan, child, path, value, route, at + 1)
+        try:
+            plan_set(plan, child, path, value, route, at + 1)
+        except errors.BatchMismatchError as error:
+            error.under(key)
+            raise
     elif key in node._keys_():
         raise walk.leaf_in_the_way(path[: at + 1], path)
     else:
@@ -235,7 +239,9 @@ class Update:
             )
         if self.clone:
             source = source._map_(clone_tensor)
-        plan_overwrite(self.plan, node, coerce.shallow_copy(source), not self.ignore_lock)
+        device = node._device_
+        copy = source._map_(lambda tensor: tensor.to(device), device is None, device)
+        plan_overwrite(self.plan, node, copy, not self.ignore_lock)
 
 
 def plan_overwrite(plan: Plan, node: Node, result: Node, check: bool = True) -> None:
@@ -312,7 +318,10 @@ def _one_for_each(node: Node, value: Value) -> bool:
     """Whether a list gives each member of a lazy stack its own value, whatever their shapes."""
     if not isinstance(value, list) or len(value) != len(node._members_ or ()):
         return False
-    return all(isinstance(item, (Tensor, Node)) for item in value)
+    kinds = (
+        (Tensor, Node, str) if node._stack_dim_ == 0 and len(node._shape_) > 1 else (Tensor, Node)
+    )
+    return all(isinstance(item, kinds) for item in value)
 
 
 def _deal(entry: Entry, node: Node) -> list[Entry]:

@@ -38,7 +38,9 @@ def map_with_path(
         else fn((*prefix, key), entry)
         for key, entry in node._read_all_().items()
     }
-    return node._wrap_(build.dense(entries, node._shape_, device or node._device_, node._names_), reason)
+    return node._wrap_(
+        build.dense(entries, node._shape_, device or node._device_, node._names_), reason
+    )
 
 
 def to_dtype(node: N, dtype: torch.dtype, cast_filter: CastFilter | None) -> N:
@@ -66,7 +68,9 @@ class Transfer:
         """Pin the host tensors of a tree on several threads."""
         tensors = [t for _, _, t in walk.stored_tensors(node) if isinstance(t, Tensor) and t.is_cpu]
         with ThreadPoolExecutor(max(1, min(num_threads, len(tensors)))) as pool:
-            self.pinned = dict(zip(map(id, tensors), pool.map(Tensor.pin_memory, tensors), strict=True))
+            self.pinned = dict(
+                zip(map(id, tensors), pool.map(Tensor.pin_memory, tensors), strict=True)
+            )
 
     def copy(
         self,
@@ -120,7 +124,9 @@ def cast(
     backing = node._backing_
     moved = None
     if only_moves and backing is not None and device is not None:
-        moved = backing.moved(node._source_ if node._source_ is not None else node, device, transfer.non_blocking)
+        moved = backing.moved(
+            node._source_ if node._source_ is not None else node, device, transfer.non_blocking
+        )
     if moved is not None and device is not None:
         for tensor in walk.tensors(node)[:1]:
             transfer.note(tensor.device, device)

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tensordict._algo import resize
-from tensordict._algo.combine import lazy_stack
+from tensordict._algo.combine import stack
 from tensordict._algo.nesting import check_nesting
-from tensordict._algo.walk import leaf_in_the_way
+from tensordict._algo.walk import leaf_in_the_way, stored_tensors
 from tensordict._core import build, errors, nontensor
 from tensordict._core.cells import unnest
 from tensordict._core.keys import as_path
@@ -38,7 +38,10 @@ def admit(node: Node, key: str, value: Value, depth: int = 0) -> Entry:
         return fit_tensor(node, key, value)
     if isinstance(value, Mapping):
         return _child_from(node, key, value, depth)
-    return admit(node, key, convert(value, node._shape_), depth)
+    entry = admit(node, key, convert(value, node._shape_), depth)
+    if isinstance(entry, NonTensorNode):
+        entry._device_ = node._device_
+    return entry
 
 
 def fill(node: Node, source: Mapping[Any, Value], depth: int = 0) -> None:
@@ -122,7 +125,7 @@ def from_list(rows: list[Value]) -> Node:
     """Give each item of a list its own row."""
     nodes = [row for row in rows if isinstance(row, Node)]
     if nodes and len(nodes) == len(rows):
-        return lazy_stack(nodes, 0)
+        return stack(nodes, 0, lazy_if_needed=True)
     return nontensor.per_row(*unnest(rows))
 
 
@@ -188,10 +191,14 @@ def fit_child(node: Node, key: str, child: Node, depth: int = 0) -> Node:
         resize.plan_batch_size(plan, child, shape, (key,))
         child._commit_(plan)
     if device is not None and child._device_ != device:
-        child = child._map_(lambda tensor: tensor.to(device), True, device)
+        child = child._map_(lambda tensor: tensor.to(device), _lies_on(child, device), device)
     if node._names_ is not None:
         child = _named_like(node._names_, key, child)
     return child
+
+
+def _lies_on(node: Node, device: torch.device) -> bool:
+    return all([tensor.device == device for _, _, tensor in stored_tensors(node)])
 
 
 def fit_non_tensor(key: str, entry: NonTensorNode, shape: Shape) -> NonTensorNode:
@@ -242,7 +249,11 @@ def _child_from(
     if depth >= errors.MAX_DEPTH:
         raise errors.too_deep(key)
     child = build.dense({}, node._shape_, node._device_, node._names_)
-    fill(child, source, depth + 1)
+    try:
+        fill(child, source, depth + 1)
+    except errors.BatchMismatchError as error:
+        error.under(key)
+        raise
     if not fresh:
         check_nesting(node, key, child)
     return child

@@ -35,7 +35,12 @@ def stack(nodes: Sequence[N], dim: int, lazy_if_needed: bool = False) -> N:
 
 def cat(nodes: Sequence[N], dim: int) -> N:
     """Concatenate along a batch dimension."""
-    dim = as_dim(dim, first_of(nodes, "concatenate")._shape_)
+    shape = first_of(nodes, "concatenate")._shape_
+    if not shape:
+        raise DimensionError(
+            "Cannot concatenate containers with batch size []. To join single items use stack()."
+        )
+    dim = as_dim(dim, shape)
     return _cat(list(nodes), dim, ())  # type: ignore[return-value]  # It keeps the class.
 
 
@@ -80,7 +85,7 @@ def _stack(nodes: Column, dim: int, path: KeyPath, lazy_if_needed: bool) -> Node
         ]
         return _restack(first, members, own_dim + (dim <= own_dim))
     if lazy_if_needed and not _stackable(nodes):
-        return lazy_stack([first, *nodes[1:]], dim)
+        return lazy_stack(nodes, dim)
     shape, device, names = first._shape_, first._device_, first._names_
     for node in nodes:
         if not isinstance(node, Node) or node._shape_ != shape:
@@ -155,7 +160,8 @@ def _join_tensors(
     except (RuntimeError, TypeError) as error:
         found = list(dict.fromkeys(f"{type(e).__name__}{list(entry_shape(e))}" for e in column))
         raise RuntimeError(
-            f"Cannot join the entries at key {show_key((*path, key))}, which are {found}: {error}\n"
+            f"Cannot join the entries at key {show_key((*path, key))}, which are {found}: "
+            f"{str(error).rstrip('.')}.\n"
             "For entries of different shapes, use lazy_stack() or pad_sequence()."
         ) from error
 
@@ -213,7 +219,7 @@ def sources_of(nodes: Column, path: KeyPath, fill: bool = True) -> Column:
             kind._is_tensorclass_ and node._is_tensorclass_ and type(node) is not kind
         ):
             raise TypeError(
-                f"Cannot join a {kind.__name__} and a {type(node).__name__}{_at(path)}. Give "
+                f"Cannot join {kind.__name__} and {type(node).__name__}{_at(path)}. Give "
                 "them one class, or convert them with to_tensordict()."
             )
     return [node if node._source_ is None else node._source_ for node in nodes]
@@ -239,21 +245,25 @@ def _with_none_values(nodes: Column, sources: Column) -> Column:
 
 def _stackable(nodes: Column) -> bool:
     """Whether this level can be dense: the same batch size, keys and tensor shapes."""
-    if not all(isinstance(node, Node) and node._members_ is None for node in nodes):
-        return False
-    outlines = [_outline(node) for node in nodes]
-    return all(outline == outlines[0] for outline in outlines)
+    shape = nodes[0]._shape_
+    for node in nodes:
+        if not isinstance(node, Node) or node._members_ is not None or node._shape_ != shape:
+            return False
+    model = _outline(nodes[0])
+    return all([_outline(node) == model for node in nodes])
 
 
-def _outline(node: Node) -> object:
-    described = [(key, node._describe_(key)) for key in node._keys_()]
-    shapes = {key: None if isinstance(e, Node) else entry_shape(e) for key, e in described}
-    return node._shape_, shapes
+def _outline(node: Node) -> dict[str, Shape | None]:
+    entries = node._entries_ if node._is_dense_ else {k: node._describe_(k) for k in node._keys_()}
+    try:
+        return {key: None if isinstance(e, Node) else e.shape for key, e in entries.items()}
+    except RuntimeError:  # A strided nested tensor has no shape.
+        return {key: None if isinstance(e, Node) else entry_shape(e) for key, e in entries.items()}
 
 
 def _alike_stacks(nodes: Column, same_count: bool = True) -> bool:
     dim, count = nodes[0]._stack_dim_, len(nodes[0]._members_)
-    return all(
+    return (count > 0 or not same_count) and all(
         isinstance(node, Node)
         and node._members_ is not None
         and node._stack_dim_ == dim
@@ -285,6 +295,7 @@ def _unlike_batches(verb: str, path: KeyPath, first: Node, other: object) -> Exc
     return DimensionError(
         f"Cannot {verb} containers{_at(path)} with batch sizes {list(first._shape_)} and "
         f"{list(other._shape_)}."
+        + (" Use cat(), pad_sequence() or lazy_stack()." if verb == "stack" else "")
     )
 
 

@@ -34,12 +34,21 @@ def pair_up(
         entry = mine.get(key)
         if type(entry) in plain and type(source) is Tensor:
             assert isinstance(entry, Tensor)
-            if entry.requires_grad or source.requires_grad or entry.is_nested or source.is_nested:
-                return False
-            target, base = entry if index is None else entry[index.at], source._base
-            if target.shape != source.shape or (
-                base is not None and (base is entry or base is entry._base)
+            if (
+                entry.requires_grad
+                or source.requires_grad
+                or entry.is_inference()
+                or source.is_meta
             ):
+                return False
+            try:
+                target, base = entry if index is None else entry[index.at], source._base
+                # A stride of 0 marks an expanded or a sparse tensor.
+                if target.shape != source.shape or 0 in target.stride() or source.is_sparse:
+                    return False
+            except RuntimeError:  # A nested or compressed tensor.
+                return False
+            if base is not None and (base is entry or base is entry._base):
                 return False
             targets.append(target)
             sources.append(source)
@@ -93,6 +102,17 @@ def check_batch(given: Shape, target: Shape, path: KeyPath) -> None:
         raise DimensionError(
             f"Cannot write a container with batch size {list(given)}{place}: the destination has "
             f"batch size {list(target)}."
+        )
+
+
+def check_layouts(entry: Tensor, index: BatchIndex | None, value: Tensor, path: KeyPath) -> None:
+    """Raise unless torch can copy `value` into `entry`: a sparse one takes only its like, whole."""
+    if entry.is_nested or (entry.layout is value.layout is torch.strided):
+        return
+    if entry.layout is not value.layout or index is not None:
+        raise RuntimeError(
+            f"Cannot write a {value.layout} tensor into the {entry.layout} tensor at key "
+            f"{show_key(path)}. Replace the entry with set()."
         )
 
 

@@ -14,7 +14,7 @@ from tensordict._algo.operands import Operand, OperandLike, line_up
 from tensordict._core.errors import DimensionError
 from tensordict._core.index import is_traced
 from tensordict._core.layout import broadcasts_to
-from tensordict._core.leaves import shape_of
+from tensordict._core.leaves import shape_of, storages, write_obstacle
 from tensordict._core.node import EntryInfo, N, Node, Plan
 from tensordict._core.types import KeyPath, Value
 from tensordict._core.unbatched import UnbatchedTensor
@@ -63,7 +63,7 @@ class Modification:
             if isinstance(operand.value, Tensor):
                 operand.value = operand.value.clone()
             elif isinstance(operand.value, Node) and not is_traced():
-                self.written = _storages([leaf for _, _, leaf in walk.stored_tensors(node)])
+                self.written = storages([leaf for _, _, leaf in walk.stored_tensors(node)])
         self.container(node, operands, ())
         node._commit_(self.plan)
         return node
@@ -97,7 +97,7 @@ class Modification:
             except (RuntimeError, TypeError) as error:
                 raise pairwise.at_key(error, path) from None
             if self.written:
-                values = [v.clone() if self.written & _storages([v]) else v for v in values]
+                values = [v.clone() if self.written & storages([v]) else v for v in values]
             self.plan.append((node._modify_, path[-1], lambda tensor: self._apply(tensor, values)))
 
     def _apply(self, leaf: Tensor, values: list[Value]) -> None:
@@ -113,8 +113,8 @@ class Modification:
             _check_shapes(leaf, values)
         if is_compiling():  # A trace fails before any of it has run.
             return
-        if isinstance(leaf, Tensor):
-            _check_writable(leaf, self.fills)
+        if isinstance(leaf, Tensor) and (obstacle := write_obstacle(leaf, None, self.fills)):
+            raise RuntimeError(obstacle)
         kinds = [(v.dtype, v.device, v.ndim > 0) for v in values if isinstance(v, Tensor)]
         mix = (leaf.dtype, leaf.device, *kinds)
         if mix not in self.rehearsed:
@@ -148,7 +148,7 @@ def _all_at_once(node: Node, fn: Callable[..., object], others: Sequence[Value])
         if column is not other and not (isinstance(other, Node) and _gather(node, other, column)):
             return False
     read = [tensor for column in columns if isinstance(column, list) for tensor in column]
-    if read and _storages(read) & _storages(leaves):
+    if read and storages(read) & storages(leaves):
         return False
     mixes = {(leaf.dtype, leaf.device): place for place, leaf in enumerate(leaves)}
     try:
@@ -193,19 +193,6 @@ def _is_like(tensor: Tensor, leaf: Tensor) -> bool:
     return tensor.shape == leaf.shape and tensor.device == leaf.device
 
 
-def _storages(values: Sequence[Value]) -> set[int]:
-    """Where the tensors among `values` keep their elements."""
-    found = set()
-    for value in values:
-        # Sparse tensors, and subclasses that wrap other tensors, have no storage to ask.
-        try:
-            if isinstance(value, Tensor):
-                found.add(value.untyped_storage().data_ptr())
-        except RuntimeError:
-            continue
-    return found
-
-
 def _rehearse(fn: Callable[..., object], leaf: Tensor | EntryInfo, values: list[Value]) -> None:
     """Let torch judge the dtypes, devices and numbers, on single elements."""
     samples = [
@@ -225,22 +212,3 @@ def _check_shapes(leaf: Tensor | EntryInfo, values: list[Value]) -> None:
                 f"An operand of shape {list(shape_of(value))} does not broadcast to the entry's "
                 f"shape {list(shape)}."
             )
-
-
-def _check_writable(leaf: Tensor, fills: bool) -> None:
-    if leaf.requires_grad and torch.is_grad_enabled():
-        base = leaf._base
-        if leaf.is_leaf or (base is not None and base.is_leaf and base.requires_grad):
-            raise RuntimeError(
-                "A leaf Variable that requires grad, or a view of one, cannot be changed in "
-                "place. Use torch.no_grad(), or the form that returns a new container."
-            )
-    if leaf.is_inference() and not torch.is_inference_mode_enabled():
-        raise RuntimeError("An inference tensor cannot be changed in place outside inference mode.")
-    if fills or leaf.is_nested or leaf.layout is not torch.strided or leaf.is_contiguous():
-        return
-    if any(step == 0 and size > 1 for step, size in zip(leaf.stride(), leaf.shape, strict=True)):
-        raise RuntimeError(
-            "More than one element of the entry refers to a single memory location, as after "
-            "expand(). Call clone() first."
-        )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tensordict._algo import walk
 from tensordict._core import build
-from tensordict._core.node import Entry, EntryInfo, Node
+from tensordict._core.node import Node
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.options import Setting, Switch
 from tensordict._core.unbatched import UnbatchedTensor
@@ -61,7 +61,8 @@ class set_printoptions(Switch[PrintOptions]):
         unknown = kwargs.keys() - PRINT_OPTIONS.value.keys()
         if unknown:
             raise TypeError(
-                f"Unknown print options {sorted(unknown)}: expected some of {list(PRINT_OPTIONS.value)}."
+                f"Unknown print options {sorted(unknown)}: expected some of "
+                f"{list(PRINT_OPTIONS.value)}."
             )
         order = kwargs.get("sort_keys", "insertion")
         if order not in ("alphabetical", "insertion") and not callable(order):
@@ -130,7 +131,7 @@ def header(node: Node) -> list[str]:
 
 def outline(node: Node, label: str = "", keys: Iterable[str] | None = None) -> Group:
     """Describe the entries of a container, or just `keys`."""
-    items = [(k, _token(node, node._describe_(k))) for k in ordered(keys or node._keys_(), node)]
+    items = [(key, _token(node, key)) for key in ordered(keys or node._keys_(), node)]
     return Group(label, items + [(key, "None") for key in ([] if keys else unset_fields(node))])
 
 
@@ -142,14 +143,18 @@ def exclusive_outline(node: Node) -> Group:
     )
 
 
-def _token(holder: Node, entry: Entry | EntryInfo) -> Group | str:
-    ndim = len(holder._shape_)
+def _token(holder: Node, key: str) -> Group | str:
+    ndim, first = len(holder._shape_), holder
+    while first._members_:  # In a lazy stack, the first member says what kind of entry it is.
+        first = first._members_[0]
+    model = first._describe_(key)
+    entry = model if isinstance(model, NonTensorNode) else holder._describe_(key)
     if isinstance(entry, NonTensorNode):
         if entry._is_metadata_:
             return "MetaData"
         return type(entry._first_()).__name__ if entry._is_single_() else "NonTensorStack"
     if isinstance(entry, Node):
-        name = "" if type(entry) is type(build.dense({}, (), None, None)) else type(entry).__name__
+        name = "" if type(model) is type(build.dense({}, (), None, None)) else type(model).__name__
         return outline(
             entry, name + (sizes(entry._shape_[ndim:]) if len(entry._shape_) > ndim else "")
         )

@@ -29,10 +29,9 @@ def _compact(node: Node) -> str:
     if not exclusive.items:
         return _wrapped(start, fields, ")", "")
     tail = f", exclusive_fields={_one_line(exclusive)})"
-    if len(start + _one_line(fields) + tail) <= _WIDTH:
-        return start + _one_line(fields) + tail
-    first = _wrapped(start, fields, ",", "", force=True)
-    return f"{first}\n{_wrapped(_INDENT + 'exclusive_fields=', exclusive, ')', _INDENT)}"
+    fits = len(start + _one_line(fields) + tail) <= _WIDTH
+    *lines, last = _wrapped(start, fields, "", "", force=not fits).split("\n")
+    return "\n".join([*lines, _wrapped(f"{last}, exclusive_fields=", exclusive, ")", "")])
 
 
 def _one_line(token: Group | str) -> str:
@@ -96,7 +95,9 @@ def _long_entry(node: Node, key: str) -> str:
         return repr(node._read_(key))
     jagged = isinstance(entry, Tensor) and entry.layout is torch.jagged
     shared = (
-        isinstance(entry, Tensor) and not (entry.is_nested or entry.is_sparse) and entry.untyped_storage().is_shared()
+        isinstance(entry, Tensor)
+        and not (entry.is_nested or entry.is_sparse)
+        and entry.untyped_storage().is_shared()
     )
     facts = {
         "show_shape": f"shape={entry.shape if jagged else torch.Size(walk.entry_shape(entry))}",

@@ -15,7 +15,7 @@ from tensordict._core.errors import show_key
 from tensordict._core.index import BatchIndex, Item, check_bounds, is_traced, normalize
 from tensordict._core.keys import KeyTree
 from tensordict._core.layout import broadcasts_to, numel
-from tensordict._core.leaves import written_rows
+from tensordict._core.leaves import storages, write_obstacle, written_rows
 from tensordict._core.node import Entry, EntryInfo, Node, Plan, Reason, Route
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import KeyPath, Shape, Value
@@ -66,11 +66,21 @@ def write_entry(
     """Write rows of one entry of `holder`, with an index that may reach beyond the batch."""
     key = path[-1]
     writer = RowWriter([], Missing.RAISE, non_blocking)
-    check_bounds(index, walk.entry_shape(holder._describe_(key)))
+    described = holder._describe_(key)
+    shape = walk.entry_shape(described)
+    check_bounds(index, shape)
     if holder._members_ is None:
         writer.entry(holder, key, index, value, None, path)
-    else:
+    elif isinstance(described, (Node, UnbatchedTensor)) or described.dtype is None or -1 in shape:
         writer.container(holder, index, {key: value}, path[:-1])
+    elif index.ndim <= len(holder._shape_):
+        rows = writer.tensor(described, index, value, (), path)
+        full = index.shape + shape[index.ndim :]
+        writer.container(holder, index, {key: rows.expand(full)}, path[:-1])
+    else:  # Members are told apart by batch dimensions only, so the entry is rewritten whole.
+        whole = build.dense({key: holder._read_(key)}, holder._shape_, None, None)
+        write_entry(whole, path, index, value, non_blocking)
+        writer.container(holder, None, whole, path[:-1])
     holder._commit_(writer.plan)
 
 
@@ -167,16 +177,16 @@ class RowWriter:
             return self.container(child, index, value, path, keys)
         self.matched = True
         if isinstance(existing, UnbatchedTensor):
-            if index is None:
+            if index is None or isinstance(value, UnbatchedTensor):
                 self.plan.append(
-                    (node._write_, key, None, self._tensor(existing, None, value, (), path))
+                    (node._write_, key, None, self.tensor(existing, None, value, (), path))
                 )
         elif isinstance(existing, Node) or not walk.is_tensor(existing):
             self._values(
                 node, existing, index, value, target if given is None else given, target, path
             )
         else:
-            tensor = self._tensor(
+            tensor = self.tensor(
                 existing, index, value, (given or ())[: len(target)], path, len(target)
             )
             self.plan.append((node._write_, key, index, tensor))
@@ -206,7 +216,7 @@ class RowWriter:
             self.plan.append((_fold, node, path[-1]))
         self.plan.append((node._write_, path[-1], index, values))
 
-    def _tensor(
+    def tensor(
         self,
         existing: Tensor | EntryInfo,
         index: BatchIndex | None,
@@ -218,11 +228,9 @@ class RowWriter:
         """Convert and check a value for a tensor entry, so that the write cannot fail."""
         tensor = fitting.as_tensor(value, existing.dtype, path)
         if isinstance(existing, Tensor):
-            if existing.requires_grad and existing.is_leaf and torch.is_grad_enabled():
-                raise RuntimeError(
-                    f"Key {show_key(path)} is a leaf that requires grad, so it cannot be written "
-                    "in place. Write under torch.no_grad(), or replace the entry with set()."
-                )
+            if obstacle := write_obstacle(existing, index):
+                raise RuntimeError(f"Cannot write key {show_key(path)}. {obstacle}")
+            fitting.check_layouts(existing, index, tensor, path)
             if existing.is_nested:
                 for row, new in written_rows(existing, index, tensor):
                     if new.ndim and new.shape != row.shape:
@@ -342,10 +350,28 @@ class RowWriter:
             places = [(i, at, tuple(row)) for (i, at), row in zip(traced, grid, strict=True)]
         else:
             places = []
+        if len(places) > 1 and _overlaps(value, [members[place[0]] for place in places]):
+            value = cloned(value)  # Else a member could be read after it is written.
         for position, rest, row in places:
             member = members[position]
             self.container(member, _rest(member, rest), fitting.part(value, row), path, keys)
         return None
+
+
+def _overlaps(value: Value, members: list[Node]) -> bool:
+    """Whether a source may share memory with the members that it is written into."""
+    if is_traced():
+        return True
+    read = _read_storages(value)
+    return bool(read) and any(read & _read_storages(member) for member in members)
+
+
+def _read_storages(value: Value) -> set[int]:
+    if isinstance(value, Node):
+        return storages([tensor for _, _, tensor in walk.stored_tensors(value)])
+    if isinstance(value, dict):
+        return {address for item in value.values() for address in _read_storages(item)}
+    return storages([value])
 
 
 def _rest(member: Node, rest: tuple[Item, ...]) -> BatchIndex | None:

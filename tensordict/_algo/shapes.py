@@ -99,7 +99,7 @@ def expand(old: Shape, new: Shape) -> BatchOp:
     ndim, added = len(old), len(new) - len(old)
     shape = tuple([old[i - added] if n == -1 and i >= added else n for i, n in enumerate(new)])
     grows = added >= 0 and all(n in (1, shape[added + i]) for i, n in enumerate(old))
-    if not grows or min(shape[:added], default=0) < 0:
+    if not grows or any([size < 0 for size in shape[:added]]):
         raise DimensionError(f"Cannot expand batch size {list(old)} to {list(new)}.")
     dims = (*[None] * added, *range(ndim))
     return BatchOp(ndim, shape, dims, lambda t, size: t.expand((*size, *t.shape[ndim:])))
@@ -108,7 +108,7 @@ def expand(old: Shape, new: Shape) -> BatchOp:
 def repeat(old: Shape, counts: Shape) -> BatchOp:
     """Copy the batch along each dimension. Extra counts add leading dimensions."""
     ndim, added = len(old), len(counts) - len(old)
-    if added < 0 or min(counts, default=0) < 0:
+    if added < 0 or any([count < 0 for count in counts]):
         raise DimensionError(
             f"Expected a count of 0 or more for each dimension of batch size {list(old)}, but "
             f"got {list(counts)}."
@@ -177,7 +177,8 @@ def _resolved(shape: Shape, count: int) -> Shape:
     """Work out the size given as -1, and check that there are `count` elements."""
     if count < 0:
         raise DimensionError(
-            "The members of this lazy stack differ in batch size, so it can be indexed but not reshaped."
+            "The members of this lazy stack differ in batch size, so it can be indexed but not "
+            "reshaped."
         )
     known, free = 1, 0
     for size in shape:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from tensordict._core import build
@@ -11,6 +14,7 @@ from tensordict._core.errors import DimensionError
 from tensordict._core.index import along
 from tensordict._core.layout import as_dim, tidy_names
 from tensordict._core.node import Entry, N, Node, index_entry
+from tensordict._core.types import Value
 
 
 def unbind(node: N, dim: int) -> tuple[N, ...]:
@@ -22,8 +26,10 @@ def split(node: N, sizes: int | Sequence[int], dim: int) -> tuple[N, ...]:
     """Pieces of one size, with a shorter last one, or of the listed sizes."""
     dim = as_dim(dim, node._shape_)
     total = node._shape_[dim]
+    if not isinstance(sizes, (int, list, tuple)):
+        sizes = _plain(sizes)
     if isinstance(sizes, (list, tuple)):
-        if sum(sizes) != total or min(sizes, default=0) < 0:
+        if sum(sizes) != total or any([size < 0 for size in sizes]):
             raise DimensionError(
                 f"The sizes {list(sizes)} must add up to {total}, the size of dimension {dim}."
             )
@@ -35,6 +41,15 @@ def split(node: N, sizes: int | Sequence[int], dim: int) -> tuple[N, ...]:
         raise DimensionError(f"The size of a piece must be positive, but got {sizes}.")
     rest = total % sizes
     return tuple(_cut(node, dim, [sizes] * (total // sizes) + ([rest] if rest else [])))
+
+
+def _plain(sizes: Value) -> int | list[int]:
+    """Read sizes from a tensor, an array or a range."""
+    if isinstance(sizes, (Tensor, np.ndarray, np.integer)):
+        sizes = sizes.tolist()
+    if not isinstance(sizes, (int, torch.SymInt, list, range)):
+        raise TypeError(f"split_size must be an int or a list of ints, but got {sizes!r}.")
+    return list(sizes) if isinstance(sizes, range) else cast("int | list[int]", sizes)
 
 
 def _cut(node: N, dim: int, sizes: list[int] | None) -> list[N]:

@@ -11,7 +11,15 @@ from tensordict._algo import shapes
 from tensordict._algo.walk import entry_shape
 from tensordict._core import build
 from tensordict._core.batchop import BatchOp, follow_names
-from tensordict._core.index import EVERYTHING, BatchIndex, Item, along, consumes_dim, normalize
+from tensordict._core.index import (
+    EVERYTHING,
+    BatchIndex,
+    Item,
+    along,
+    check_bounds,
+    consumes_dim,
+    normalize,
+)
 from tensordict._core.layout import numel
 from tensordict._core.node import Node
 from tensordict._core.nontensor import clone_tensor
@@ -78,6 +86,7 @@ def elements(node: Node, op: BatchOp) -> tuple[Shape, list[tuple[int, tuple[int,
 def index_stack(node: Node, index: BatchIndex) -> Node:
     """Select rows of a lazy stack. As with a tensor, only a basic index gives a view."""
     members = node._members_ or []
+    check_bounds(index, node._shape_)
     selection = select_members(node, index)
     if selection is None or not selection.positions:
         return _regroup(node, index.as_op())
@@ -94,6 +103,8 @@ def transform_stack(node: Node, op: BatchOp) -> Node:
     """Apply a batch operation, member by member where it leaves the stack dimension alone."""
     members, dim = node._members_ or [], node._stack_dim_
     name = _stack_name(node) if op.keeps_names else None
+    if not members:
+        return _regroup(node, op)
     if dim >= op.ndim:
         return build.lazy([m._transform_(op) for m in members], dim + len(op.shape) - op.ndim, name)
     if dim in op.moved or dim not in op.dims or op.shape[op.dims.index(dim)] != len(members):
@@ -130,7 +141,10 @@ def _regroup(node: Node, op: BatchOp) -> Node:
     if op.copies and op.ndim > 1 and is_regular(node):
         return Node._transform_(node, op)
     shape, traced = elements(node, op)
-    parts = [members[i]._index_(normalize(at, members[i]._shape_)) if at else members[i] for i, at in traced]
+    parts = [
+        members[i]._index_(normalize(at, members[i]._shape_)) if at else members[i]
+        for i, at in traced
+    ]
     if op.copies:
         parts = [part._map_(clone_tensor) for part in parts]
     for dim in reversed(range(len(shape))):

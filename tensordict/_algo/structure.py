@@ -23,7 +23,12 @@ def like(node: Node, entries: dict[str, Entry]) -> Node:
 def each_member(node: Node, change: Callable[[Node], Node]) -> Node:
     """A lazy stack of what `change` makes of each member of one."""
     dim, names = node._stack_dim_, node._names_
-    return build.lazy([change(m) for m in node._members_ or ()], dim, names[dim] if names else None)
+    stack = build.lazy(
+        [change(m) for m in node._members_ or ()], dim, names[dim] if names else None
+    )
+    if not node._members_:
+        stack._set_layout_(node._shape_, node._device_, names)
+    return stack
 
 
 def select(
@@ -140,7 +145,10 @@ def rename(node: Node, mapping: Mapping[KeyPath, KeyPath], strict: bool) -> Node
     moves = {
         old: new for old, new in mapping.items() if old != new and (strict or walk.has(node, old))
     }
-    staying = exclude(bare(node), key_tree(moves))._read_all_()
+    rest = coerce.shallow_copy(exclude(bare(node), key_tree(moves)))
+    for old in moves:
+        _drop_emptied(rest, old[:-1])
+    staying = rest._read_all_()
     placed: list[tuple[KeyPath, Entry]] = []
     for key in node._keys_():
         if key in staying:
@@ -149,6 +157,17 @@ def rename(node: Node, mapping: Mapping[KeyPath, KeyPath], strict: bool) -> Node
     for old in moves:
         walk.holder_of(node, old)
     return assemble(node, placed)
+
+
+def _drop_emptied(node: Node, path: KeyPath) -> None:
+    """Remove the plain containers along `path` that have no key left."""
+    child = walk.child_of(node, path[0]) if path else None
+    if child is not None:
+        _drop_emptied(child, path[1:])
+        if not (
+            child._is_tensorclass_ or any([len(m._keys_()) for m in child._members_ or [child]])
+        ):
+            node._delete_(path[0])
 
 
 def assemble(model: Node, placed: list[tuple[KeyPath, Entry]]) -> Node:
@@ -178,7 +197,7 @@ def assemble(model: Node, placed: list[tuple[KeyPath, Entry]]) -> Node:
 def densified(node: N, fn: Callable[[Tensor], Tensor]) -> N:
     """Read a tree into dense containers, passing each tensor through `fn`."""
     if node._is_non_tensor_:
-        return node
+        return node._map_(fn)
     entries: dict[str, Entry] = {
         key: densified(entry, fn) if isinstance(entry, Node) else fn(entry)
         for key, entry in node._read_all_().items()

@@ -22,11 +22,23 @@ class Listing:
         self.leaves_only = leaves_only
         self.is_leaf = is_leaf
         self.sort = sort
+        self.started: Iterator[Any] | None = None
 
     def found(self, children_first: bool = False) -> list[tuple[KeyPath, Node]]:
         """The path and the holder of each."""
-        found = list(walk.walk(self.node, self.nested, self.leaves_only, self.is_leaf, children_first))
+        found = list(
+            walk.walk(self.node, self.nested, self.leaves_only, self.is_leaf, children_first)
+        )
         return sorted(found, key=lambda item: ".".join(item[0])) if self.sort else found
+
+    def __iter__(self) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def __next__(self) -> Any:
+        """Let `next(td.values(True, True))` work, as it does on a generator."""
+        if self.started is None:
+            self.started = iter(self)
+        return next(self.started)
 
     def __len__(self) -> int:
         return len(self.found() if self.nested or self.leaves_only else self.node._keys_())

@@ -80,7 +80,10 @@ def not_found(node: Node, path: KeyPath, under: KeyPath = ()) -> KeyError:
     """The error for a missing path. It names the first part that is missing."""
     key = path[0]
     if key not in node._keys_():
-        return errors.missing_key(key, type(node).__name__, node._keys_(), under)
+        nested = (p for p, _ in walk(node) if key in (p[-1], ".".join(p), "/".join(p)))
+        meant = next(nested, None)
+        hint = f" Did you mean {errors.show_key((*under, *meant))}?" if meant else ""
+        return errors.missing_key(key, type(node).__name__, node._keys_(), under, hint)
     child = child_of(node, key)
     if child is None:
         return leaf_in_the_way((*under, key), (*under, *path))
@@ -89,7 +92,7 @@ def not_found(node: Node, path: KeyPath, under: KeyPath = ()) -> KeyError:
 
 def leaf_in_the_way(leaf: KeyPath, path: KeyPath) -> KeyError:
     """The error for a path that leads through a leaf."""
-    return KeyError(
+    return errors.LeafInTheWayError(
         f"key {errors.show_key(path)} needs a nested container at {errors.show_key(leaf)}, but "
         "that entry is a leaf."
     )
@@ -102,7 +105,11 @@ def kind_of(described: Entry | EntryInfo) -> type:
 
 def is_tensor(described: Entry | EntryInfo) -> bool:
     """Say whether an entry, read or not, is a tensor."""
-    return described.dtype is not None if isinstance(described, EntryInfo) else isinstance(described, Tensor)
+    return (
+        described.dtype is not None
+        if isinstance(described, EntryInfo)
+        else isinstance(described, Tensor)
+    )
 
 
 def entry_shape(described: Entry | EntryInfo) -> Shape:
@@ -135,7 +142,7 @@ def walk(
         listed = leaf or not leaves_only
         if listed and not children_first:
             yield path, node
-        if nested and not leaf and isinstance(described, Node):
+        if nested and isinstance(described, Node):
             yield from walk(described, nested, leaves_only, is_leaf, children_first, path)
         if listed and children_first:
             yield path, node

@@ -16,6 +16,7 @@ from tensordict._containers.base import TensorDictBase
 from tensordict._containers.shortcuts import Shortcuts
 from tensordict._core import build, locking
 from tensordict._core.batchop import BatchOp
+from tensordict._core.errors import ArgumentError
 from tensordict._core.index import BatchIndex
 from tensordict._core.layout import as_device, as_names, as_shape
 from tensordict._core.leaves import write_leaf
@@ -36,8 +37,8 @@ class TensorDict(_Shortcuts, TensorDictBase):
     """A dict of tensors that share their leading dimensions, and that acts like one tensor.
 
     Args:
-        source: The entries: a dict, which may be nested and have tuple keys, or another container,
-            whose layout is then the default. Its tensors are shared, not copied.
+        source: The entries: a dict, which may be nested and have tuple keys, or another container.
+            Its tensors are shared, not copied.
         batch_size: The leading dimensions that every entry must have. By default there are none.
         device: A device that every tensor is moved to, now and later.
         names: A name, or None, for each batch dimension.
@@ -63,12 +64,9 @@ class TensorDict(_Shortcuts, TensorDictBase):
     ) -> None:
         if type(source) is not dict and source is not None:
             if isinstance(source, Node):
-                names = source._names_ if names is None and batch_size is None else names
-                batch_size = source._shape_ if batch_size is None else batch_size
-                device = source._device_ if device is None else device
                 source = source._read_all_()
             elif not isinstance(source, Mapping):
-                raise TypeError(
+                raise ArgumentError(
                     f"source must be a dict or a container, but got a {type(source).__name__}."
                 )
         self._entries_ = {}

@@ -125,7 +125,7 @@ class LazyStackedTensorDict(TensorDictBase):
             and source._backing_ is None
         ):
             source = combine.lazy_stack(
-                split.unbind(source, 0), 0, source._names_ and source._names_[0] or None
+                split.unbind(source, 0), 0, source._names_[0] if source._names_ else None
             )
         return cast("Self", source)
 
@@ -240,8 +240,8 @@ class LazyStackedTensorDict(TensorDictBase):
     def _transform_(self, op: BatchOp) -> Self:
         if -1 in self._shape_[: op.ndim]:
             raise DimensionError(
-                f"The members of this lazy stack differ in batch size ({list(self._shape_)}), so it "
-                "can be indexed but not reshaped."
+                f"The members of this lazy stack differ in batch size ({list(self._shape_)}), so "
+                "it can be indexed but not reshaped."
             )
         return cast("Self", stacked.transform_stack(self, op))
 
@@ -252,8 +252,8 @@ class LazyStackedTensorDict(TensorDictBase):
         device: torch.device | None = None,
     ) -> Self:
         result = structure.each_member(self, lambda member: member._map_(fn, views, device))
-        if not self._members_:
-            result._set_layout_(self._shape_, device or self._device_, self._names_)
+        if not self._members_ and device is not None:
+            result._set_layout_(self._shape_, device, self._names_)
         return cast("Self", result)
 
 

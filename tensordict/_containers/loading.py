@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from types import NoneType
 from typing import Any, TypeVar, overload
 
 from torch.utils.data._utils.collate import default_collate_fn_map
@@ -52,6 +53,8 @@ def collate(
         mask_key: The key of a nested container with a mask for each of `pad_keys`, true on data.
             A tensorclass must declare that field.
     """
+    if not isinstance(pad_keys, (Mapping, NoneType)):
+        raise TypeError(f"pad_keys maps each key to its fill value, but got {pad_keys!r}.")
     jagged = [nested_keys] if isinstance(nested_keys, str) else nested_keys or ()
     collator = Collator(
         {as_path(key): value for key, value in (pad_keys or {}).items()},

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable, Sequence
 from types import GenericAlias
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from typing_extensions import TypeIs
 from tensordict._algo import combine_values, shapes, split
 from tensordict._algo.linked import unwrap
 from tensordict._core import build, nontensor
-from tensordict._core.cells import interchangeable, nest, same_value, unnest
+from tensordict._core.cells import all_alike, nest, same_value, unnest
 from tensordict._core.layout import as_device, as_dim, as_names, as_shape, broadcasts_to
 from tensordict._core.node import Entry, Route
 from tensordict._core.nontensor import NonTensorNode
@@ -23,7 +23,7 @@ from tensordict._ops.collection import TensorCollection
 
 
 class NonTensorBase(NonTensorNode, TensorCollection):
-    """What all non-tensor entries share. They have a batch size, and follow every operation on it."""
+    """What all non-tensor entries share. They have a batch size, and follow what it does."""
 
     def _take_over_(self, other: NonTensorNode) -> None:
         self._cells_, self._shape_, self._varying_ = other._cells_, other._shape_, other._varying_
@@ -40,7 +40,7 @@ class NonTensorBase(NonTensorNode, TensorCollection):
         if self._is_single_():
             return self._first_()
         values = self._flat_()
-        if not values or not all(interchangeable(value, values[0]) for value in values):
+        if not all_alike(values):
             raise AttributeError(
                 "The rows hold different values, so there is no one data. Use tolist()."
             )
@@ -72,6 +72,14 @@ class NonTensorBase(NonTensorNode, TensorCollection):
         if convert_tensors:
             values = [value.tolist() if isinstance(value, Tensor) else value for value in values]
         return nest(values, self._shape_)
+
+    def maybe_to_stack(self) -> NonTensorBase:
+        """Return a `NonTensorStack` of the values, or this entry if it has no batch dimension."""
+        if self._is_per_row_ or not self._shape_:
+            return self
+        stack = NonTensorStack()
+        stack._take_over_(nontensor.per_row(self._flat_(), self._shape_))
+        return stack
 
     def to_dict(
         self, *, retain_none: bool = True, convert_tensors: bool = False, tolist_first: bool = False
@@ -129,7 +137,22 @@ class NonTensorDataBase(NonTensorBase):
 
     def __class_getitem__(cls, item: object) -> GenericAlias:
         """Allow `MetaData[int]`, in annotations and as a constructor."""
-        return GenericAlias(cls, item)
+        return _CheckedAlias(cls, item)
+
+
+class _CheckedAlias(GenericAlias):
+    """`MetaData[int]`, which as a constructor refuses a value of another class."""
+
+    def __call__(self, data: Value = None, *args: Value, **kwargs: Value) -> NonTensorDataBase:
+        kind, expected = cast("type[NonTensorDataBase]", self.__origin__), self.__args__[0]
+        entry = kind(data, *args, **kwargs)
+        if (
+            isinstance(expected, type)
+            and expected is not Any
+            and not isinstance(entry.data, expected)
+        ):
+            raise TypeError(f"{self} needs {expected.__name__} data, but got {entry.data!r}.")
+        return entry
 
 
 class NonTensorData(NonTensorDataBase):

@@ -55,7 +55,7 @@ def _stack(tensors: Sequence[C], dim: int = 0, *, out: C | None = None) -> C:
 
 
 def _cat(tensors: Sequence[C], dim: int = 0, *, out: C | None = None) -> C:
-    return cat(tensors, dim, out=out)
+    return combine.cat(tensors, dim) if out is None else cat(tensors, dim, out=out)
 
 
 def _pointwise(func: Handler) -> Handler:

@@ -124,6 +124,11 @@ def interchangeable(first: Value, second: Value) -> bool:
     return type(first) is type(second) and same_value(first, second)
 
 
+def all_alike(values: list[Value]) -> bool:
+    """Say whether there are values, and the first can stand for all."""
+    return len(values) > 0 and all([interchangeable(value, values[0]) for value in values])
+
+
 def cloned(value: Value) -> Value:
     """A deep copy, or the object itself if it is immutable or cannot be copied."""
     if type(value) in _IMMUTABLE:

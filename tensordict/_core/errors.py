@@ -27,6 +27,26 @@ class KeyMismatchError(KeyError, RuntimeError):
     """Containers that must have the same keys do not."""
 
 
+class LeafInTheWayError(KeyError, ValueError):
+    """A nested key leads through an entry that is no container."""
+
+
+class ArgumentError(TypeError, ValueError):
+    """An argument is of a kind that the function does not take."""
+
+
+class BatchMismatchError(RuntimeError):
+    """The shape of a value does not start with the batch size."""
+
+    path: KeyPath = ()
+
+    def under(self, *keys: str, advice: str = "") -> None:
+        """Name the entry as a container further up knows it."""
+        path = (*keys, *self.path)
+        self.args = (str(self).replace(show_key(self.path), show_key(path), 1) + advice,)
+        self.path = path
+
+
 class UnknownFieldError(AttributeError, ValueError, TypeError):
     """A typed container was given a name that its class does not declare."""
 
@@ -49,13 +69,15 @@ def listing(keys: Iterable[str]) -> str:
     return f"{ordered[:_MAX_LISTED_KEYS]}" + (f" and {hidden} more" if hidden > 0 else "")
 
 
-def missing_key(key: str, owner: str, present: Iterable[str], under: KeyPath = ()) -> KeyError:
+def missing_key(
+    key: str, owner: str, present: Iterable[str], under: KeyPath = (), hint: str = ""
+) -> KeyError:
     """The error for a key that a container, found at `under`, lacks."""
     known = list(present)
     place = f" under {show_key(under)}" if under else ""
     return KeyError(
         f"key {key!r} not found{place} in {owner} with keys {listing(known)}."
-        + suggestion(key, known)
+        + (hint or suggestion(key, known))
     )
 
 
@@ -63,11 +85,13 @@ def batch_mismatch(
     key: str | KeyPath, expected: Sequence[int], found: Sequence[int]
 ) -> RuntimeError:
     """The error for a value whose shape does not start with the batch size."""
-    return RuntimeError(
+    error = BatchMismatchError(
         f"batch dimension mismatch for key {show_key(key)}: its shape must start with the batch "
-        f"size {list(expected)}, but it is {list(found)}. Reshape or expand the value, or wrap it "
-        "in UnbatchedTensor or NonTensorData if it belongs to the whole batch."
+        f"size {list(expected)}, but it is {list(found)}. Correct the batch size, reshape the "
+        "value, or wrap it in UnbatchedTensor or NonTensorData if it belongs to the whole batch."
     )
+    error.path = key if isinstance(key, tuple) else (key,)
+    return error
 
 
 def locked(keys: Iterable[str]) -> RuntimeError:

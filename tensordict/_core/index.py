@@ -118,7 +118,7 @@ def normalize_general(index: Item, shape: Shape) -> BatchIndex:
         # As in torch, the picked dimensions stay in place if nothing lies between them.
         place = picks[0][0] if picks[0][0] == picks[-1][0] else 0
         block = _broadcast([pick[2] for pick in picks])
-        continued = picks[0][1] if len(picks) == 1 else None
+        continued = picks[0][1] if len(picks) == len(block) == 1 else None
         sizes = [*sizes[:place], *block, *sizes[place:]]
         dims = [*dims[:place], *[None] * (len(block) - 1), continued, *dims[place:]]
     at = items[0] if len(items) == 1 else tuple(items)
@@ -131,7 +131,7 @@ def check_bounds(index: BatchIndex, shape: Shape) -> None:
         return
     for dim, item in enumerate([i for i in index.items() if consumes_dim(i)]):
         # Reading an accelerator's index would stall it; there the kernel asserts.
-        if isinstance(item, Tensor) and item.is_cpu and item.numel():
+        if isinstance(item, Tensor) and item.is_cpu and item.numel() and shape[dim] != -1:
             for position in map(int, torch.aminmax(item)):
                 if not -shape[dim] <= position < shape[dim]:
                     raise _out_of_bounds(position, dim, shape)

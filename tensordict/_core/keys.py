@@ -47,8 +47,10 @@ def as_path(key: object) -> KeyPath:
     """Flatten a nested key, or raise if it is none."""
     path = unravel_key_to_tuple(key)
     if not path:
+        advice = " Write a nested key as a tuple, and several keys as separate arguments."
         raise InvalidKeyError(
             f"A key must be a string or a non-empty tuple of strings, but got {key!r}."
+            + (advice if isinstance(key, list) else "")
         )
     return path
 

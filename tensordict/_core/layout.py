@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tensordict._core.errors import DimensionError
+from tensordict._core.errors import ArgumentError, DimensionError
 from tensordict._core.types import DeviceLike, Names, NamesLike, Shape, ShapeLike
 
 
@@ -30,7 +30,7 @@ def _checked_shape(lengths: Iterable[Any], given: object) -> Shape:
     try:
         shape = tuple([n if isinstance(n, torch.SymInt) else operator.index(n) for n in lengths])
     except TypeError:
-        raise TypeError(
+        raise ArgumentError(
             f"batch_size must be an int or a sequence of ints, but got {given!r}."
         ) from None
     if any(isinstance(length, int) and length < 0 for length in shape):
@@ -48,6 +48,8 @@ def int_arguments(args: Sequence[ShapeLike], keyword: ShapeLike | None = None) -
     given: Any = args if keyword is None else (keyword,)  # Ints and sequences are told apart here.
     if len(given) == 1 and isinstance(given[0], (tuple, list, range)):
         given = given[0]
+    elif len(given) == 1 and isinstance(given[0], torch.Tensor):
+        given = given[0].flatten().tolist()
     return tuple([n if isinstance(n, (int, torch.SymInt)) else operator.index(n) for n in given])  # type: ignore[misc]  # As above.
 
 

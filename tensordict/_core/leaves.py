@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+from torch._C import _autograd
 from torch.compiler import is_compiling
 
 from tensordict._core.batchop import BatchOp
@@ -43,7 +44,9 @@ def transform_leaf(tensor: Tensor, op: BatchOp) -> Tensor:
 
 def write_leaf(tensor: Tensor, index: BatchIndex | None, value: Tensor) -> None:
     """Copy `value` into any tensor, or into some of its rows."""
-    if not is_compiling() and value is not tensor:
+    if is_compiling():  # A trace cannot tell what overlaps, and Inductor fuses the copy away.
+        value = value if index is None else value.clone()
+    elif value is not tensor:
         base = value._base
         if base is not None and (base is tensor or base is tensor._base):
             value = value.clone()  # torch refuses some overlapping copies, and botches the others.
@@ -54,6 +57,52 @@ def write_leaf(tensor: Tensor, index: BatchIndex | None, value: Tensor) -> None:
             tensor.copy_(value)
     else:
         tensor[index.at if index.basic or not tensor.is_cpu else index.on(tensor.device)] = value
+
+
+def write_obstacle(tensor: Tensor, index: BatchIndex | None, fills: bool = False) -> str | None:
+    """Why torch would refuse to change these rows in place, if it would.
+
+    `fills` says that the change only overwrites with one number, so that elements may overlap.
+    """
+    if tensor.requires_grad and torch.is_grad_enabled():
+        base = None if is_compiling() else tensor._base
+        if tensor.is_leaf or (base is not None and base.is_leaf and base.requires_grad):
+            return (
+                "A leaf Variable that requires grad, or a view of one, cannot be changed in place. "
+                "Use torch.no_grad(), or replace the entry."
+            )
+        if base is not None and _autograd._get_creation_meta(tensor).name != "DEFAULT":
+            return "Autograd cannot follow a change to a view from unbind() or split(). Clone it."
+    if is_compiling():  # A trace fails before any of it has run.
+        return None
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        return "An inference tensor cannot be changed in place outside inference mode."
+    if fills or tensor.is_nested or tensor.layout is not torch.strided or 0 not in tensor.stride():
+        return None
+    if index is not None and not index.basic:
+        return None
+    rows = tensor if index is None else tensor[index.at]
+    if rows.numel() and any(
+        n > 1 and not s for n, s in zip(rows.shape, rows.stride(), strict=True)
+    ):
+        return (
+            "More than one element of the entry refers to a single memory location, as after "
+            "expand(). Call clone() first."
+        )
+    return None
+
+
+def storages(values: Iterable[object]) -> set[int]:
+    """Where the tensors among `values` keep their elements."""
+    found = set()
+    for value in values:
+        # Sparse tensors, and subclasses that wrap other tensors, have no storage to ask.
+        try:
+            if isinstance(value, Tensor):
+                found.add(value.untyped_storage().data_ptr())
+        except RuntimeError:
+            continue
+    return found
 
 
 def written_rows(

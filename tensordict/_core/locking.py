@@ -29,6 +29,17 @@ def lock(node: N, holder: Node | None = None) -> N:
     return node
 
 
+def is_locked(node: Node) -> bool:
+    """Say whether a container is locked. A lazy stack is, too, if all its members are."""
+    members = node._members_
+    return node._locked_ or (bool(members) and all([is_locked(m) for m in members or ()]))
+
+
+def locked_like(result: N, origin: Node) -> N:
+    """Lock the result of an operation if the container that it came from is locked."""
+    return lock(result) if origin._locked_ else result
+
+
 def unlock(node: N) -> N:
     """Unlock a container and all below it, unless another locked container holds any of them."""
     tree = _descendants(bare(node))

@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 
 from tensordict._core import build, errors
 from tensordict._core.batchop import BatchOp, Dims, follow_names
-from tensordict._core.cells import Cells, Pool, cloned, interchangeable, listed, nest
+from tensordict._core.cells import Cells, Pool, all_alike, cloned, interchangeable, listed, nest
 from tensordict._core.index import BatchIndex, is_traced
 from tensordict._core.layout import numel
 from tensordict._core.node import Node
@@ -67,7 +67,7 @@ class NonTensorNode(Node):
             return True
         if is_compiling() or self._is_mapped_():
             return isinstance(self._where_, int)
-        return len(self._shape_) == 0 or _all_alike(self._flat_())
+        return len(self._shape_) == 0 or all_alike(self._flat_())
 
     def _first_(self) -> Value:
         cells, where = self._cells_, self._where_
@@ -99,7 +99,7 @@ class NonTensorNode(Node):
             return self
         if self._is_single_():
             return self._first_()
-        if is_compiling() and not self._is_per_row_ and _all_alike(self._cells_.pool.values()):
+        if is_compiling() and not self._is_per_row_ and all_alike(self._cells_.pool.values()):
             return self._cells_.pool.values()[0]
         return nest(self._flat_(), self._shape_)
 
@@ -153,9 +153,14 @@ class NonTensorNode(Node):
         views: bool = False,
         device: torch.device | None = None,
     ) -> Self:
-        if views and device is None:
+        if views and (device is None or device == self._device_):
             return self
-        result = self._copy_(deep=fn is clone_tensor)
+        if views:
+            result = self._view_(self._cells_, self._where_, self._shape_, self._varying_)
+            result._names_ = self._names_
+            result._owner_ = self if self._owner_ is None else self._owner_
+        else:
+            result = self._copy_(deep=fn is clone_tensor)
         if device is not None:
             result._device_ = device
         return result
@@ -355,7 +360,3 @@ def _shares_storage(result: Tensor, source: Tensor) -> bool:
     if is_traced():  # Of the operations that declare no copy, only a reshape may make one.
         return result is source or result._base is not None
     return bool(torch._C._is_alias_of(result, source))
-
-
-def _all_alike(values: list[Value]) -> bool:
-    return len(values) > 0 and all([interchangeable(value, values[0]) for value in values])

@@ -71,14 +71,12 @@ class AccessOps(Node):
         return value
 
     def get_at(self, key: NestedKey, index: Index, default: Value = None) -> Value:
-        """Return the rows at `index` of one entry, reading no others."""
+        """Return `get(key)[index]`, reading no other rows."""
         path = as_path(key)
         if default is not NO_DEFAULT and not walk.has(self, path):
             return default
         holder = walk.holder_of(self, path)
-        shape = walk.entry_shape(holder._describe_(path[-1]))
-        items = index if isinstance(index, tuple) else (index,)
-        at = normalize(index, self._shape_ if any(item is Ellipsis for item in items) else shape)
+        at = normalize(index, walk.entry_shape(holder._describe_(path[-1])))
         if at.ndim > len(holder._shape_):
             return holder._entries_[path[-1]][at.at]  # type: ignore[index]  # Containers take indices too.
         return holder._read_(path[-1], at)
@@ -120,10 +118,7 @@ class AccessOps(Node):
         """Copy a value into the rows at `index` of an existing entry."""
         path = as_path(key)
         holder = walk.holder_of(self, path)
-        items = index if isinstance(index, tuple) else (index,)
-        described = holder._describe_(path[-1])
-        within = holder._members_ is None and not any(item is Ellipsis for item in items)
-        at = normalize(index, walk.entry_shape(described) if within else self._shape_)
+        at = normalize(index, walk.entry_shape(holder._describe_(path[-1])))
         rows.write_entry(holder, path, at, value, non_blocking)
         return self
 
@@ -147,7 +142,7 @@ class AccessOps(Node):
         return self
 
     def pop(self, key: NestedKey, default: Value = NO_DEFAULT) -> Value:
-        """Remove an entry and return it. A missing key raises KeyError unless there is a default."""
+        """Remove an entry and return it. Without a default, a missing key raises KeyError."""
         path = as_path(key)
         if walk.has(self, path):
             entry = walk.holder_of(self, path)._take_(path[-1])

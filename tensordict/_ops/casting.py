@@ -227,9 +227,7 @@ def _finished(node: N, result: N, inplace: bool) -> N:
     if inplace:
         assign.overwrite(node, result)
         return context.irreversible(node)
-    if node._locked_:
-        locking.lock(result)
-    return context.reversible(result, node, writeback.cast_back)
+    return context.reversible(locking.locked_like(result, node), node, writeback.cast_back)
 
 
 def _with_batch_size(node: N, shape: Shape) -> N:

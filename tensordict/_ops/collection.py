@@ -6,6 +6,7 @@ import builtins
 from collections.abc import Callable
 from typing import Any, overload
 
+from torch import Tensor
 from typing_extensions import TypeIs
 
 from tensordict._algo import printing
@@ -105,9 +106,14 @@ class TensorCollection(
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         handler = TORCH_FUNCTIONS.get(func) or TORCH_FUNCTIONS.get(func.__name__)
-        if handler is None:
-            return NotImplemented
-        return handler(*args, **kwargs) if kwargs else handler(*args)
+        if handler is not None:
+            return handler(*args, **kwargs) if kwargs else handler(*args)
+        if not all(issubclass(kind, Node) or kind is Tensor for kind in types):
+            return NotImplemented  # Another class among the arguments may know the function.
+        raise TypeError(
+            f"{func.__name__}() takes tensors, but got {cls.__name__}. Pass one entry, use "
+            "apply(), or wrap the module in TensorDictModule."
+        )
 
 
 @overload

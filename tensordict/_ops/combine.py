@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Self, TypeVar, overload
 
+import torch
 from torch import Tensor
 
 from tensordict._algo import combine, rows, split
 from tensordict._core.errors import DimensionError
 from tensordict._core.index import along
 from tensordict._core.layout import as_dim
-from tensordict._core.node import Node, bare
+from tensordict._core.locking import lock
+from tensordict._core.node import N, Node, bare
+from tensordict._core.types import Value
 
 if TYPE_CHECKING:
     from tensordict._containers.dense import TensorDict
@@ -22,19 +26,19 @@ if TYPE_CHECKING:
 C = TypeVar("C", bound="TensorCollection")
 
 
-def stack(input: Sequence[C], dim: int = 0, *, out: C | None = None) -> C:
+def stack(input: Iterable[C], dim: int = 0, *, out: C | None = None) -> C:
     """Copy containers with the same keys and shapes into one, along a new batch dimension."""
-    return _into(out, combine.stack(input, dim))
+    return _join(combine.stack, torch.stack, input, dim, out)
 
 
-def cat(input: Sequence[C], dim: int = 0, *, out: C | None = None) -> C:
+def cat(input: Iterable[C], dim: int = 0, *, out: C | None = None) -> C:
     """Copy containers with the same keys into one, along an existing batch dimension."""
-    return _into(out, combine.cat(input, dim))
+    return _join(combine.cat, torch.cat, input, dim, out)
 
 
 @overload
 def lazy_stack(
-    input: Sequence[TensorDict],
+    input: Iterable[TensorDict],
     dim: int = 0,
     *,
     out: None = None,
@@ -43,7 +47,7 @@ def lazy_stack(
 ) -> LazyStackedTensorDict: ...
 @overload
 def lazy_stack(
-    input: Sequence[C],
+    input: Iterable[C],
     dim: int = 0,
     *,
     out: C | None = None,
@@ -51,7 +55,7 @@ def lazy_stack(
     strict_shape: bool = False,
 ) -> C: ...
 def lazy_stack(
-    input: Sequence[TensorCollection],
+    input: Iterable[TensorCollection],
     dim: int = 0,
     *,
     out: TensorCollection | None = None,
@@ -67,12 +71,13 @@ def lazy_stack(
         stack_dim_name: The name of the new dimension.
         strict_shape: Refuse members whose batch sizes differ.
     """
-    return _into(out, combine.lazy_stack(input, dim, stack_dim_name, strict_shape))
+    join = partial(combine.lazy_stack, name=stack_dim_name, strict=strict_shape)
+    return _join(join, torch.stack, input, dim, out)
 
 
-def maybe_dense_stack(input: Sequence[C], dim: int = 0, *, out: C | None = None) -> C:
+def maybe_dense_stack(input: Iterable[C], dim: int = 0, *, out: C | None = None) -> C:
     """Stack densely where keys and shapes agree, and lazily at the levels where they do not."""
-    return _into(out, combine.stack(input, dim, lazy_if_needed=True))
+    return _join(partial(combine.stack, lazy_if_needed=True), torch.stack, input, dim, out)
 
 
 @overload
@@ -98,19 +103,19 @@ class CombineOps(Node):
     """Joining containers, and cutting them into views."""
 
     @staticmethod
-    def stack(input: Sequence[C], dim: int = 0, *, out: C | None = None) -> C:
+    def stack(input: Iterable[C], dim: int = 0, *, out: C | None = None) -> C:
         """The function `stack`."""
         return stack(input, dim, out=out)
 
     @staticmethod
-    def cat(input: Sequence[C], dim: int = 0, *, out: C | None = None) -> C:
+    def cat(input: Iterable[C], dim: int = 0, *, out: C | None = None) -> C:
         """The function `cat`."""
         return cat(input, dim, out=out)
 
     @overload
     @staticmethod
     def lazy_stack(
-        input: Sequence[TensorDict],
+        input: Iterable[TensorDict],
         dim: int = 0,
         *,
         out: None = None,
@@ -120,7 +125,7 @@ class CombineOps(Node):
     @overload
     @staticmethod
     def lazy_stack(
-        input: Sequence[C],
+        input: Iterable[C],
         dim: int = 0,
         *,
         out: C | None = None,
@@ -129,7 +134,7 @@ class CombineOps(Node):
     ) -> C: ...
     @staticmethod
     def lazy_stack(
-        input: Sequence[TensorCollection],
+        input: Iterable[TensorCollection],
         dim: int = 0,
         *,
         out: TensorCollection | None = None,
@@ -142,13 +147,15 @@ class CombineOps(Node):
         )
 
     @staticmethod
-    def maybe_dense_stack(input: Sequence[C], dim: int = 0, *, out: C | None = None) -> C:
+    def maybe_dense_stack(input: Iterable[C], dim: int = 0, *, out: C | None = None) -> C:
         """The function `maybe_dense_stack`."""
         return maybe_dense_stack(input, dim, out=out)
 
     def to_lazystack(self, dim: int = 0) -> Self:
         """Return a lazy stack of views of the rows along `dim`."""
         dim, names = as_dim(dim, self._shape_), self._names_
+        if self._members_ is not None and self._stack_dim_ == dim:
+            return self
         members = split.unbind(bare(self), dim)
         return self._wrap_(combine.lazy_stack(members, dim, names[dim] if names else None))
 
@@ -158,13 +165,13 @@ class CombineOps(Node):
 
     def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
         """Cut into views of `split_size` rows, or of each size in a list."""
-        return split.split(self, split_size, dim)
+        return _locked_like(split.split(self, split_size, dim), self)
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
         """Cut into at most `chunks` views of one size, but for a shorter last one."""
         size = self._shape_[as_dim(dim, self._shape_)]
         _check_count(chunks)
-        return split.split(self, (size + chunks - 1) // chunks if size else [0] * chunks, dim)
+        return CombineOps.split(self, (size + chunks - 1) // chunks if size else [0] * chunks, dim)
 
     def tensor_split(
         self, indices_or_sections: int | Sequence[int] | Tensor, dim: int = 0
@@ -179,13 +186,25 @@ class CombineOps(Node):
         if isinstance(cuts, int):
             _check_count(cuts)
             size = self._shape_[dim]
-            return split.split(self, [size // cuts + (i < size % cuts) for i in range(cuts)], dim)
+            sizes = [size // cuts + (i < size % cuts) for i in range(cuts)]
+            return CombineOps.split(self, sizes, dim)
         spans = pairwise([None, *cuts, None])
-        return tuple([self._index_(along(dim, slice(*span), self._shape_)) for span in spans])
+        pieces = [self._index_(along(dim, slice(*span), self._shape_)) for span in spans]
+        return _locked_like(tuple(pieces), self)
 
 
-def _into(out: C | None, result: C) -> C:
-    if out is None:
+def _join(
+    join: Callable[..., Value],
+    join_tensors: Callable[..., Value],
+    input: Iterable[C],
+    dim: int,
+    out: C | None,
+) -> C:
+    items = input if isinstance(input, (list, tuple)) else list(input)
+    # Code that walks a tree calls these functions on its leaves as well.
+    tensors = len(items) > 0 and isinstance(items[0], Tensor)
+    result: C = join_tensors(items, dim, out=out) if tensors else join(items, dim)
+    if out is None or tensors:
         return result
     if out._shape_ != result._shape_:
         raise DimensionError(
@@ -193,6 +212,10 @@ def _into(out: C | None, result: C) -> C:
         )
     rows.write(out, None, result, rows.Missing.CREATE)
     return out
+
+
+def _locked_like(pieces: tuple[N, ...], origin: Node) -> tuple[N, ...]:
+    return tuple([lock(piece) for piece in pieces]) if origin._locked_ else pieces
 
 
 def _check_count(count: int) -> None:

@@ -12,8 +12,8 @@ from tensordict._algo import assign, coerce, resize, structure
 from tensordict._algo.apply import Application
 from tensordict._core import build
 from tensordict._core.layout import as_device, as_names, as_shape, int_arguments
-from tensordict._core.node import N, Node, Reason
-from tensordict._core.nontensor import clone_tensor
+from tensordict._core.node import Entry, N, Node, Reason
+from tensordict._core.nontensor import NonTensorNode, clone_tensor
 from tensordict._core.types import (
     NO_DEFAULT,
     DeviceLike,
@@ -24,6 +24,7 @@ from tensordict._core.types import (
     Value,
 )
 from tensordict._core.unbatched import UnbatchedTensor
+from tensordict._ops.layout import is_contiguous
 
 
 class CopyOps(Node):
@@ -53,6 +54,8 @@ class CopyOps(Node):
             inplace: Let this container take the contiguous tensors.
         """
         leaf = _canonical if canonical else Tensor.contiguous
+        if not (inplace or canonical) and is_contiguous(self):
+            return coerce.shallow_copy(self)
         if not inplace:
             return structure.densified(self, leaf)
         assign.overwrite(self, self._map_(leaf, True))
@@ -77,6 +80,13 @@ class CopyOps(Node):
         result: Node
         if self._is_non_tensor_ or (recurse and batch_size is None):
             result = structure.skeleton(self, keep_values=True)
+        elif (
+            recurse
+            and (shape := as_shape(batch_size)) == self._shape_[: len(shape)]
+            and self._members_ is None
+        ):
+            result = structure.skeleton(self, keep_values=True)
+            resize.set_batch_size(result, shape)
         elif recurse:
             result = structure.reallocated(
                 self, as_shape(batch_size), len(self._shape_), None, Reason.SHELL
@@ -172,6 +182,8 @@ class CopyOps(Node):
     ) -> Self:
         """Return a copy of `data` in the dtype and on the device of each tensor here.
 
+        Per-row values are left out, as they belong to the rows of this container.
+
         Args:
             data: A container with the same keys, or one value for every key. Its shape is the
                 batch size of the result.
@@ -191,7 +203,12 @@ class CopyOps(Node):
         application.shape = data._shape_ if whole is None else tuple(whole.shape)
         application.filter_empty = False
         application.device = device if device is NO_DEFAULT else as_device(device)
-        return application.run(self, [data] if whole is None else [])  # type: ignore[return-value]  # It keeps the class.
+        blank = structure.filtered(self, _fits_any_batch, Reason.SHELL)
+        return application.run(blank, [data] if whole is None else [])  # type: ignore[return-value]  # It keeps the class.
+
+
+def _fits_any_batch(entry: Entry) -> bool:
+    return not isinstance(entry, NonTensorNode) or entry._is_single_()
 
 
 def _options(
@@ -219,9 +236,7 @@ def _new(
 ) -> N:
     def leaf(tensor: Tensor, batch: Shape, skip: int) -> Tensor:
         if isinstance(tensor, UnbatchedTensor):
-            return UnbatchedTensor(
-                make(tensor, tuple(tensor.shape)), batch + tensor._batch_shape_[skip:]
-            )
+            return UnbatchedTensor(tensor.clone(), batch + tensor._batch_shape_[skip:])
         return make(tensor, batch + tuple(tensor.shape[skip:]))
 
     result = structure.reallocated(
@@ -229,6 +244,8 @@ def _new(
     )
     if device is not NO_DEFAULT:
         resize.record_device(result, as_device(device))
+    if node._names_ is not None and shape:  # They line up on the right, as in broadcasting.
+        resize.set_names(result, ((None,) * len(shape) + node._names_)[-len(shape) :])
     return result
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tensordict._algo import casting
+from tensordict._core.locking import locked_like
 from tensordict._core.node import N, Node
 from tensordict._core.types import NO_DEFAULT, CastFilter, NoDefault, Value
 
@@ -36,9 +37,8 @@ def is_integer(*args: Value) -> bool:
 
 
 def _cast(node: N, dtype: torch.dtype, cast_filter: Filter) -> N:
-    return casting.to_dtype(
-        node, dtype, node._cast_filter_ if cast_filter is NO_DEFAULT else cast_filter
-    )
+    chosen = node._cast_filter_ if cast_filter is NO_DEFAULT else cast_filter
+    return locked_like(casting.to_dtype(node, dtype, chosen), node)
 
 
 class DtypeOps(Node):

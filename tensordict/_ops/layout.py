@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from types import EllipsisType
-from typing import TYPE_CHECKING, Self, cast, overload
+from typing import TYPE_CHECKING, Self, overload
 
 import torch
 from torch import Tensor
 
 from tensordict._algo import coerce, resize, walk
-from tensordict._algo.apply import Application
+from tensordict._core import build
 from tensordict._core.errors import DimensionError, suggestion
 from tensordict._core.layout import as_dim, as_names, as_shape, numel, padded_names
 from tensordict._core.locking import children
-from tensordict._core.node import EntryInfo, Node, bare
+from tensordict._core.node import Entry, EntryInfo, Node, bare
 from tensordict._core.types import NamesLike, ShapeLike
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class LayoutOps(Node):
 
     def numel(self) -> int:
         """Return the number of batch elements: 1 if there is no batch dimension."""
-        return numel(self._shape_)
+        return _numel(self)
 
     def __len__(self) -> int:
         """The size of the first batch dimension, or 0 if there is none."""
@@ -172,7 +172,7 @@ class LayoutOps(Node):
 
     @property
     def depth(self) -> int:
-        """The number of levels of nested containers: 0 if there are none."""
+        """The number of levels of nested containers: 0 if there are none, or only empty ones."""
         return _depth(self)
 
     def is_floating_point(self) -> bool:
@@ -182,10 +182,10 @@ class LayoutOps(Node):
 
     def is_contiguous(self) -> bool:
         """Say whether every tensor is in memory and contiguous. A lazy stack never is."""
-        return _is_contiguous(self)
+        return is_contiguous(self)
 
     def bytes(self, *, count_duplicates: bool = True) -> int:
-        """Return the size of the tensors, without reading them.
+        """Return the size of the tensors and their gradients, without reading them.
 
         Args:
             count_duplicates: Whether a tensor stored under several keys counts each time.
@@ -196,14 +196,11 @@ class LayoutOps(Node):
         return sum(map(_nbytes, stored))
 
     def data_ptr(self, *, storage: bool = False) -> TensorDict:
-        """Return the address of each tensor, or of its storage, in a tree with no batch size."""
-        application = Application(
-            lambda t: t.untyped_storage().data_ptr() if storage else t.data_ptr()
-        )
-        application.shape, application.device = (), None
-        application.filter_empty = application.keep_values = False
-        application.keeps_class = False
-        return cast("TensorDict", application.run(self))
+        """Return the address of each tensor, or of its storage, in a tree with no batch size.
+
+        The members of a lazy stack appear under the keys "0", "1" and so on.
+        """
+        return _addresses(self, storage)
 
 
 def common_dtype(node: Node) -> torch.dtype | None:
@@ -225,22 +222,43 @@ def _spelt_out(
     return wanted
 
 
+def _numel(node: Node) -> int:
+    if -1 in node._shape_ and node._members_ is not None:
+        return sum(map(_numel, node._members_))
+    return numel(node._shape_)
+
+
 def _depth(node: Node) -> int:
-    below = [_depth(child) for child in children(node)]
+    below = [_depth(child) for child in children(node) if not walk.is_empty(child)]
     return max(below, default=0) + bool(below and node._members_ is None)
 
 
-def _is_contiguous(node: Node) -> bool:
+def is_contiguous(node: Node) -> bool:
+    """Say whether a tree is dense, in memory and contiguous."""
     entries = bare(node)._entries_
     return node._is_non_tensor_ or (
         type(entries) is dict
         and all(
-            _is_contiguous(e) if isinstance(e, Node) else e.is_contiguous()
-            for e in entries.values()
+            is_contiguous(e) if isinstance(e, Node) else e.is_contiguous() for e in entries.values()
         )
     )
 
 
 def _nbytes(tensor: Tensor | EntryInfo) -> int:
-    count = tensor.numel() if isinstance(tensor, Tensor) else numel(tensor.shape)
-    return count * (0 if tensor.dtype is None else tensor.dtype.itemsize)
+    if not isinstance(tensor, Tensor):
+        return numel(tensor.shape) * (0 if tensor.dtype is None else tensor.dtype.itemsize)
+    grad = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+    return tensor.numel() * tensor.dtype.itemsize + (0 if grad is None else _nbytes(grad))
+
+
+def _addresses(node: Node, storage: bool) -> TensorDict:
+    members = node._members_
+    below = node._read_all_() if members is None else {str(i): m for i, m in enumerate(members)}
+    entries: dict[str, Entry] = {}
+    for key, entry in below.items():
+        if isinstance(entry, Tensor):
+            address = entry.untyped_storage().data_ptr() if storage else entry.data_ptr()
+            entries[key] = torch.tensor(address, device="cpu")
+        elif not entry._is_non_tensor_:
+            entries[key] = _addresses(entry, storage)
+    return build.dense(entries, (), torch.device("cpu"), None)

@@ -16,7 +16,7 @@ class LockOps(Node):
     @property
     def is_locked(self) -> bool:
         """Whether entries cannot be added, replaced or removed. In-place writes still work."""
-        return self._locked_
+        return locking.is_locked(self)
 
     @is_locked.setter
     def is_locked(self, value: bool) -> None:
@@ -29,7 +29,7 @@ class LockOps(Node):
 
     def unlock_(self) -> Self:
         """Unlock this container and all below it. In a `with` statement, only for the block."""
-        was_locked = self._locked_
+        was_locked = locking.is_locked(self)
         return context.reversible(locking.unlock(self), self, writeback.restore_lock, was_locked)
 
     def __enter__(self) -> Self:

@@ -9,41 +9,49 @@ import torch
 from torch import Tensor
 
 from tensordict._algo import assign, rows, shapes
+from tensordict._core.batchop import BatchOp
 from tensordict._core.errors import DimensionError
 from tensordict._core.index import along, normalize
 from tensordict._core.layout import as_dim, int_arguments
+from tensordict._core.locking import locked_like
 from tensordict._core.node import N, Node
 from tensordict._core.nontensor import clone_tensor
 from tensordict._core.types import ShapeLike
-from tensordict._ops.shape import applied
+from tensordict._ops.shape import applied, reversible
 
 
 class ReorderOps(Node):
     """Reordering, repeating and picking rows. The results are copies.
 
-    With `inplace=True` the container keeps its identity and takes the new tensors.
+    With `inplace=True` the container keeps its identity and takes the new tensors. Flipping,
+    rolling and rotating have a `with` form, as reshaping has.
     """
 
     def flip(self, dims: ShapeLike) -> Self:
         """Reverse batch dimensions."""
-        return self._transform_(shapes.flip(self._shape_, int_arguments([dims])))
+        result = _copy(self, shapes.flip(self._shape_, int_arguments([dims])))
+        return reversible(result, self, ReorderOps.flip, dims)
 
     def fliplr(self) -> Self:
         """Reverse the second batch dimension."""
-        return self._transform_(shapes.flip(self._shape_, [1]))
+        return ReorderOps.flip(self, 1)
 
     def flipud(self) -> Self:
         """Reverse the first batch dimension."""
-        return self._transform_(shapes.flip(self._shape_, [0]))
+        return ReorderOps.flip(self, 0)
 
     def roll(
         self, shifts: ShapeLike, dims: ShapeLike | None = None, *, inplace: bool = False
     ) -> Self:
         """Shift rows along `dims`, wrapping round. Without `dims`, along the flattened batch."""
         shape, steps = self._shape_, int_arguments([shifts])
-        if dims is not None:
-            return applied(self, shapes.roll(shape, steps, int_arguments([dims])), inplace)
-        return applied(self, shapes.roll_flat(shape, steps), inplace)
+        if dims is None:
+            op = shapes.roll_flat(shape, steps)
+        else:
+            op = shapes.roll(shape, steps, int_arguments([dims]))
+        if inplace:
+            return applied(self, op, True)
+        return reversible(_copy(self, op), self, ReorderOps.roll, [-n for n in steps], dims)
 
     def rot90(self, k: int = 1, dims: Sequence[int] = (0, 1)) -> Self:
         """Rotate `k` quarter turns in the plane of two batch dimensions."""
@@ -57,18 +65,18 @@ class ReorderOps(Node):
             else self._map_(clone_tensor)
         )
         swap = shapes.permute(self._shape_, shapes.swapped(self._shape_, first, second))
-        return result._transform_(swap) if k % 2 else result
+        result = locked_like(result._transform_(swap) if k % 2 else result, self)
+        return reversible(result, self, ReorderOps.rot90, -k, dims)
 
     def repeat(self, *repeats: ShapeLike, inplace: bool = False) -> Self:
         """Copy the batch a number of times along each dimension, as `Tensor.repeat` does."""
-        return applied(self, shapes.repeat(self._shape_, int_arguments(repeats)), inplace)
+        op = shapes.repeat(self._shape_, int_arguments(repeats))
+        return applied(self, op, True) if inplace else _copy(self, op)
 
     def tile(self, dims: ShapeLike) -> Self:
         """Repeat, with missing leading counts taken to be 1."""
         counts = int_arguments([dims])
-        return self._transform_(
-            shapes.repeat(self._shape_, (1,) * (len(self._shape_) - len(counts)) + counts)
-        )
+        return ReorderOps.repeat(self, (1,) * (len(self._shape_) - len(counts)) + counts)
 
     def repeat_interleave(
         self,
@@ -92,12 +100,13 @@ class ReorderOps(Node):
         picked = torch.arange(node._shape_[dim], device=device).repeat_interleave(
             repeats, output_size=output_size
         )
-        return _taken(self, node._index_(along(dim, picked, node._shape_)), inplace)
+        result = node._index_(along(dim, picked, node._shape_))
+        return _taken(self, result, True) if inplace else locked_like(result, self)
 
     def gather(
         self, dim: int, index: Tensor, out: Self | None = None, *, inplace: bool = False
     ) -> Self:
-        """Pick rows along `dim` as `torch.gather` does. The index has the batch size of the result."""
+        """Pick rows along `dim` as `torch.gather` does. The result has the shape of the index."""
         result = applied(self, shapes.gather(self._shape_, dim, index), inplace)
         if out is None:
             return result
@@ -109,6 +118,10 @@ class ReorderOps(Node):
         while mask.ndim > len(self._shape_) and mask.shape[-1] == 1:
             mask = mask.squeeze(-1)
         return _taken(self, self._index_(normalize(mask.bool(), self._shape_)), inplace)
+
+
+def _copy(node: N, op: BatchOp) -> N:
+    return locked_like(node._transform_(op), node)
 
 
 def _taken(node: N, result: N, inplace: bool) -> N:

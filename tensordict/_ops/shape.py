@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Self, overload
 import torch
 from torch import Tensor
 
-from tensordict._algo import assign, resize, shapes, walk, writeback
+from tensordict._algo import assign, casting, resize, shapes, walk, writeback
 from tensordict._core import context, locking
 from tensordict._core.batchop import BatchOp
 from tensordict._core.errors import DimensionError
 from tensordict._core.index import along
 from tensordict._core.layout import as_dim, as_shape, int_arguments
 from tensordict._core.node import N, Node
-from tensordict._core.types import Shape, ShapeLike
+from tensordict._core.types import KeyPath, Shape, ShapeLike
 
 if TYPE_CHECKING:
     from tensordict._ops.collection import TensorCollection
@@ -139,9 +139,18 @@ class ShapeOps(Node):
         return _view(self, shapes.expand(self._shape_, int_arguments([shape])))
 
     def expand_as(self, other: TensorCollection | Tensor) -> Self:
-        """Broadcast the batch to the shape of a tensor, or to the batch size of a container."""
-        shape = other._shape_ if isinstance(other, Node) else tuple(other.shape)
-        return _view(self, shapes.expand(self._shape_, shape))
+        """Broadcast the batch to the shape of a tensor, or each leaf to its like in a container."""
+        if not isinstance(other, Node):
+            return _view(self, shapes.expand(self._shape_, tuple(other.shape)))
+
+        def widen(path: KeyPath, leaf: Tensor) -> Tensor:
+            model = walk.find(other, path)
+            return leaf.expand_as(model) if isinstance(model, Tensor) else leaf
+
+        result = self._transform_(shapes.expand(self._shape_, other._shape_))
+        if result._members_ is None:
+            result = casting.map_with_path(result, widen)
+        return locking.locked_like(result, self)
 
     def narrow(self, dim: int, start: int, length: int) -> Self:
         """Return a view of `length` rows along `dim`, from `start`."""
@@ -152,7 +161,8 @@ class ShapeOps(Node):
             raise DimensionError(
                 f"Cannot take {length} rows from {start} on: dimension {dim} has {size}."
             )
-        return self._index_(along(dim, slice(first, first + length), self._shape_))
+        rows = self._index_(along(dim, slice(first, first + length), self._shape_))
+        return locking.locked_like(rows, self)
 
 
 def applied(node: N, op: BatchOp, inplace: bool) -> N:
@@ -182,17 +192,18 @@ def _all_views(result: Node, node: Node) -> bool:
 def _reshaped(node: N, op: BatchOp) -> N:
     old = node._shape_
     unchanged = op.ndim == len(op.shape) and op.shape == old[: op.ndim]
-    return _reversible(node if unchanged else _view(node, op), node, _reshape_back, old)
+    return reversible(node if unchanged else _view(node, op), node, _reshape_back, old)
 
 
 def _permuted(node: N, order: Sequence[int]) -> N:
     op = shapes.permute(node._shape_, order)
     unchanged = op.dims == tuple(range(op.ndim))
-    return _reversible(node if unchanged else _view(node, op), node, _permute_back, op.dims)
+    return reversible(node if unchanged else _view(node, op), node, _permute_back, op.dims)
 
 
-def _reversible(result: N, origin: Node, inverse: Callable[..., Node], argument: object) -> N:
-    return context.reversible(result, origin, writeback.through, inverse, argument)
+def reversible(result: N, origin: Node, inverse: Callable[..., Node], *args: object) -> N:
+    """Let a `with` block on `result` end by writing `inverse(result, *args)` to the origin."""
+    return context.reversible(result, origin, writeback.through, inverse, *args)
 
 
 def _reshape_back(node: Node, shape: Shape) -> Node:
@@ -207,8 +218,7 @@ def _permute_back(node: Node, order: Shape) -> Node:
 
 def _at_least(node: N, ndim: int) -> N:
     shape = node._shape_
-    return (
-        node
-        if len(shape) >= ndim
-        else _view(node, shapes.expand(shape, (1,) * (ndim - len(shape)) + shape))
-    )
+    if len(shape) >= ndim:
+        return context.irreversible(node)
+    wider = _view(node, shapes.expand(shape, (1,) * (ndim - len(shape)) + shape))
+    return reversible(wider, node, _reshape_back, shape)

@@ -68,8 +68,8 @@ class UpdateOps(Node):
     ) -> Self:
         """Copy values into existing entries. This works on a locked container.
 
-        Every key of a dict must exist here. A container may have further keys, which are left
-        out, as long as one matches.
+        Every key of a dict, or of `keys_to_update`, must exist here. A container may have further
+        keys, which are left out, as long as one matches.
 
         Args:
             input_dict_or_td: The values.
@@ -80,7 +80,11 @@ class UpdateOps(Node):
         """
         source = _merged(input_dict_or_td, kwargs) if kwargs else input_dict_or_td
         if source is not None and source is not self:
-            missing = Missing.SKIP if isinstance(source, Node) else Missing.RAISE
+            missing = (
+                Missing.SKIP
+                if isinstance(source, Node) and keys_to_update is None
+                else Missing.RAISE
+            )
             keys = None if keys_to_update is None else key_tree(keys_to_update)
             rows.write(
                 self, None, rows.cloned(source) if clone else source, missing, keys, non_blocking

@@ -67,7 +67,11 @@ def test_keys_and_writes(make):
         t.set_("x", t.get("x") + 1).update_(t.select("id").apply(lambda leaf: leaf + 1))
         listed = [leaf.sum() for key, leaf in t.items(True, True) if key in t.keys(True)]
         kept = t.replace(extra=t.pop("extra")).exclude("label").to(torch.float64) * 2
-        return kept.to_tensordict().flatten_keys().unflatten_keys().lock_(), listed, t.to_dict()["id"]
+        return (
+            kept.to_tensordict().flatten_keys().unflatten_keys().lock_(),
+            listed,
+            t.to_dict()["id"],
+        )
 
     eager, traced = make(ROWS), make(ROWS)
     expected, result = step(eager), compiled(step)(traced)
@@ -160,6 +164,17 @@ def test_strings_are_written_through_views(make):
     view = compiled(step)(box, make(torch.tensor(7)))
     view[1] = make(torch.tensor(9))
     check(box, torch.tensor([0, 7, 2, 9]))
+
+
+def test_shifting_splitting_and_renaming_with_dynamic_sizes():
+    def step(t):
+        t[1:] = t[:-1]
+        return t.tensor_split(2)[0].rename_keys({("inner", "y"): "y"})
+
+    run = compiled(step)
+    for size in (4, 6):
+        traced, eager = run(sample(ids(size))), step(sample(ids(size)))
+        assert traced.sorted_keys == eager.sorted_keys and (traced == eager).all()
 
 
 def test_one_string_survives_a_concatenation(make):

@@ -103,10 +103,10 @@ def test_list_settings():
     ]
 
 
-def test_copy_constructor_shares_leaves_and_layout():
+def test_copy_constructor_shares_leaves_only():
     source = TensorDict(a=Z(2), batch_size=[2], names=["t"], device="cpu")
     td = TensorDict(source, lock=True)
-    assert td["a"] is source["a"] and td.names == ["t"] and td.is_cpu and td.is_locked
+    assert td["a"] is source["a"] and td.shape == () and td.device is None and td.is_locked
 
 
 def test_device_moves_everything():

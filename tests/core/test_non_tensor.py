@@ -181,8 +181,10 @@ def test_unbatched_tensor_keeps_its_data(unbatched, operation):
 
 
 def test_unbatched_writes_and_stacks(unbatched):
-    unbatched[0] = unbatched.apply(lambda leaf: leaf * 0)[1]
-    assert unbatched["u"].all() and not unbatched.set_("u", Z(7))["u"].any()
+    unbatched[0] = 0
+    assert unbatched["u"].all()
+    unbatched[0] = unbatched.apply(lambda leaf: leaf * 0 + 5)[1]
+    assert (unbatched["u"] == 5).all() and not unbatched.set_("u", Z(7))["u"].any()
     assert repr(UnbatchedTensor(Z(2))) == "UnbatchedTensor(tensor([0., 0.]))"
     with pytest.warns(UserWarning, match="only the first"):
         torch.stack([unbatched, unbatched.clone()])

@@ -64,8 +64,7 @@ def test_lazy_stack():
         "LazyStackedTensorDict(batch_size=[2], stack_dim=0, fields={",
         "    a: f32[-1],",
         "    m: f32[1],",
-        "    r: f32[-1]},",
-        "    exclusive_fields={0: {c: f32[1]}})",
+        "    r: f32[-1]}, exclusive_fields={0: {c: f32[1]}})",
     ]
     assert "exclusive_fields" in lazy_stack(members)._repr_html_()
     with set_printoptions(compact=False):

@@ -99,8 +99,8 @@ def test_replace_leaves_the_original(td):
 
 def test_set_at_reaches_features():
     td = TensorDict(a=Z(2, 3, dtype=torch.float64), batch_size=[2])
-    td.set_at_("a", 0.1, (1, 2)).set_at_("a", torch.ones(3), (..., 0))
-    assert td["a"].tolist() == [[1, 1, 1], [0, 0, 0.1]] and td.get_at("a", (1, 2)) == 0.1
+    td.set_at_("a", 0.1, (1, 2)).set_at_("a", torch.ones(2), (..., 0))
+    assert td["a"].tolist() == [[1, 0, 0], [1, 0, 0.1]] and td.get_at("a", (1, 2)) == 0.1
 
 
 def test_rows_are_not_spread_over_features():
