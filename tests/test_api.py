@@ -104,7 +104,8 @@ def test_import_is_light():
     program = (
         "import gc, sys, torch; before = set(sys.modules); import tensordict\n"
         f"print(gc.isenabled(), *[m for m in {heavy} if m in sys.modules and m not in before])\n"
-        "print(tensordict.store.TensorDictStore is tensordict.TensorDictStore, callable(tensordict.memmap))"
+        "print(tensordict.store.TensorDictStore is tensordict.TensorDictStore, end=' ')\n"
+        "print(callable(tensordict.memmap))"
     )
     assert (
         subprocess.check_output([sys.executable, "-c", program], text=True) == "True\nTrue True\n"
