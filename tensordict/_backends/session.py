@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import threading
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -23,6 +22,7 @@ from tensordict._core.layout import numel
 from tensordict._core.node import Node
 from tensordict._core.types import KeyPath, Names, Shape
 from tensordict._formats.classes import find_class
+from tensordict._formats.mapping import memory_size
 from tensordict._formats.progress import progress_bar
 
 T = TypeVar("T")
@@ -186,13 +186,6 @@ def check_room(shape: Shape, dtype: torch.dtype | None, driver: Driver, path: Ke
             f"{driver.place(path)} would take {size} bytes to read with shape {list(shape)}, and "
             f"this machine has {memory_size()}. Read some of its rows at a time."
         )
-
-
-@functools.cache
-def memory_size() -> int:
-    """The physical memory in bytes, or a tebibyte where the system does not tell."""
-    known = hasattr(os, "sysconf")
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if known else 2**40
 
 
 def _class_named(kind: str) -> type[Node] | None:

@@ -17,7 +17,7 @@ from typing import Any, Self
 import numpy as np
 import zarr
 from numpy.typing import NDArray
-from zarr.codecs import BytesCodec, Crc32cCodec, ZstdCodec
+from zarr.codecs import Crc32cCodec, ZstdCodec
 from zarr.errors import ZarrUserWarning
 from zarr.storage import LocalStore, StorePath
 
@@ -368,10 +368,12 @@ def _writing_all(array: Handle, place: StorePath | None = None) -> Handle:
 
 
 def _has_plain_chunks(array: Handle) -> bool:
-    match getattr(array.metadata, "codecs", ()):
-        case [BytesCodec(endian=endian)] if endian is None or endian.value == "little":
-            whole_rows = array.ndim > 0 and array.chunks[1:] == array.shape[1:]
-            return bool(whole_rows and array.dtype.kind in "biufc")
+    """Go by the JSON of the format, which stays as it is when zarr's classes change."""
+    if not array.ndim or array.chunks[1:] != array.shape[1:] or array.dtype.kind not in "biufc":
+        return False
+    match array.metadata.to_dict().get("codecs"):
+        case [{"name": "bytes", **fields}]:
+            return bool(fields.get("configuration", {}).get("endian", "little") == "little")
     return False
 
 

@@ -73,6 +73,9 @@ def replacing_folder(path: PathLike, owned: Owned) -> Iterator[Path]:
         incoming = _sync_tree(work / "new")
         old = set(owned(target, incoming))
         _check_room(target, incoming, old)
+        for name in old.intersection(incoming):  # Private data stays private.
+            if (target / name).is_file():
+                shutil.copymode(target / name, work / "new" / name)
         (work / "old.json").write_text(json.dumps(list(old)))
         sync(work / "old.json")
         os.rename(work / "new", work / "ready")

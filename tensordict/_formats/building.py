@@ -11,9 +11,10 @@ from tensordict._algo.walk import entry_shape
 from tensordict._core import build, nontensor, transitions
 from tensordict._core.errors import show_key
 from tensordict._core.index import along
+from tensordict._core.layout import padded_names
 from tensordict._core.node import Entry, N, Node, Reason, bare
 from tensordict._core.nontensor import NonTensorNode
-from tensordict._core.types import KeyPath, Shape
+from tensordict._core.types import KeyPath, Names
 from tensordict._formats.blocks import Block, Leaf, assemble
 from tensordict._formats.classes import find_class
 from tensordict._formats.outline import Group, Item, Outline, Values, ingests, is_typed, items_in
@@ -51,23 +52,25 @@ class Builder:
     def run(self, outline: Outline) -> Node:
         """The root container."""
         if isinstance(outline, Values):
-            return self.values(outline)
+            return self.values(outline, None)
         if self.asked is not None and not outline.needs_class:
             saved = self.find(outline.cls) if outline.cls else None
             wanted = saved if saved is not None and issubclass(saved, self.asked) else self.asked
             return wanted._ingest_(self.store(outline, ()))
         return self.group(outline, ())
 
-    def entry(self, item: Item, batch: Shape, path: KeyPath) -> Entry:
-        """Any entry of a container with this batch size."""
+    def entry(self, item: Item, holder: Group, path: KeyPath) -> Entry:
+        """Any entry of a container."""
         if isinstance(item, Leaf):
             parts = {part: self.fetch(block) for part, block in item.blocks.items()}
-            tensor = assemble(item, parts, batch, self.where)
+            tensor = assemble(item, parts, holder.shape, self.where)
             return tensor if self.move is None else self.move(tensor)
-        return self.values(item) if isinstance(item, Values) else self.group(item, path)
+        return (
+            self.group(item, path) if isinstance(item, Group) else self.values(item, holder.names)
+        )
 
-    def values(self, item: Values) -> NonTensorNode:
-        """A non-tensor entry with cells of its own."""
+    def values(self, item: Values, above: Names) -> NonTensorNode:
+        """A non-tensor entry with cells of its own, in a container with these names."""
         if item.kind == "rows":
             entry = nontensor.per_row(list(item.items), item.shape)
         else:
@@ -76,7 +79,8 @@ class Builder:
             entry.__class__ = build.meta_data if item.node is None else type(item.node)
         if item.node is not None and item.kind == "rows":
             entry._varying_ = item.node._varying_
-        entry._names_, entry._device_ = item.names, self.device
+        entry._names_ = item.names or (above and padded_names(above, len(item.shape)))
+        entry._device_ = self.device
         return entry
 
     def group(self, group: Group, path: KeyPath) -> Node:
@@ -112,7 +116,7 @@ class Builder:
         """A dense container or a lazy stack."""
         shape = group.shape
         entries = {
-            key: self.entry(item, shape, (*path, key)) for key, item in group.entries.items()
+            key: self.entry(item, group, (*path, key)) for key, item in group.entries.items()
         }
         if group.stack_dim is not None and entries:
             return self.stack(group, group.stack_dim, list(entries.values()), path)

@@ -78,7 +78,9 @@ def _module_defining(name: str) -> str | None:
         statements = ast.parse(source).body
     except (ImportError, SyntaxError):
         return None
-    defines = any(isinstance(s, ast.ClassDef) and s.name == parts[depth] for s in statements)
+    classes = [s for s in statements if isinstance(s, ast.ClassDef) and s.name == parts[depth]]
+    is_outer = depth < len(parts) - 1
+    defines = any(is_outer or cls.bases or cls.decorator_list for cls in classes)
     mentions = re.search(r"tensor(class|dict)", source, re.IGNORECASE)
     return ".".join(parts[:depth]) if defines and mentions else None
 

@@ -19,8 +19,9 @@ from tensordict._core.types import PathLike, Shape
 from tensordict._formats import atomic, building, footer, mapping
 from tensordict._formats.blocks import Block, Leaf, assemble, source_of
 from tensordict._formats.building import CPU, Builder
+from tensordict._formats.mapping import DeviceError
 from tensordict._formats.mirror import Guard
-from tensordict._formats.outline import Group, Outline, blocks_in, items_in, outline_of
+from tensordict._formats.outline import Group, Outline, blocks_in, items_in, outline_of, to_json
 from tensordict._formats.progress import on_threads, progress_bar
 
 
@@ -162,7 +163,7 @@ def arrange(blocks: list[Block]) -> int:
 def consolidate(node: N, options: Options) -> N:
     """Copy the tensors of a container into one block, and return a locked container of views."""
     if options.filename is not None and options.device not in (None, CPU):
-        raise ValueError(f"A file cannot lie on {options.device}. Pass filename or device.")
+        raise DeviceError(f"A file cannot lie on {options.device}. Pass filename or device.")
     if _is_as_asked(node, options):
         return node
     outline, was_locked = outline_of(node), node._locked_
@@ -186,13 +187,25 @@ def consolidate(node: N, options: Options) -> N:
 
 
 def _is_as_asked(node: Node, options: Options) -> bool:
-    data = block_of(node) if options.filename is None else None
+    data = block_of(node)
+    if data is not None and options.filename is not None:
+        return not (options.checksums or options.use_buffer) and _maps(node, data, options.filename)
     return (
         data is not None
         and options.device in (None, data.device)
         and (not options.share_memory or mapping.is_unnamed(data))
-        and (not options.pin_memory or data.is_pinned() or not torch.accelerator.is_available())
+        and (not options.pin_memory or data.is_pinned())
     )
+
+
+def _maps(node: Node, data: Tensor, filename: PathLike) -> bool:
+    """Say whether a block is this file, whose footer still describes the container."""
+    origin = mapping.reference_to(data.untyped_storage())
+    if origin is None or not origin.shared or not mapping.same_path(origin.filename, filename):
+        return False
+    outline = outline_of(node)
+    arrange(blocks_in(outline))
+    return bool(to_json(outline) == to_json(read(filename)[0].outline))
 
 
 def _gather(blocks: list[Block], options: Options, home: torch.device | None) -> Tensor:
@@ -201,7 +214,7 @@ def _gather(blocks: list[Block], options: Options, home: torch.device | None) ->
     if device == CPU and (options.share_memory or options.filename is not None):
         data = mapping.anonymous(size)
     else:
-        pin = options.pin_memory and device == CPU and torch.accelerator.is_available()
+        pin = options.pin_memory and device == CPU
         with mapping.ordinary_mode():
             data = torch.empty(size, dtype=torch.uint8, device=device, pin_memory=pin)
         # Padding is sent and saved too, so it must not hold what the memory held before.
@@ -240,17 +253,18 @@ def _write(outline: Outline, filename: PathLike, options: Options, locked: bool)
 
 def load(filename: PathLike, asked: type[Node] | None) -> Node:
     """Map a consolidated file, so that writes stay in this process."""
-    outline, data, locked = read(filename)
-    result = _backed(Builder(viewer(data), filename, None, asked).run(outline), data, locked)
+    (outline, _, locked, has_device), data = read(filename)
+    builder = Builder(viewer(data), filename, CPU if has_device else None, asked)
+    result = _backed(builder.run(outline), data, locked)
     return locking.lock(result) if locked else result
 
 
-def read(filename: PathLike) -> tuple[Outline, Tensor, bool]:
-    """The outline of a consolidated file, its tensor bytes, and whether it was locked."""
+def read(filename: PathLike) -> tuple[footer.Footer, Tensor]:
+    """The footer of a consolidated file, and its tensor bytes."""
     with mapping.opened(filename, "r") as file:
         with open(file.descriptor, "rb", closefd=False) as stream:
-            outline, size, locked = footer.read(stream, file.size, filename)
-        return outline, file.mapped(size), locked
+            found = footer.read(stream, file.size, filename)
+        return found, file.mapped(found.size)
 
 
 @dataclasses.dataclass

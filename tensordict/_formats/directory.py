@@ -24,6 +24,7 @@ from tensordict._formats.outline import Group, Item, Outline, Values, blocks_in,
 from tensordict._formats.progress import Advance, on_threads, progress_bar
 from tensordict._formats.reader import Pickled, Reader
 from tensordict._formats.sharing import Shared
+from tensordict._formats.values import DamagedDataError
 
 
 @dataclasses.dataclass
@@ -172,8 +173,11 @@ def reuse(outline: Outline, prefix: PathLike, robust_key: bool) -> None:
                 _reuse_values(item, found)
 
     if os.path.exists(atomic.current(prefix) / manifests.MANIFEST):
-        with contextlib.suppress(ValueError, FileNotFoundError):  # Damaged data is replaced.
+        try:
             read_whole(prefix, "r+", read)
+        except (DamagedDataError, FileNotFoundError) as error:
+            error.add_note(f"memmap_like() keeps what {prefix} holds. Remove it to start anew.")
+            raise
 
 
 def _reuse_values(item: Values, found: Values) -> None:

@@ -128,14 +128,22 @@ def owned_files(target: Path, incoming: Collection[str]) -> Iterator[str]:
 
 
 def _is_manifest(source: Folder, name: str) -> bool:
-    """A `meta.json` is the user's if it is sound JSON of another kind."""
+    """A `meta.json` is the user's unless it is a manifest, or could be one that was cut short."""
     if name.rpartition("/")[2] != MANIFEST:
         return False
+    content = b""
     try:
-        fields = parse_json(source.read(name), name)
+        fields = parse_json(content := source.read(name), name)
     except ValueError:
-        return True
+        return content[:1] in (b"", b"{", b"\0")
     return isinstance(fields, dict) and "_type" in fields
+
+
+def _positions(source: Folder, folder: str, fields: Json) -> list[int]:
+    """The members of a lazy stack. Other folders with a number for a name are the user's."""
+    found = {int(name) for name in source.listing(folder) if name.isdecimal()}
+    first_gap = min(set(range(len(found) + 1)) - found)
+    return [at for at in found if at < (fields.get(ADDED) or {}).get("count", first_gap)]
 
 
 def _listed(source: Folder, folder: str, depth: int) -> list[str]:
@@ -150,7 +158,7 @@ def _listed(source: Folder, folder: str, depth: int) -> list[str]:
         if kind in PICKLES and fields.get("data", PICKLES["rows"]) == PICKLES["rows"]:
             names.append(folder + PICKLES[kind])
         if kind == "lazy":
-            children = [f"{folder}{name}/" for name in source.listing(folder) if name.isdecimal()]
+            children = [f"{folder}{at}/" for at in _positions(source, folder, fields)]
         for key, record in records_of(fields).items() if kind == "dense" else ():
             if "type" in record:
                 children.append(reader.stem(folder, key, f"/{MANIFEST}", fields) + "/")

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import struct
 import zlib
-from typing import IO
+from typing import IO, NamedTuple
 
 from tensordict._core.layout import as_names, numel, padded_names
 from tensordict._core.types import Shape
@@ -45,6 +45,15 @@ _JAGGED = {"data": "<NJT_VALUES>", "lengths": "<NJT_LENGTHS>", "offsets": "<NJT_
 _PLAIN_CLASSES = ("TensorDict", "LazyStackedTensorDict", "NonTensorStack")
 
 
+class Footer(NamedTuple):
+    """An outline, the bytes that its tensors take, and the state of the saved container."""
+
+    outline: Outline
+    size: int
+    locked: bool
+    has_device: bool
+
+
 def check(outline: Outline) -> None:
     """Raise, before anything is written, if a value cannot be saved."""
     for path, item in items_in(outline):
@@ -73,7 +82,8 @@ def _node(item: Outline, locked: bool, root: bool = False) -> Json:
     facts: Json
     if item.stack_dim is None:
         names = padded_names(item.names, len(item.shape))
-        facts = {"device": None, "names": names, "batch_size": item.shape}
+        device = None if item.node is None or item.node._device_ is None else "cpu"
+        facts = {"device": device, "names": names, "batch_size": item.shape}
     else:
         node["cls"] = "LazyStackedTensorDict"
         facts = {"stack_dim": item.stack_dim, "stack_dim_name": padded_names(item.names, 1)[0]}
@@ -115,8 +125,8 @@ def _leaves(key: str, leaf: Leaf) -> Json:
     return leaves
 
 
-def read(file: IO[bytes], file_size: int, where: object) -> tuple[Outline, int, bool]:
-    """The outline of a file, how many bytes its tensors take, and whether it was locked."""
+def read(file: IO[bytes], file_size: int, where: object) -> Footer:
+    """Read and check the end of a file."""
 
     def text_before(end: int, length: int) -> bytes:
         if not 0 < length <= end:
@@ -129,6 +139,8 @@ def read(file: IO[bytes], file_size: int, where: object) -> tuple[Outline, int, 
     size = file_size - 8 - len(common)
     trailer = text_before(size, _TRAILER.size) if size >= _TRAILER.size else b""
     with checked(where):
+        theirs = parse_json(common, where)
+        has_device = bool(theirs.get("cls_metadata", {}).get("device"))
         if trailer.endswith(_MARK):
             length, crc, _ = _TRAILER.unpack(trailer)
             own = text_before(size - _TRAILER.size, length)
@@ -138,14 +150,13 @@ def read(file: IO[bytes], file_size: int, where: object) -> tuple[Outline, int, 
             expect(fields["size"] == size, f"{fields['size']} bytes of tensors, but found {size}")
             outline, locked = from_json(fields["root"], where), fields["locked"]
         else:
-            fields = parse_json(common, where)
-            outline, locked = _outline(fields, where, 0), fields["cls_metadata"].get("is_locked")
+            outline, locked = _outline(theirs, where, 0), theirs["cls_metadata"].get("is_locked")
             ends = [block.start + block.nbytes for block in blocks_in(outline)]
             expect(size - max(ends, default=0) < 16, f"tensors that fill its {size} bytes")
         if isinstance(outline, Leaf):
             raise TypeError("expected a container")
         _check_places(blocks_in(outline), size)
-    return outline, size, bool(locked)
+    return Footer(outline, size, bool(locked), has_device)
 
 
 def _check_places(blocks: list[Block], size: int) -> None:

@@ -161,7 +161,9 @@ def _extend(
         return _extend_leaf(saved, new, path, source, tails)
     if isinstance(saved, Leaf) or isinstance(new, Leaf) or type(saved) is not type(new):
         raise _mismatch(path, "the same kind of entry", "another")
-    if not saved.shape or not new.shape or saved.shape[1:] != new.shape[1:]:
+    if not saved.shape:
+        raise _mismatch(path, "saved data with a batch dimension", "the batch size []")
+    if not new.shape or saved.shape[1:] != new.shape[1:]:
         raise _mismatch(path, f"a batch size like {list(saved.shape)}", list(new.shape))
     if isinstance(saved, Values) and isinstance(new, Values):
         _extend_values(saved, new, path)

@@ -16,16 +16,12 @@ from tensordict._core.layout import as_shape, int_arguments
 from tensordict._core.types import DeviceLike, Index, PathLike, Shape, ShapeLike
 from tensordict._formats import atomic, mapping
 from tensordict._formats.blocks import Block, element_count, strided_view
-from tensordict._formats.mapping import FileInTheWayError, Mode, Origin
+from tensordict._formats.mapping import DeviceError, FileInTheWayError, Mode, Origin
 
 Sizes: TypeAlias = ShapeLike | Tensor
 """A shape, or a table with the shape of each row of a nested tensor."""
 
 _index = Tensor.__getitem__
-
-
-class _DeviceError(ValueError, RuntimeError):
-    """A mapped tensor was asked for on another device than the CPU."""
 
 
 class MemoryMappedTensor(Tensor):
@@ -34,16 +30,6 @@ class MemoryMappedTensor(Tensor):
     Only the pages in use are read, so it can be larger than memory. Indexing and splitting give
     views of this class, and other operations give plain tensors. A pickle holds the name of the
     file, while `torch.save` stores the values. Make one with the class methods.
-
-    Args:
-        source: The name of a file to map, a storage to view, or a tensor. A tensor is copied to
-            `filename` if there is one, and else wrapped as it is.
-        dtype: How to read a file or a storage.
-        shape: The shape of the data.
-        index: Selects a part of the data.
-        device: The CPU, if given.
-        handler: An open file or its descriptor, to map in place of `source`, which is then None.
-        filename: The file to copy a tensor to, or the file that a storage maps.
     """
 
     def __new__(
@@ -57,6 +43,18 @@ class MemoryMappedTensor(Tensor):
         handler: Any = None,  # Any: whatever has a fileno().
         filename: PathLike | None = None,
     ) -> Self:
+        """Map a file, view a storage or wrap a tensor.
+
+        Args:
+            source: The name of a file to map, a storage to view, or a tensor. A tensor is copied
+                to `filename` if there is one, and else wrapped as it is.
+            dtype: How to read a file or a storage.
+            shape: The shape of the data.
+            index: Selects a part of the data.
+            device: The CPU, if given.
+            handler: An open file or its descriptor, to map when `source` is None.
+            filename: The file to copy a tensor to, or the file that a storage maps.
+        """
         _check_device(device)
         if isinstance(source, (UntypedStorage, torch.TypedStorage)):
             return cls.from_storage(
@@ -97,7 +95,7 @@ class MemoryMappedTensor(Tensor):
             filename: The file to write. It appears whole or not at all.
             existsok: Whether to replace an existing file.
             copy_existing: Whether a tensor that has a file may be copied to another.
-            copy_data: With False, the result is zeros.
+            copy_data: With False, the result is that of `empty`.
             shape: A shape to broadcast the values to.
         """
         if not isinstance(input, Tensor):
@@ -114,14 +112,16 @@ class MemoryMappedTensor(Tensor):
             if filename is None and mapping.is_unnamed(input):
                 return input
             if filename is not None and origin is not None:
-                if not _same_path(origin.filename, filename):
+                if not mapping.same_path(origin.filename, filename):
                     check_copy(origin, copy_existing)
                 elif whole_file(input) is not None:
                     return input
         if input.is_nested:
             shape, input = input._nested_tensor_size(), input.contiguous().values()
         sizes = tuple(input.shape) if shape is None else shape
-        return cls._create_(sizes, input.dtype, input if copy_data else None, filename, existsok)
+        if not copy_data:
+            return cls._reopen_(sizes, input.dtype, filename, existsok)
+        return cls._create_(sizes, input.dtype, input, filename, existsok)
 
     @classmethod
     def from_filename(
@@ -204,11 +204,11 @@ class MemoryMappedTensor(Tensor):
             if len(given) != 2 or isinstance(given[0], int):
                 raise TypeError("Write full(shape, value) or full(*sizes, fill_value=value).")
             given, fill_value = given[:1], given[1]
-        is_table = len(given) == 1 and isinstance(given[0], Tensor) and given[0].ndim > 0
-        sizes: Sizes = given[0] if is_table else int_arguments(given)
         dtype = dtype or torch.get_default_dtype()
         value = torch.tensor(fill_value, dtype=dtype, device="cpu") if fill_value else None
-        return cls._create_(sizes if shape is None else shape, dtype, value, filename, existsok)
+        return cls._create_(
+            _sizes(given) if shape is None else shape, dtype, value, filename, existsok
+        )
 
     @classmethod
     def zeros(
@@ -234,9 +234,10 @@ class MemoryMappedTensor(Tensor):
         filename: PathLike | None = None,
         existsok: bool = False,
     ) -> Self:
-        """The same as `zeros`, which costs no more."""
-        options: dict[str, Any] = dict(shape=shape, dtype=dtype, device=device, filename=filename)
-        return cls.full(*size, fill_value=0, existsok=existsok, **options)
+        """As `zeros`, but with `existsok` a file of the right size keeps its values."""
+        _check_device(device)
+        sizes = _sizes(size) if shape is None else shape
+        return cls._reopen_(sizes, dtype or torch.get_default_dtype(), filename, existsok)
 
     @classmethod
     def ones(
@@ -323,6 +324,17 @@ class MemoryMappedTensor(Tensor):
             return data.detach().as_subclass(cls)
 
     @classmethod
+    def _reopen_(
+        cls, sizes: Sizes, dtype: torch.dtype, filename: PathLike | None, existsok: bool
+    ) -> Self:
+        """Map a file that has the right size, or else make zeros."""
+        if existsok and filename is not None and os.path.isfile(filename):
+            fits = os.path.getsize(filename) == Block(_flat_shape(sizes), dtype).nbytes
+            if fits and not os.path.islink(filename):
+                return cls.from_filename(filename, dtype, sizes, mode="r+")
+        return cls._create_(sizes, dtype, None, filename, existsok)
+
+    @classmethod
     def _create_(
         cls,
         sizes: Sizes,
@@ -376,13 +388,15 @@ def whole_file(tensor: object) -> Origin | None:
     return origin if covers and os.path.getsize(origin.filename) == origin.nbytes else None
 
 
-def _same_path(first: PathLike, second: PathLike) -> bool:
-    return os.path.realpath(first) == os.path.realpath(second)
-
-
 def _check_device(device: DeviceLike | None) -> None:
     if device is not None and torch.device(device).type != "cpu":
-        raise _DeviceError(f"A mapped tensor lies on the CPU, but got device {device}.")
+        raise DeviceError(f"A mapped tensor lies on the CPU, but got device {device}.")
+
+
+def _sizes(given: Any) -> Sizes:  # Any: sizes, a shape and a table are told apart here.
+    is_table = len(given) == 1 and isinstance(given[0], Tensor) and given[0].ndim > 0
+    sizes: Sizes = given[0] if is_table else int_arguments(given)
+    return sizes
 
 
 def _flat_shape(sizes: Sizes) -> Shape:

@@ -40,6 +40,10 @@ class FileInTheWayError(FileExistsError, RuntimeError):
     """A file exists, and `existsok=False` was passed."""
 
 
+class DeviceError(ValueError, RuntimeError):
+    """Mapped data was asked for on another device than the CPU."""
+
+
 class Origin(NamedTuple):
     """The bytes of a file that a storage maps. Writes reach the file if it is `shared`."""
 
@@ -92,6 +96,7 @@ def by_value(protocol: int) -> bool:
     return protocol <= torch.serialization.DEFAULT_PROTOCOL
 
 
+@functools.cache
 def memory_size() -> int:
     """The physical memory of this machine, or 1 TiB where the system does not say."""
     if sys.platform == "win32":  # pragma: no cover
@@ -125,6 +130,11 @@ def opened(path: PathLike, mode: Mode, follow_links: bool = True) -> Iterator[Op
         yield OpenFile(descriptor, os.fspath(path), status.st_ino, status.st_size, shared)
     finally:
         os.close(descriptor)
+
+
+def same_path(first: PathLike, second: PathLike) -> bool:
+    """Say whether two names lead to one place."""
+    return os.path.realpath(first) == os.path.realpath(second)
 
 
 def link_refused(path: PathLike) -> Exception:

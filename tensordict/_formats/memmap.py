@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from tensordict._algo import walk
 from tensordict._algo.casting import Transfer
@@ -106,14 +108,21 @@ def load(
     """The work of `load_memmap`."""
     mapping.check_mode(mode)
     target, transfer = device or CPU, Transfer(non_blocking or None)
-    move = None if target == CPU else lambda tensor: transfer.copy(tensor, target, None)
+    fake = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+
+    def moved(tensor: Tensor) -> Tensor:
+        if fake is None:
+            return transfer.copy(tensor, target, None)
+        with fake:
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device=target)
 
     def builder(fetch: Callable[[Block], Tensor], where: object) -> Builder:
-        return Builder(fetch, where, target, asked, move)
+        return Builder(fetch, where, target, asked, None if use == CPU else moved)
 
-    path = _subpath(subpath)
-    request = Request(builder, path, mode, robust_key, allow_pickle, num_threads, target)
-    result = (archive.load if os.path.isfile(prefix) else directory.load)(prefix, request)
+    use = target if fake is None else torch.device("meta")
+    request = Request(builder, _subpath(subpath), mode, robust_key, allow_pickle, num_threads, use)
+    with contextlib.nullcontext() if fake is None else unset_fake_temporarily():
+        result = (archive.load if os.path.isfile(prefix) else directory.load)(prefix, request)
     transfer.finish()
     return result
 

@@ -89,6 +89,10 @@ def outline_of(node: Node, path: KeyPath = ()) -> Outline:
     """Outline a container. Tensors that are stored elsewhere are not read."""
     if isinstance(node, NonTensorNode):
         return values_of(node)
+    if not isinstance(node, Node):
+        raise TypeError(
+            f"Expected a container, but got a {type(node).__name__}. Wrap it in a TensorDict."
+        )
     store = bare(node)
     group = Group(store._shape_, store._names_, {}, node=node)
     if is_typed(type(node)):

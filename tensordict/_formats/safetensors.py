@@ -84,8 +84,13 @@ def _merge_stacks(item: Outline) -> Outline:
     if isinstance(item, Values):
         return item
     if item.stack_dim is not None and item.node is not None and _are_alike(item):
-        dim, item = item.stack_dim, stacked_outline(item.node)
+        dim, first = item.stack_dim, dict(items_in(item.entries["0"]))
+        item = stacked_outline(item.node)
         item.split_dim = dim
+        for path, below in items_in(item):  # A value that all members have stays one value.
+            own = first.get(path)
+            if isinstance(below, Values) and isinstance(own, Values) and own.kind != "rows":
+                below.kind, below.items = own.kind, own.items
     for key, entry in item.entries.items():
         item.entries[key] = entry if isinstance(entry, Leaf) else _merge_stacks(entry)
     return item

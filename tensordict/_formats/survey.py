@@ -60,8 +60,8 @@ def survey(path: PathLike) -> Survey:
             outline = Reader(source, lenient=True).outline("")
             found = Survey(outline, source.tensors(outline, 0, content=False).__getitem__)
     elif kind == "consolidated":
-        outline, data, _ = consolidated.read(path)
-        found = Survey(outline, consolidated.viewer(data))
+        end, data = consolidated.read(path)
+        found = Survey(end.outline, consolidated.viewer(data))
     elif kind == "safetensors":
         found = Survey(safetensors.read(path), source_of)
     else:

@@ -78,7 +78,7 @@ class MemoryOps(Node):
             return_early: With several threads, return a future at once.
             use_buffer: Write the file, but keep the block in shared memory apart from it.
             share_memory: Put the block in shared memory.
-            pin_memory: Put the block in pinned memory, if there is an accelerator.
+            pin_memory: Put the block in pinned memory, which needs an accelerator.
             metadata: Has no effect, as the structure always travels with the block.
             checksums: Record a checksum of each tensor in the file, for `verify_saved`.
             progress: Show a progress bar.
