@@ -10,7 +10,6 @@ from torch import Tensor
 from tensordict._algo import assign, outline, rows
 from tensordict._containers.dense import TensorDict
 from tensordict._containers.lazy import LazyStackedTensorDict
-from tensordict._containers.non_tensor import NonTensorBase
 from tensordict._containers.view import view_of
 from tensordict._core import context, nontensor
 from tensordict._core.index import along, normalize
@@ -103,11 +102,6 @@ def _from_tensordict(
     return cls._take_in_(tensordict, complete=False)
 
 
-def _maybe_to_stack(self: NonTensorBase) -> Node:
-    """Return the same values as a `NonTensorStack`."""
-    return nontensor.per_row(self._flat_(), self._shape_)
-
-
 def _define_(cls: type[Typed], given: Mapping[str, Value]) -> None:
     _define_tensorclass(cls, given)
     # TorchRL's History swaps its storage by assigning `self.__dict__["_tensordict"]`.
@@ -142,7 +136,6 @@ def install() -> None:
             "_tensordict": property(lambda self: self._source_),
         },
         tensorclass.TensorClass: {"_define_": classmethod(_define_)},
-        NonTensorBase: {"maybe_to_stack": _maybe_to_stack},
     }
     for cls, members in added.items():
         for name, member in members.items():
