@@ -168,7 +168,10 @@ class Typed(Wrapper):
         if kind is not None and isinstance(value, Mapping) and route is not Route.SET:
             return kind._take_in_(kind._staged_(value, self), owned=True)
         if field.hint.per_row and not (isinstance(value, Tensor) or value is None):
-            return per_row.as_entry(field.name, value, self._shape_, field.hint.holds_lists)
+            entry = per_row.as_entry(field.name, value, self._shape_, field.hint.holds_lists)
+            if self._schema_.options.strict and entry._cells_.uniform:
+                strict.check_each(self._schema_, field, entry)  # A traced check skips columns.
+            return entry
         return value
 
     def _convert_strictly_(self, field: Field, value: Value, route: Route) -> Value:

@@ -185,15 +185,22 @@ def _has_features(
 
 def check_values(schema: Schema, field: Field, entry: NonTensorNode) -> None:
     """Raise unless each object in a non-tensor entry suits the field."""
+    if field.hint.anything or entry._is_mapped_():
+        return  # vmap hides the rows.
+    if is_compiling() and (field.hint.per_row or not entry._cells_.uniform):
+        return  # Reading a column would recompile the graph for each batch.
+    check_each(schema, field, entry)
+    if field.hint.uniform and not entry._cells_.uniform and numel(entry._shape_):
+        one_value(schema, field.name, entry)
+
+
+def check_each(schema: Schema, field: Field, entry: NonTensorNode) -> None:
+    """Read the objects of an entry, and raise for the first that the field does not allow."""
     contract = _contract(field)
-    if field.hint.anything or entry._is_mapped_() or (is_compiling() and not entry._cells_.uniform):
-        return  # vmap hides the rows, and reading them would recompile a graph for each batch.
     for value in [entry._first_()] if entry._cells_.uniform else entry._flat_():
         if not any([test(value) for test in contract.values]):
             hint = advice.for_value(field.hint, contract, value)
             raise mismatch(schema, field, _show_value(value), hint)
-    if field.hint.uniform and not entry._cells_.uniform and numel(entry._shape_):
-        one_value(schema, field.name, entry)
 
 
 def check_write(

@@ -162,3 +162,15 @@ def test_composite_mistakes():
         CompositeDistribution(TensorDict(), {"c": D.Normal})
     with pytest.raises(TypeError, match="leaf"):
         CompositeDistribution(TensorDict(c=torch.zeros(1)), {"c": D.Normal})
+
+
+def test_delta_takes_another_value():
+    delta = Delta(torch.zeros(2))
+    delta.update(torch.ones(2))
+    assert delta.sample().tolist() == [1, 1]
+
+
+def test_auc_is_the_probability_of_the_interval():
+    normal = torch.distributions.Normal(1.0, 2.0)
+    expected = normal.cdf(torch.tensor(4.0)) - normal.cdf(torch.tensor(2.0))
+    torch.testing.assert_close(TruncatedNormal(1.0, 2.0, 2.0, 4.0).auc, expected)

@@ -142,3 +142,38 @@ def test_strict_checks_do_not_pin_a_dynamic_size():
     )
     assert [build(torch.zeros(n, n + 5)).shape[1] for n in (2, 3, 4)] == [8, 9, 10]
     assert len(graphs) == 1
+
+
+class Tagged(TensorClass, strict=True):
+    x: Tensor
+    tag: PerRow[str]
+
+
+def test_a_column_with_one_value_is_passed_on_without_recompiling():
+    torch._dynamo.reset()
+    graphs = []
+    step = torch.compile(
+        lambda old: Tagged(old.x + 1, old.tag, batch_size=old.batch_size),
+        backend=lambda graph, _: graphs.append(graph) or graph.forward,
+        fullgraph=True,
+    )
+    for tag in "abc":
+        assert step(Tagged(torch.zeros(2), tag, batch_size=[2])).tag == [tag, tag]
+    assert len(graphs) == 1
+
+
+def test_a_new_value_of_a_column_is_checked_while_tracing():
+    build = torch.compile(lambda x: Tagged(x + 1, 3), backend="eager")
+    with pytest.raises(TypeError, match="the int 3"):
+        build(torch.zeros(2))
+
+
+def test_plain_strings_that_a_graph_stacked_are_refused_when_read():
+    class Unit(TensorClass, strict=True):
+        x: Tensor
+        name: str
+
+    stack = torch.compile(lambda a, b: torch.stack([a, b]), backend="eager", fullgraph=True)
+    stacked = stack(Unit(torch.zeros(1), "m"), Unit(torch.zeros(1), "km"))
+    with pytest.raises(TypeError, match="PerRow"):
+        _ = stacked.name

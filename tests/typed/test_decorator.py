@@ -7,6 +7,8 @@ from typing import Generic, TypeVar
 
 import pytest
 import torch
+from beartype import beartype
+from beartype.roar import BeartypeCallHintParamViolation
 from torch import Tensor
 
 from tensordict import TensorClass, TensorDict, from_dataclass, is_tensorclass, tensorclass
@@ -189,3 +191,48 @@ def test_inplace():
     data = Own(torch.ones(2), batch_size=[2])
     assert isinstance(data[0], Own) and dataclasses.fields(data)[0].name == "x"
     assert Own.from_dict({"x": torch.ones(1)}).x == 1
+
+
+def test_a_dataclass_gives_a_tensorclass_neither_its_equality_nor_its_repr():
+    @dataclasses.dataclass
+    class Plain:
+        x: Tensor
+
+    class Child(Plain, TensorClass):
+        pass
+
+    @dataclasses.dataclass
+    class Decorated(TensorClass):
+        x: Tensor
+
+    for cls in (Child, Decorated):
+        instance = cls(torch.zeros(2), batch_size=[2])
+        assert (instance == instance.clone()).x.tolist() == [True, True]
+        assert repr(instance).endswith("(batch_size=[2], fields={x: f32[]})")
+
+
+def test_an_operator_of_a_second_base_is_inherited():
+    class Quiet(TensorClass):
+        x: Tensor
+
+    class Loud(TensorClass):
+        def __repr__(self):
+            return "loud"
+
+    class Both(Quiet, Loud):
+        pass
+
+    assert repr(Both(torch.zeros(2))) == "loud"
+
+
+def test_a_class_that_beartype_has_decorated_can_be_converted():
+    @tensorclass
+    @beartype
+    class Checked:
+        x: Tensor
+
+        def scaled(self, factor: int) -> Tensor:
+            return self.x * factor
+
+    with pytest.raises(BeartypeCallHintParamViolation):
+        Checked(torch.ones(2)).scaled("twice")

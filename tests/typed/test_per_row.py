@@ -98,3 +98,16 @@ def test_a_column_by_itself():
         len(column[0])
     with pytest.raises(TypeError, match="list"):
         PerRow("ab")
+
+
+def test_eq_gives_a_mask_of_the_rows():
+    column = PerRow(["a", "b", "a"])
+    assert column.eq("a").tolist() == [True, False, True]
+    assert column[None].eq("b").tolist() == [[False, True, False]]
+    assert column[:0].eq("a").dtype is torch.bool
+
+
+def test_one_row_prints_as_its_value():
+    column = PerRow([0.5, 2.0])
+    assert (str(column[1]), f"{column[0]:.2f}") == ("2.0", "0.50")
+    assert str(column) == f"{column}" == "PerRow([0.5, 2.0])"

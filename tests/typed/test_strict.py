@@ -8,7 +8,18 @@ from __future__ import annotations
 import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import field
-from typing import Annotated, Any, Final, Literal, NewType, Protocol, Self, TypedDict, TypeVar
+from typing import (
+    Annotated,
+    Any,
+    Final,
+    Generic,
+    Literal,
+    NewType,
+    Protocol,
+    Self,
+    TypedDict,
+    TypeVar,
+)
 
 import numpy as np
 import pytest
@@ -24,6 +35,7 @@ from tensordict import (
     TensorDict,
     TypedTensorDict,
     lazy_stack,
+    pad_sequence,
     tensorclass,
     validate,
 )
@@ -462,3 +474,57 @@ def test_a_frozen_class_is_locked_after_a_tree_map(base):
         x: Tensor
 
     assert torch.utils._pytree.tree_map(torch.clone, Fixed(x=z(1))).is_locked
+
+
+def test_a_subclass_is_checked_against_its_type_arguments():
+    Item = TypeVar("Item")
+
+    class Box(TensorClass, Generic[Item], strict=True):
+        one: Item
+        many: list[Item]
+        rows: PerRow[Item]
+
+    class Names(Box[str]):
+        pass
+
+    assert Box(1, [2], 3).one == 1
+    assert Names("a", ["b"], "c").rows.item() == "c"
+    for values in [(1, ["b"], "c"), ("a", [2], "c"), ("a", ["b"], 3)]:
+        with pytest.raises(TypeError, match=r"is annotated .*str"):
+            Names(*values)
+
+
+@pytest.mark.parametrize("tensor_only", [False, True])
+def test_a_legacy_tensor_class_names_a_dtype(tensor_only):
+    class Tokens(TensorClass, strict=True, tensor_only=tensor_only):
+        ids: torch.LongTensor
+
+    assert Tokens(torch.arange(2)).ids.tolist() == [0, 1]
+    with pytest.raises(TypeError, match="int64"):
+        Tokens(torch.zeros(2))
+
+
+def test_wrapping_stores_the_defaults_only_if_nothing_else_is_missing():
+    class Run(TensorClass, strict=True):
+        x: Tensor
+        name: str = "run"
+        seed: int = 3
+
+    source = TensorDict(x=torch.zeros(2), batch_size=[2])
+    run = Run.from_tensordict(source)
+    assert (run.name, run.seed, source["seed"]) == ("run", 3, 3)
+    for refused in (TensorDict(), TensorDict(x=torch.zeros(2), lock=True)):
+        with pytest.raises(TypeError, match="missing required"):
+            Run.from_tensordict(refused)
+        assert "name" not in refused
+
+
+def test_padding_keeps_a_plain_field_single():
+    class Line(TensorClass, strict=True):
+        x: Tensor
+        language: str
+
+    short, long = (Line(torch.zeros(n), "en") for n in (1, 2))
+    assert pad_sequence([short, long]).to_dict()["language"] == "en"
+    with pytest.raises(TypeError, match="PerRow"):
+        pad_sequence([short, long.replace(language="fr")])
