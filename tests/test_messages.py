@@ -88,6 +88,7 @@ MISTAKES = {
     "a column as a string": (lambda c: c[0].path.endswith("wav"), "item() for one row"),
     "a column against a string": (lambda c: c[c.path == "a"], "use eq('a')"),
     "a string for key_of": (lambda c: key_of(Clip, "label"), "lambda t: t.obs"),
+    "an assigned device": (lambda c: setattr(c, "device", "cpu"), "Use to(device)"),
     # Batching.
     "clips of two lengths": (lambda c: torch.stack([c[0], SHORT]), "pad_sequence()"),
     "clips of two rates": (lambda c: torch.stack([c[0], FAST]), "annotate it PerRow[int]"),

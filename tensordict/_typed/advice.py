@@ -25,8 +25,8 @@ def for_value(hint: Hint, contract: Contract, value: Value) -> str:
         return "Convert it with torch.as_tensor(), or set autocast=True on a tensorclass."
     if isinstance(value, np.generic):
         return "Convert it with item()."
-    is_rows = hint.uniform and isinstance(value, list) and len(value) > 0
-    if is_rows and any([test(value[0]) for test in contract.values]):
+    first = value[:1] if hint.uniform and isinstance(value, list) else []
+    if any([test(item) for item in first for test in contract.values]):
         return f"For one value in each row, annotate it PerRow[{show(hint.annotation)}]."
     return "Convert the value, or change the annotation."
 

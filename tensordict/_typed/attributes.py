@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import typing
 
 from torch import Tensor
@@ -14,8 +15,12 @@ from tensordict._core.node import bare
 from tensordict._core.types import Value
 from tensordict._typed.base import Typed
 
-# Members of a file or a server, which programs call on the class that wraps it.
-_OF_STORAGE = ("close", "clear_redis", "td_id", "_td_id")
+# Members of a file, a server or a lazy stack, which programs use on the class that wraps it.
+_OF_STORAGE = ("close", "clear_redis", "td_id", "_td_id", "stack_dim", "tensordicts")
+
+
+class ReadOnlyError(AttributeError, RuntimeError):
+    """PyPI's tensordict raises the second of these."""
 
 
 def accessor(name: str, optional: bool) -> property:
@@ -71,6 +76,8 @@ def set_member(instance: Typed, name: str, value: Value, private: bool) -> None:
     member = getattr(type(instance), name, None)
     if not (private or isinstance(member, property) or hasattr(type(member), "__set__")):
         raise instance._schema_.unknown(name)
+    if name == "device" and isinstance(member, property) and member.fset is None:
+        raise ReadOnlyError(f"The device of a {type(instance).__name__} is fixed. Use to(device).")
     object.__setattr__(instance, name, value)
 
 
@@ -81,11 +88,19 @@ def missing_attribute(instance: Typed, name: str) -> Value:
         return object.__getattribute__(instance, name)
     if name in _OF_STORAGE and instance._source_ is not None and hasattr(bare(instance), name):
         return getattr(bare(instance), name)
+    if name in ("append", "insert") and instance._members_ is not None:
+        return functools.partial(_add_member, instance, name)
     if name[:1] == "_":
         raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")
     if cls._is_tensorclass_ and instance._source_ is not None and name in instance._keys_():
         return instance._present_(name, instance._read_(name), None)
     raise AttributeError(_Misspelt(cls, name))
+
+
+def _add_member(stack: Typed, method: str, *arguments: Value) -> None:
+    """Call a method of the lazy stack behind an instance, whose members have no class."""
+    *position, member = arguments
+    getattr(bare(stack), method)(*position, bare(stack._ingest_(member)))
 
 
 class _Misspelt:

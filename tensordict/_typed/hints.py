@@ -79,7 +79,8 @@ def specialised(annotation: Annotation, arguments: Mapping[object, Annotation]) 
     """An annotation with type variables replaced by the arguments that a subclass gave them."""
     if isinstance(annotation, TypeVar):
         return arguments.get(annotation, annotation)
-    variables = () if isinstance(annotation, type) else getattr(annotation, "__parameters__", ())
+    is_class = origin_of(annotation) is None  # A bare generic class has variables of its own.
+    variables = () if is_class else getattr(annotation, "__parameters__", ())
     if not any(variable in arguments for variable in variables):
         return annotation
     return annotation[tuple([arguments.get(variable, variable) for variable in variables])]

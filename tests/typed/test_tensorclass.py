@@ -415,3 +415,17 @@ def test_awkward_field_names(name):
 def test_a_name_that_is_no_identifier_never_becomes_code(name):
     with pytest.raises(TypeError, match="field named"):
         type("Odd", (TensorClass,), {"__annotations__": {name: Any}})
+
+
+def test_a_lazy_stack_of_instances_grows_like_a_list():
+    class Row(TensorClass):
+        x: torch.Tensor
+
+    stack = lazy_stack([Row(torch.zeros(2))])
+    stack.append(Row(torch.zeros(3)))
+    stack.insert(0, Row(torch.zeros(1)))
+    assert [(type(row), len(row.x)) for row in stack] == [(Row, 1), (Row, 2), (Row, 3)]
+    assert (stack.stack_dim, len(stack.tensordicts)) == (0, 3)
+    with pytest.raises(ValueError, match="no such field"):
+        stack.append(TensorDict(y=torch.zeros(1)))
+    assert not hasattr(stack[0], "append")
