@@ -72,14 +72,6 @@ def as_values(items: Sequence[Value], shape: Shape) -> Values:
     return np.fromiter(items, object, len(items)).reshape(shape)
 
 
-def tensor_bytes(tensor: Tensor) -> memoryview:
-    """The elements of a CPU tensor in C order, without a copy if they lie that way."""
-    flat = tensor.resolve_conj().resolve_neg().reshape(-1)
-    if flat.stride() != (1,):
-        flat = flat.clone(memory_format=torch.contiguous_format)
-    return flat.view(torch.uint8).numpy().data
-
-
 def tensor_from(parts: Sequence[bytes], shape: Shape, dtype: torch.dtype, where: str) -> Tensor:
     """Copy pieces of bytes into one new tensor."""
     found, expected = sum(map(len, parts)), numel(shape) * dtype.itemsize

@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tensordict._backends.catalog import Group, Leaf
-from tensordict._backends.codec import Codec, Values, tensor_bytes, tensor_from
+from tensordict._backends.codec import Codec, Values, tensor_from
 from tensordict._core.errors import show_key
 from tensordict._core.layout import numel
 from tensordict._core.types import KeyPath, Shape
+from tensordict._formats.blocks import bytes_of
 
 BLOCK_BYTES = 32 * 2**20
 """About how much of one tensor is in memory at a time while it is saved."""
@@ -178,7 +179,7 @@ class Driver:
     def to_bytes(self, path: KeyPath, contents: Contents) -> bytes | memoryview:
         """The bytes of a tensor, in C order, or Python values in a form that loses nothing."""
         if contents.dtype is not None:
-            return tensor_bytes(contents.read())
+            return bytes_of(contents.read())
         if contents.encoded is None:
             contents.encoded = self.codec.dump(contents.read(), show_key(path))
         encoded: bytes = contents.encoded

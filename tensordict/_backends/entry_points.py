@@ -78,8 +78,15 @@ def _save_file(
     allow_pickle: bool | None,
     options: Mapping[str, Value],
 ) -> Node:
-    session = persistent.save(node, filename, backend, allow_pickle, options)
-    return _like(node, handle(PersistentTensorDict, session, (), node._device_))
+    options = dict(options)
+    device = as_device(options.pop("device", node._device_))
+    source = persistent.sized(
+        cast("TensorCollection", node), False, options.pop("batch_size", None), None
+    )
+    if (mode := options.pop("mode", "w")) != "w":
+        raise ValueError(f"A save replaces the file, so mode must be 'w', but got {mode!r}.")
+    session = persistent.save(source, filename, backend, allow_pickle, options)
+    return _like(node, handle(PersistentTensorDict, session, (), device))
 
 
 def _upload(node: Node, options: Mapping[str, Value]) -> Node:

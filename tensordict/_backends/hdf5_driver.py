@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -29,6 +30,35 @@ _BLANK_CHUNK_BYTES = 2**16
 _JSON_ATTRIBUTES = (tree.HEADER, tree.ENCODED, tree.EXTRA)
 
 
+class _Sink(io.FileIO):
+    """A new file that hides a failed write from HDF5, which could crash as it closes the file."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any, /) -> int:  # Any: whatever has a buffer.
+        """Write all of the data, or keep the error for `check`."""
+        rest = whole = memoryview(data).cast("B")
+        try:
+            while rest and self.error is None:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error.with_traceback(None)
+        return len(whole)
+
+    def truncate(self, size: int | None = None, /) -> int:
+        """Set the size, or keep the error for `check`."""
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = self.error or error
+            return 0
+
+    def check(self) -> None:
+        """Raise the error of the first write that failed."""
+        if self.error is not None:
+            raise self.error
+
+
 class Hdf5Driver(TreeDriver):
     """A group of an HDF5 file. Only the process that opened the file may write to it."""
 
@@ -39,6 +69,7 @@ class Hdf5Driver(TreeDriver):
         super().__init__(group, file.filename, file.mode != "r", allow_pickle, options)
         self.filename: str = os.path.abspath(file.filename)
         self.process: int = os.getpid()
+        self.sink: _Sink | None = None
 
     @classmethod
     def open(
@@ -46,7 +77,7 @@ class Hdf5Driver(TreeDriver):
     ) -> Self:
         """Open a path or a file object in a mode of h5py."""
         try:
-            file = h5py.File(filename, mode)
+            file = _opened(filename, mode, insist=mode == "r")
         except OSError as error:
             if (
                 error.errno is None
@@ -62,16 +93,19 @@ class Hdf5Driver(TreeDriver):
     @contextlib.contextmanager
     def replacing(cls, filename: str, options: Mapping[str, Value]) -> Iterator[Self]:
         """Give an empty store, which takes the place of the file if the block ends well."""
-        with atomic.replacing_file(filename) as temporary:
-            driver = cls.open(temporary, "w", None, options)
-            driver.where = filename
+        with atomic.replacing_file(filename) as temporary, _Sink(temporary, "w+") as sink:
+            driver = cls.open(sink, "w", None, options)
+            driver.where, driver.sink = filename, sink
             try:
-                yield driver
-            except BaseException:
-                with contextlib.suppress(OSError, RuntimeError):  # A full disk fails this too.
-                    driver.close()
-                raise
-            driver.close()
+                with contextlib.closing(driver):
+                    yield driver
+            finally:
+                sink.check()
+
+    @classmethod
+    def saved(cls, path: str, allow_pickle: bool | None, options: Mapping[str, Value]) -> Self:
+        """Open what was just saved for writing, although a reader may have found it first."""
+        return cls(_opened(path, "r+", insist=True), allow_pickle, options)
 
     @staticmethod
     def local_path(filename: Value) -> str | None:
@@ -216,6 +250,8 @@ class Hdf5Driver(TreeDriver):
         """Write part of a dataset."""
         self._own()
         self.handles[path][region] = array
+        if self.sink is not None:
+            self.sink.check()
 
     def fill(self, path: KeyPath, contents: Contents) -> None:
         """Write whole chunks at a time. A new dataset reads as zeros already."""
@@ -241,6 +277,17 @@ class Hdf5Driver(TreeDriver):
         return np.array(data) if is_pickle(data) else np.array(data.decode(), object)
 
 
+def _opened(filename: Value, mode: str, insist: bool) -> Handle:
+    """Open a file. With `insist`, the lock of another process does not stand in the way."""
+    try:
+        return h5py.File(filename, mode)
+    except OSError as error:
+        is_open_unlocked = "locking flag" in str(error)  # In this process, by an earlier call.
+        if not (is_open_unlocked or (insist and isinstance(error, BlockingIOError))):
+            raise
+    return h5py.File(filename, mode, locking=False)
+
+
 def _reopened(
     filename: str,
     name: str,
@@ -250,10 +297,7 @@ def _reopened(
     options: Mapping[str, Value],
 ) -> Hdf5Driver:
     """In another process, such as a DataLoader worker, the writer may still have the file open."""
-    try:
-        file = h5py.File(filename, "r+" if writable and process == os.getpid() else "r")
-    except BlockingIOError:
-        file = h5py.File(filename, "r", locking=False)
+    file = _opened(filename, "r+" if writable and process == os.getpid() else "r", insist=True)
     driver = Hdf5Driver(file[name], None, options)
     driver.codec, driver.writable, driver.process = codec, writable, process
     return driver

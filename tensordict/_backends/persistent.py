@@ -176,7 +176,7 @@ def save(
         return session
     with cls.replacing(path, options) as driver:
         Session(driver, catalog.Group()).replace(source, progress)
-    reopened = cls.open(path, "r+", allow_pickle, options)
+    reopened = cls.saved(path, allow_pickle, options)
     reopened.codec.own = driver.codec.own
     return Session(reopened)
 

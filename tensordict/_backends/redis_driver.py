@@ -12,7 +12,7 @@ import numpy as np
 
 from tensordict._backends import catalog
 from tensordict._backends.catalog import Group, Leaf, checked_shape
-from tensordict._backends.codec import Values, is_pickle, tensor_bytes, tensor_from
+from tensordict._backends.codec import Values, is_pickle, tensor_from
 from tensordict._backends.driver import Block, Contents, Driver, Region, Request, region_shape
 from tensordict._backends.redis_link import Link
 from tensordict._backends.redis_scripts import MANIFEST
@@ -20,6 +20,8 @@ from tensordict._backends.redis_space import ABSENT, Bytes, Call, Runs, Space, S
 from tensordict._core.errors import MAX_DEPTH
 from tensordict._core.layout import numel
 from tensordict._core.types import KeyPath, Shape, Value
+from tensordict._formats.blocks import bytes_of
+from tensordict._formats.classes import find_class
 from tensordict._formats.values import (
     DamagedDataError,
     Json,
@@ -274,7 +276,8 @@ class RedisDriver(Driver):
         """Record what every kind of store has."""
         self.call.add("SET", MANIFEST, json.dumps({"version": 1, **manifest}))
         self.call.add("SET", "__device__", self.device)
-        if root.kind is not None:
+        # PyPI's tensordict fails on any other class here. The manifest names those.
+        if root.kind is not None and getattr(find_class(root.kind), "_is_tensorclass_", True):
             self.call.add("SET", "__tensorclass__", root.kind)
 
     def put_catalog(self, root: Group) -> None:
@@ -355,7 +358,7 @@ class RedisDriver(Driver):
         elif runs == [0, stored.size]:
             self.space.put(self.call, stored, pieces_of(Contents.of(block)))
         else:
-            self.space.write(self.call, stored, runs, tensor_bytes(block))
+            self.space.write(self.call, stored, runs, bytes_of(block))
 
 
 class IsStackError(DamagedDataError):
@@ -398,7 +401,7 @@ def pieces_of(contents: Contents) -> Iterable[Bytes] | None:
     """The bytes of a prepared leaf, or None for zeros."""
     if contents.dtype is None:
         return [contents.encoded]
-    return contents.fetch and (tensor_bytes(block) for _, block in contents.blocks())
+    return contents.fetch and (bytes_of(block) for _, block in contents.blocks())
 
 
 def byte_runs(shape: Shape, itemsize: int, region: Region, base: int = 0) -> Runs:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import uuid
+from typing import cast
 
 import torch
 
+from tensordict._algo import convert
 from tensordict._backends.catalog import Group
 from tensordict._backends.redis_driver import Address, RedisDriver
 from tensordict._backends.redis_link import Link
 from tensordict._backends.session import Session
 from tensordict._backends.staging import Stage
+from tensordict._containers.dense import TensorDict
+from tensordict._core import transitions
 from tensordict._core.layout import as_device
 from tensordict._core.node import Node
 from tensordict._core.types import DeviceLike, Value
@@ -41,6 +45,11 @@ class OnRedis(Node):
     def close(self) -> None:
         """Close the connection. The data stays on the server."""
         self._session_.close()
+
+    def to_local(self) -> TensorDict:
+        """Read everything into memory. It warns: write `to_tensordict()`."""
+        transitions.warn(DeprecationWarning, "Write to_tensordict() in place of to_local().")
+        return cast("TensorDict", convert.to_tensordict(self, False))
 
     def _show_(self, **more: object) -> str:
         facts = {

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensordict._backends.catalog import MAX_ENTRIES, Group, Leaf, checked_shape
-from tensordict._backends.codec import tensor_bytes, tensor_from
+from tensordict._backends.codec import tensor_from
 from tensordict._backends.driver import Block, Contents, Region, Request, region_shape
 from tensordict._backends.redis_driver import (
     Address,
@@ -33,6 +33,8 @@ from tensordict._backends.redis_space import Bytes, Call, Runs, Stored
 from tensordict._backends.session import check_room
 from tensordict._core.layout import as_names, numel
 from tensordict._core.types import KeyPath
+from tensordict._formats.blocks import bytes_of
+from tensordict._formats.outline import optional_text
 from tensordict._formats.values import Json, damaged, dtype_named, parse_json
 
 
@@ -95,7 +97,8 @@ class StackDriver(RedisDriver):
             for position, (member, number) in enumerate(zip(members, uses, strict=True))
         }
         dim_names = as_names([manifest.get("stack_dim_name")], 1)
-        return Group((count,), dim_names, headers.get("__tensorclass__"), entries)
+        kind = optional_text(manifest.get("class")) or headers.get("__tensorclass__")
+        return Group((count,), dim_names, kind, entries)
 
     def _column(self, path: KeyPath, name: str, fields: Fields, count: int) -> Column:
         place = self.place(path)
@@ -218,7 +221,7 @@ class StackDriver(RedisDriver):
             self._replace(key, changes, len(root.entries))
         for path, leaf, region, block in self.patches:
             runs = self._runs(self.next_columns, path, leaf, region)
-            self.space.write(call, self.next_columns[path[1:]].stored, runs, tensor_bytes(block))
+            self.space.write(call, self.next_columns[path[1:]].stored, runs, bytes_of(block))
         if self.next_root is not None:
             self._put_catalog(call, root)
 
@@ -232,7 +235,7 @@ class StackDriver(RedisDriver):
             and all(new and new[0] == old.leaves[n] for n, new in changes.items())
         ):
             for position, new in changes.items():
-                data = b"".join(_bytes_of(new))
+                data = b"".join(_pieces(new))
                 self.space.write(self.call, old.stored, old.offsets[position : position + 2], data)
             return
         leaves: list[Leaf | None] = [None] * count if old is None else list(old.leaves)
@@ -250,7 +253,7 @@ class StackDriver(RedisDriver):
         def pieces() -> Iterator[Bytes]:
             for position in range(count):
                 if position in changes:
-                    yield from _bytes_of(changes[position])
+                    yield from _pieces(changes[position])
                 elif old is not None:
                     yield kept[old.offsets[position] : old.offsets[position + 1]]
 
@@ -304,6 +307,7 @@ class StackDriver(RedisDriver):
         manifest = {
             "trees": [json.loads(tree) for tree in trees],
             "members": uses if len(trees) > 1 else None,
+            "class": root.kind,
             "stack_dim_name": root.names and root.names[0],
             "listed": any(column.listed for column in columns),
             "unlisted": [column.stored.name for column in columns if not column.listed],
@@ -328,7 +332,7 @@ def _offsets(leaves: list[Leaf | None]) -> list[int]:
     return [0, *itertools.accumulate(sizes)]
 
 
-def _bytes_of(new: tuple[Leaf, Contents] | None) -> Iterator[Bytes]:
+def _pieces(new: tuple[Leaf, Contents] | None) -> Iterator[Bytes]:
     if new is not None:
         pieces = pieces_of(new[1])
         yield from [bytes(new[1].nbytes)] if pieces is None else pieces

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tensordict._algo import coerce, stacked
 from tensordict._backends.catalog import Group, Leaf, follows_rows
-from tensordict._backends.codec import Values, as_values, tensor_bytes
+from tensordict._backends.codec import Values, as_values
 from tensordict._backends.driver import Block, Contents, Driver, Region
 from tensordict._backends.selection import Selection
 from tensordict._core.cells import interchangeable
@@ -23,6 +23,7 @@ from tensordict._core.node import Entry, EntryInfo, Node, bare
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import KeyPath, Names, Shape
 from tensordict._core.unbatched import UnbatchedTensor
+from tensordict._formats.blocks import bytes_of
 from tensordict._formats.classes import class_name
 from tensordict._formats.values import NotEncodableError
 
@@ -297,7 +298,7 @@ def _is_blank(tensor: Tensor) -> bool:
     """Whether it is one zero, expanded, so that the store can allocate it by itself."""
     if tensor.numel() < 2 or any(tensor.stride()):
         return False
-    return not any(tensor_bytes(tensor.detach()[(0,) * tensor.ndim].cpu()))
+    return not any(bytes_of(tensor.detach()[(0,) * tensor.ndim].cpu()))
 
 
 def _check_tensor(path: KeyPath, tensor: Tensor) -> None:

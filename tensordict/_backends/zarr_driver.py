@@ -66,21 +66,30 @@ class ZarrDriver(TreeDriver):
         cls, filename: Value, mode: str, allow_pickle: bool | None, options: Mapping[str, Value]
     ) -> Self:
         """Open a folder, a URL or a zarr store in a mode of h5py."""
-        store, path = filename, cls.local_path(filename)
-        if path is not None:
-            if mode in ("r", "r+") and not os.path.exists(path):
-                raise FileNotFoundError(f"Cannot open {path}: there is no such folder.")
-            if mode != "r" and os.path.isdir(os.path.join(path, atomic.WORK)):
-                with atomic.writing(Path(path)):
-                    pass
-            store = LocalStore(atomic.current(os.path.abspath(path)), read_only=mode == "r")
         kind: Any = "w-" if mode == "x" else mode  # Any: zarr checks it.
-        try:
-            group = zarr.open_group(store, mode=kind, use_consolidated=False)
-        except OSError:
-            raise
-        except Exception as error:  # Its parsers raise all kinds.
-            raise damaged(filename, f"it is not a Zarr group ({error!r:.300})") from error
+
+        def group_in(store: Value) -> Handle:
+            try:
+                return zarr.open_group(store, mode=kind, use_consolidated=False)
+            except OSError:
+                raise
+            except Exception as error:  # Its parsers raise all kinds.
+                raise damaged(filename, f"it is not a Zarr group ({error!r:.300})") from error
+
+        path = cls.local_path(filename)
+        if path is None:
+            return cls(group_in(filename), allow_pickle, options)
+        if mode in ("r", "r+") and not os.path.exists(path):
+            raise FileNotFoundError(f"Cannot open {path}: there is no such folder.")
+        with contextlib.ExitStack() as stack:
+            # A writer waits for any save under way, and finishes one that was killed.
+            if mode != "r" and os.path.isdir(path):
+                stack.enter_context(atomic.writing(Path(path)))
+            group = atomic.read_whole(
+                os.path.abspath(path),
+                "zarr.json",
+                lambda root: group_in(LocalStore(root, read_only=mode == "r")),
+            )
         return cls(group, allow_pickle, options)
 
     @classmethod
@@ -92,6 +101,11 @@ class ZarrDriver(TreeDriver):
             driver = cls(group, None, options)
             driver.where, driver.consolidated, driver.shared = filename, True, False
             yield driver
+
+    @classmethod
+    def saved(cls, path: str, allow_pickle: bool | None, options: Mapping[str, Value]) -> Self:
+        """Open what was just saved for writing."""
+        return cls.open(path, "r+", allow_pickle, options)
 
     @staticmethod
     def local_path(filename: Value) -> str | None:
@@ -144,7 +158,7 @@ class ZarrDriver(TreeDriver):
             self.folder = folder = Folder(self.path) if self.path and self.shared else None
             try:
                 root = self._load_once()
-            except ValueError:
+            except (OSError, ValueError):
                 if folder is None or not self._moved(folder):
                     raise
             else:
@@ -372,8 +386,10 @@ def _has_plain_chunks(array: Handle) -> bool:
     if not array.ndim or array.chunks[1:] != array.shape[1:] or array.dtype.kind not in "biufc":
         return False
     match array.metadata.to_dict().get("codecs"):
-        case [{"name": "bytes", **fields}]:
-            return bool(fields.get("configuration", {}).get("endian", "little") == "little")
+        case [{"name": "bytes", "configuration": {"endian": endian}}]:
+            return bool(endian == "little")
+        case [{"name": "bytes"}]:  # Single bytes have no order.
+            return True
     return False
 
 

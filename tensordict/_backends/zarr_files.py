@@ -95,10 +95,7 @@ class Folder:
         return RuntimeError(f"{self.path} was saved over after it was opened. Open it again.")
 
     def _marker(self) -> tuple[int, int] | None:
-        with contextlib.suppress(OSError):
-            status = os.stat(atomic.current(self.path) / "zarr.json")
-            return status.st_ino, status.st_mtime_ns
-        return None
+        return atomic.stamp(atomic.current(self.path) / "zarr.json")
 
     def _save_id(self) -> object:
         for _ in range(2):  # A save may end between the two steps.

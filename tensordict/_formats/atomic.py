@@ -19,12 +19,15 @@ import sys
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from tensordict._core.types import PathLike
 from tensordict._formats.values import damaged, parse_json
 
+R = TypeVar("R")
+
 WORK = ".tensordict-save"
+_ATTEMPTS = 100
 _MANIFESTS = ("meta.json", "zarr.json", ".zgroup", ".zarray", ".zmetadata")
 
 Owned: TypeAlias = Callable[[Path, Collection[str]], Iterable[str]]
@@ -100,6 +103,35 @@ def current(folder: PathLike) -> Path:
     if ready.is_symlink() or ready.parent.is_symlink():
         raise damaged(ready, "it is reached through a symbolic link, which could lead anywhere")
     return ready
+
+
+def read_whole(folder: PathLike, manifest: str, read: Callable[[Path], R]) -> R:
+    """Read the `current` data, and start again if a save replaced its `manifest` meanwhile."""
+
+    def state() -> tuple[Path, object]:
+        root = current(folder)
+        return root, stamp(f"{root}/{manifest}")
+
+    for _ in range(_ATTEMPTS):
+        before = state()
+        try:
+            result = read(before[0])
+        except (OSError, ValueError):
+            if state() == before:
+                raise
+        else:
+            if state() == before:
+                return result
+    raise RuntimeError(f"{folder} was saved again during each of {_ATTEMPTS} attempts to read it.")
+
+
+def stamp(path: PathLike) -> tuple[int, int] | None:
+    """Something that changes when a file is replaced."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
 
 
 def files_in(folder: PathLike) -> list[str]:

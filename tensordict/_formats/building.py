@@ -174,7 +174,7 @@ def check_in_memory(outline: Outline, method: str) -> None:
         if isinstance(item, Group) and item.node is not None and item.stack_dim is None:
             store = bare(item.node)
             if not isinstance(store._entries_, dict):
-                raise RuntimeError(
+                raise NotImplementedError(
                     f"{method} cannot work in place on a {type(store).__name__}, whose tensors "
                     "are not in memory. Call memmap() or to_tensordict() to get a copy."
                 )

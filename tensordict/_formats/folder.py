@@ -26,8 +26,6 @@ R = TypeVar("R")
 GROWING = ".growing"
 """Ends the name of an empty file that excuses extra bytes in another while rows are appended."""
 
-_ATTEMPTS = 100
-
 
 class Folder:
     """A `reader.Source` over a directory. It follows no symbolic link below its root.
@@ -84,31 +82,7 @@ class Folder:
 
 def read_whole(prefix: PathLike, mode: Mode, read: Callable[[Folder], R]) -> R:
     """Read a directory, and start again if a save replaced its data meanwhile."""
-    for _ in range(_ATTEMPTS):
-        root = atomic.current(prefix)
-        before = stamp(root / MANIFEST)
-
-        def undisturbed(root: Path = root, before: object = before) -> bool:
-            return atomic.current(prefix) == root and stamp(root / MANIFEST) == before
-
-        try:
-            result = read(Folder(root, mode, prefix))
-        except (OSError, ValueError):
-            if undisturbed():
-                raise
-        else:
-            if undisturbed():
-                return result
-    raise RuntimeError(f"{prefix} was saved again during each of {_ATTEMPTS} attempts to read it.")
-
-
-def stamp(path: PathLike) -> tuple[int, int] | None:
-    """Something that changes when a file is replaced."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns
+    return atomic.read_whole(prefix, MANIFEST, lambda root: read(Folder(root, mode, prefix)))
 
 
 def token_of(fields: Json) -> Json:

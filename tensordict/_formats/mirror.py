@@ -19,7 +19,7 @@ from tensordict._core.layout import numel
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import Shape, Value
 from tensordict._formats import atomic, manifests
-from tensordict._formats.folder import Folder, stamp, token_of
+from tensordict._formats.folder import Folder, token_of
 from tensordict._formats.manifests import MANIFEST
 from tensordict._formats.mapping import by_value
 from tensordict._formats.outline import Values, shape_from
@@ -63,7 +63,7 @@ class Link:
 
     def current_stamp(self) -> object:
         """The version of the files on the disk."""
-        return stamp(f"{self.root}/{self.folder}{MANIFEST}")
+        return atomic.stamp(f"{self.root}/{self.folder}{MANIFEST}")
 
     def __reduce_ex__(self, protocol: Any) -> Any:  # Any: a recipe for pickle.
         # It must go along exactly when the tensors beside it go by reference.

@@ -63,7 +63,8 @@ class BackendOps(Node):
             allow_pickle: Whether the result loads pickles. By default only those just saved.
             checksums: Store checksums, which each later read verifies.
             progress: Show a progress bar.
-            **kwargs: Options of h5py's `create_dataset`, such as `compression="gzip"`.
+            **kwargs: Options of h5py's `create_dataset`, such as `compression="gzip"`, and the
+                `batch_size` and `device` of the result.
         """
         kwargs.update(checksums=checksums, progress=progress)
         return backend_slots.save_file(self, "h5", filename, allow_pickle, kwargs)

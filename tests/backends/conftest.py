@@ -1,7 +1,15 @@
+import os
+
 import pytest
 
 from tensordict import TensorDict, TensorDictStore
 from tests.backends import servers
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting_for_the_disk(monkeypatch):
+    """A killed process does not need it."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """HDF5 files and Zarr folders: those of other programs, damaged ones, and interrupted saves."""
 
 import contextlib
+import gc
 import io
 import json
 import multiprocessing
@@ -265,19 +266,60 @@ def test_a_killed_save_leaves_whole_data(file):
     assert not list(file.path.parent.rglob("*tensordict-save"))
 
 
-def save_too_much(file):
+def save_too_much(file, rows):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-    with pytest.raises(OSError):
-        file.save(numbered(1))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5_000, 5_000))
+    with pytest.raises(OSError, match="too large"):
+        file.save(numbered(1)[:rows])
+    gc.collect()
 
 
-def test_a_size_limit_leaves_the_old_data(file):
+@pytest.mark.parametrize("rows", [8, 64])  # HDF5 holds small arrays back until they are closed.
+def test_a_size_limit_leaves_the_old_data(file, rows):
     file.save(sample(ROWS)).close()
-    child = in_child(save_too_much, file)
+    child = in_child(save_too_much, file, rows)
     child.join()
     assert child.exitcode == 0 and os.listdir(file.path.parent) == [file.path.name]
     check(file.open(), ROWS)
+
+
+def save_and_hold(file, saved):
+    with contextlib.closing(file.save(numbered(1))):
+        saved.set()
+        time.sleep(60)
+
+
+def test_a_file_opens_while_the_process_that_saved_it_has_it_open(file):
+    child = in_child(save_and_hold, file, saved := FORK.Event())
+    try:
+        assert saved.wait(60)
+        first, second = file.open(), file.open()
+        assert (first == numbered(1)).all() and (second == first).all()
+    finally:
+        child.kill()
+        child.join()
+
+
+def test_a_save_that_ends_while_a_folder_is_being_opened(tmp_path, monkeypatch):
+    numbered(1).to_zarr(path := tmp_path / "data").close()
+    open_group = zarr.open_group
+
+    def disturbed(*args, **kwargs):
+        monkeypatch.setattr(zarr, "open_group", open_group)
+        numbered(2).to_zarr(path).close()
+        return open_group(tmp_path / "gone", mode="r")
+
+    monkeypatch.setattr(zarr, "open_group", disturbed)
+    assert (TensorDict.from_zarr(path) == numbered(2)).all()
+
+
+def test_a_save_takes_the_layout_of_its_result(file):
+    saved = file.save(numbered(1), batch_size=[64, 256], device="meta", mode="w")
+    assert saved.batch_size == (64, 256) and saved["a"].is_meta
+    with pytest.raises(ValueError, match="mode must be 'w'"):
+        file.save(numbered(1), mode="a")
+    with pytest.raises(NotImplementedError, match="not in memory"):
+        saved.share_memory_()
 
 
 @pytest.mark.parametrize("checksums", [False, True])

@@ -6,11 +6,13 @@ import multiprocessing
 import os
 import pickle
 import random
+import re
 import shutil
 import signal
 import subprocess
 import time
 import traceback
+from pathlib import Path
 
 import pytest
 import redis
@@ -498,3 +500,32 @@ def test_a_stack_of_tensorclasses(store):
     opened = store.open()
     assert (type(opened), type(opened.inner), type(opened[1].inner)) == (Sample, Inner, Inner)
     check(opened, ROWS)
+
+
+def test_to_local_warns(store, shaped):
+    with pytest.warns(DeprecationWarning, match="to_tensordict"):
+        local = store.save(shaped(sample(ROWS))).to_local()
+    assert type(local) is TensorDict
+    check(local, ROWS)
+
+
+def test_only_a_tensorclass_is_named_where_pypi_tensordict_looks(store, server, shaped):
+    for cls in (Sample, TypedSample):
+        store.save(cls.from_tensordict(shaped(sample(ROWS))))
+        assert server.client.exists(KEY + "__tensorclass__") == (cls is Sample)
+        assert type(store.open()) is cls
+
+
+def test_saving_leaves_the_source_resizable(store):
+    store.save(TensorDict(x=(x := torch.ones(2))))
+    assert x.resize_(64).shape == (64,)
+
+
+def test_the_examples_of_the_docs_run(cluster):
+    page = (Path(__file__).parents[2] / "docs" / "redis.md").read_text(encoding="utf-8")
+    address, *examples = re.findall(r"^```python\n(.*?)^```$", page, re.MULTILINE | re.DOTALL)
+    assert address.startswith("server = ")
+    names = {"server": cluster[0].address}
+    exec("\n".join(examples), names)
+    for stored in [names["store"], *names["shards"]]:
+        stored.clear_redis()

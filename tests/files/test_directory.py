@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._subclasses import FakeTensor, FakeTensorMode
 
 import tensordict
 from tensordict import (
     MemoryMappedTensor,
     MetaData,
     NonTensorData,
+    NonTensorStack,
     TensorClass,
     TensorDict,
     UnbatchedTensor,
@@ -351,3 +353,56 @@ def test_print_directory_tree(folder):
         "        meta.json",
         "    meta.json",
     ]
+
+
+def test_memmap_like_does_not_wipe_damaged_data(folder):
+    small(1).memmap(folder)
+    os.truncate(folder / "a.memmap", 3)
+    before = contents(folder)
+    with pytest.raises(tensordict.DamagedDataError, match=r"a\.memmap"):
+        small().memmap_like(folder)
+    assert contents(folder) == before
+
+
+def test_data_in_a_numbered_folder_beside_a_stack_stays(folder):
+    lazy_stack([small(1)] * 3).memmap(folder)
+    small(2).memmap(folder / "2024")
+    lazy_stack([small(3)] * 2).memmap(folder)
+    assert sorted(os.listdir(folder)) == ["0", "1", "2024", "meta.json"]
+    assert_same(load_memmap(folder / "2024"), small(2))
+
+
+def test_notes_named_as_a_manifest_stay(folder):
+    folder.mkdir()
+    (folder / "meta.json").write_text("my notes")
+    with pytest.raises(FileExistsError, match=r"meta\.json"):
+        small().memmap(folder)
+    assert (folder / "meta.json").read_text() == "my notes"
+
+
+def test_a_private_file_stays_private(folder):
+    small(1).memmap(folder)
+    (folder / "a.memmap").chmod(0o600)
+    small(2).memmap(folder)
+    assert (folder / "a.memmap").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("name", ["data", "data.tdz"])
+def test_loading_fake_tensors(tmp_path, name):
+    small(1).save(tmp_path / name)
+    with FakeTensorMode():
+        td = load_memmap(tmp_path / name)
+    assert type(td["a"]) is FakeTensor and td["a"].shape == (3, 2) and td.device.type == "cpu"
+
+
+def test_values_take_the_names_of_their_container(saved):
+    saved.save(TensorDict(words=NonTensorStack("a", "b"), batch_size=[2], names=["t"]))
+    assert saved.load().get("words").names == ["t"]
+
+
+def test_only_containers_are_saved(folder):
+    small().memmap(folder)
+    with pytest.raises(TypeError, match="got a dict"):
+        tensordict.append_memmap(folder, small().to_dict())
+    with pytest.raises(TypeError, match="got a dict"):
+        tensordict.to_safetensors(small().to_dict(), folder / "file")

@@ -175,3 +175,10 @@ def test_made_in_inference_mode_it_can_be_written_outside(file):
     with torch.inference_mode():
         tensor = Mapped.zeros(2, filename=file)
     assert tensor.add_(1).tolist() == [1, 1]
+
+
+def test_empty_reopens_a_file_of_its_size(file):
+    Mapped.ones(2, filename=file)
+    assert Mapped.empty(2, filename=file, existsok=True).all()
+    assert Mapped.from_tensor(ramp(2), filename=file, existsok=True, copy_data=False).all()
+    assert not Mapped.empty(3, filename=file, existsok=True).any()

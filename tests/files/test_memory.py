@@ -166,3 +166,23 @@ def test_a_mapped_container_compiles(folder):
         lambda td: td[1:]["a"] + td["inner", "b"][0], fullgraph=True, backend="eager"
     )
     assert step(small(1).memmap(folder)).tolist() == [[2, 2], [2, 2]]
+
+
+def test_consolidating_to_the_same_file_again(tmp_path):
+    td = small(1).consolidate(path := tmp_path / "block")
+    assert td.consolidate(path) is td
+    td.names = ["t"]
+    td.consolidate(path)
+    assert TensorDict.from_consolidated(path).names == ["t"]
+
+
+@pytest.mark.parametrize("device", [None, torch.device("cpu")])
+def test_a_consolidated_file_records_whether_there_was_a_device(tmp_path, device):
+    TensorDict(x=ramp(2), device=device).consolidate(tmp_path / "block")
+    assert TensorDict.from_consolidated(tmp_path / "block").device == device
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="pinning works here")
+def test_pinning_is_not_silently_left_out():
+    with pytest.raises(RuntimeError):
+        small().consolidate(pin_memory=True)

@@ -249,3 +249,9 @@ def test_values_that_need_a_pickle_are_refused(tmp_path, suffix):
         with pytest.raises(TypeError, match="'v'"):
             Saved(tmp_path, suffix).save(TensorDict(v=NonTensorData(value)))
     assert not contents(tmp_path)
+
+
+def test_a_value_of_every_member_stays_one_value(saved):
+    stack = lazy_stack([TensorDict(x=ramp(2), text="same", batch_size=[2]) for _ in range(3)], 1)
+    saved.save(stack)
+    assert_same(saved.load(), stack)
