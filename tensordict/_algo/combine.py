@@ -85,7 +85,7 @@ def _stack(nodes: Column, dim: int, path: KeyPath, lazy_if_needed: bool) -> Node
         ]
         return _restack(first, members, own_dim + (dim <= own_dim))
     if lazy_if_needed and not _stackable(nodes):
-        return lazy_stack(nodes, dim)
+        return lazy_stack([first, *nodes[1:]], dim)
     shape, device, names = first._shape_, first._device_, first._names_
     for node in nodes:
         if not isinstance(node, Node) or node._shape_ != shape:
@@ -253,12 +253,17 @@ def _stackable(nodes: Column) -> bool:
     return all([_outline(node) == model for node in nodes])
 
 
-def _outline(node: Node) -> dict[str, Shape | None]:
+def _outline(node: Node) -> list[tuple[str, Shape | None]]:
+    """The keys, sorted, and the shape of each tensor."""
     entries = node._entries_ if node._is_dense_ else {k: node._describe_(k) for k in node._keys_()}
-    try:
-        return {key: None if isinstance(e, Node) else e.shape for key, e in entries.items()}
-    except RuntimeError:  # A strided nested tensor has no shape.
-        return {key: None if isinstance(e, Node) else entry_shape(e) for key, e in entries.items()}
+    outline: list[tuple[str, Shape | None]] = []
+    for key in sorted(entries):
+        entry = entries[key]
+        if type(entry) is Tensor and not entry.is_nested:
+            outline.append((key, entry.shape))
+        else:
+            outline.append((key, None if isinstance(entry, Node) else entry_shape(entry)))
+    return outline
 
 
 def _alike_stacks(nodes: Column, same_count: bool = True) -> bool:

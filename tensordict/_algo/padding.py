@@ -12,7 +12,7 @@ from tensordict._core import build, nontensor
 from tensordict._core.errors import DimensionError, show_key
 from tensordict._core.node import Entry, N, Node, Plan, Reason, bare
 from tensordict._core.nontensor import NonTensorNode
-from tensordict._core.types import KeyPath, Shape
+from tensordict._core.types import KeyPath, Shape, Value
 from tensordict._core.unbatched import UnbatchedTensor
 
 Margins = list[tuple[int, int]]
@@ -58,8 +58,8 @@ def pad_in_place(node: Node, margins: Margins, value: float, safe: bool) -> None
     Node._commit_(node, plan)
 
 
-def pad_values(entry: NonTensorNode, margins: Margins) -> NonTensorNode:
-    """Pad a non-tensor entry with None."""
+def pad_values(entry: NonTensorNode, margins: Margins, filler: Value = None) -> NonTensorNode:
+    """Pad a non-tensor entry with `filler`."""
     if entry._cells_.uniform and all([max(margin) <= 0 for margin in margins]):
         return nontensor.resized(entry, _grown(entry._shape_, margins))
 
@@ -67,7 +67,7 @@ def pad_values(entry: NonTensorNode, margins: Margins) -> NonTensorNode:
         grown = _pad_tensor(slots[0], margins, -1)
         return torch.where(grown < 0, slots[1], grown)
 
-    return nontensor.join([entry, nontensor.single(None, ())], combine)
+    return nontensor.join([entry, nontensor.single(filler, ())], combine)
 
 
 def _plan(
@@ -114,14 +114,14 @@ def _with_fillers(
 
 
 def _filler(model: Node, value: float, path: KeyPath) -> Node:
-    if isinstance(model, NonTensorNode):
-        return nontensor.single(None, model._shape_)
     if model._members_ is not None:
         members = [_filler(member, value, path) for member in model._members_]
         return model._wrap_(build.lazy(members, model._stack_dim_, None), Reason.SHELL)
     entries: dict[str, Entry] = {}
     for key, entry in model._read_all_().items():
-        if isinstance(entry, Node):
+        if isinstance(entry, NonTensorNode):
+            entries[key] = nontensor.single(model._filler_(key, entry), entry._shape_)
+        elif isinstance(entry, Node):
             entries[key] = _filler(entry, value, (*path, key))
         else:
             entries[key] = (
@@ -132,12 +132,10 @@ def _filler(model: Node, value: float, path: KeyPath) -> Node:
 
 
 def _pad_entry(holder: Node, entry: Entry, margins: Margins, value: float, path: KeyPath) -> Entry:
-    if (
-        isinstance(entry, NonTensorNode)
-        and entry._is_single_()
-        and path[-1] in holder._uniform_keys_()
-    ):
-        return nontensor.resized(entry, _grown(entry._shape_, margins))
+    if isinstance(entry, NonTensorNode):
+        if entry._is_single_() and path[-1] in holder._uniform_keys_():
+            return nontensor.resized(entry, _grown(entry._shape_, margins))
+        return pad_values(entry, margins, holder._filler_(path[-1], entry))
     if isinstance(entry, Node):
         return pad(entry, margins, value, path)
     if isinstance(entry, UnbatchedTensor):

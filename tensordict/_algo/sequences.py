@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import torch
@@ -16,7 +16,7 @@ from tensordict._core.keys import key_tree
 from tensordict._core.layout import tidy_names
 from tensordict._core.node import Entry, N, Node, Reason, Route, bare, index_entry
 from tensordict._core.nontensor import NonTensorNode
-from tensordict._core.types import KeyPath, Shape
+from tensordict._core.types import KeyPath, Shape, Value
 from tensordict._core.unbatched import UnbatchedTensor
 
 MASKS: KeyPath = ("masks",)
@@ -49,15 +49,14 @@ class Padder:
         self.pad_dim, self.fill, self.fills, self.left = pad_dim, fill, fills, left
         self.lengths: dict[KeyPath, tuple[int, list[int], torch.device]] = {}
 
-    def container(
-        self, nodes: combine.Column, path: KeyPath, uniform: Collection[str] = ()
-    ) -> Node:
-        """Pad and stack every entry. The `uniform` ones keep their value in the padding."""
+    def container(self, nodes: combine.Column, path: KeyPath, typed: Node | None = None) -> Node:
+        """Pad and stack every entry. Their `typed` wrapper decides on non-tensor padding."""
         first: Node = nodes[0]
+        holder = first if typed is None else typed
         if not all([walk.as_child(node) is not None for node in nodes]):
             raise _unlike_kinds(nodes, path)
         if first._source_ is not None:
-            inner = self.container(combine.sources_of(nodes, path), path, first._uniform_keys_())
+            inner = self.container(combine.sources_of(nodes, path), path, first)
             return first._wrap_(inner, Reason.EXACT if path else Reason.SHELL)  # Masks may follow.
         shapes = [node._shape_ for node in nodes]
         varying = ragged.varying_dims(shapes, path)
@@ -70,9 +69,9 @@ class Padder:
             if isinstance(head, UnbatchedTensor):
                 entries[key] = UnbatchedTensor(combine.first_unbatched(column, below), shape)
             elif isinstance(head, NonTensorNode):
-                if key in uniform and varying:
+                if key in holder._uniform_keys_() and varying:
                     column = [nontensor.resized(entry, shape[1:]) for entry in column]
-                entries[key] = self._values(column, shapes, below)
+                entries[key] = self._values(holder, column, shapes, below)
             elif isinstance(head, Node):
                 entries[key] = self.container(column, below)
             else:
@@ -104,11 +103,13 @@ class Padder:
             placed.append((path, valid.view(spread).expand(shape).contiguous()))
         return structure.assemble(batch, placed)
 
-    def _values(self, column: combine.Column, shapes: list[Shape], path: KeyPath) -> Node:
+    def _values(
+        self, holder: Node, column: combine.Column, shapes: list[Shape], path: KeyPath
+    ) -> Node:
         full = ragged.longest(shapes)
         if all([isinstance(entry, NonTensorNode) for entry in column]):
             column = [
-                padded_values(entry, shape, full, self.left)
+                padded_values(entry, shape, full, self.left, holder._filler_(path[-1], entry))
                 for entry, shape in zip(column, shapes, strict=True)
             ]
         return combine_values.stack(column, 0, path)
@@ -117,13 +118,15 @@ class Padder:
         return ragged.unlike_shapes(shapes, path, f"they may differ only at pad_dim {self.pad_dim}")
 
 
-def padded_values(entry: NonTensorNode, shape: Shape, full: Shape, left: bool) -> NonTensorNode:
-    """Grow the batch size of a non-tensor entry from `shape` to `full`, with None."""
+def padded_values(
+    entry: NonTensorNode, shape: Shape, full: Shape, left: bool, filler: Value = None
+) -> NonTensorNode:
+    """Grow the batch size of a non-tensor entry from `shape` to `full`, with `filler`."""
     if shape == full or (entry._cells_.uniform and entry._shape_ == full):
         return entry
     gaps = [goal - size for size, goal in zip(shape, full, strict=True)]
     margins = [(gap, 0) if left else (0, gap) for gap in gaps]
-    return padding.pad_values(nontensor.folded(entry, len(shape)), margins)
+    return padding.pad_values(nontensor.folded(entry, len(shape)), margins, filler)
 
 
 def pad_sequence(samples: Sequence[N], padder: Padder, mask_key: KeyPath | None) -> N:

@@ -231,7 +231,9 @@ def reallocated(
         return node._wrap_(build.lazy(members, 0, None), Reason.SHELL)
     entries: dict[str, Entry] = {}
     for key, entry in node._read_all_().items():
-        if isinstance(entry, Node):
+        if isinstance(entry, NonTensorNode) and not entry._is_single_():
+            entries[key] = nontensor.single(node._filler_(key, entry), shape + entry._shape_[skip:])
+        elif isinstance(entry, Node):
             entries[key] = reallocated(entry, shape, skip, make, reason, empty_lazy)
         elif make is not None:
             entries[key] = make(entry, shape, skip)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterable, Sequence
+from functools import partial
 from types import GenericAlias
-from typing import Any, Self, cast
+from typing import Any, Literal, Self, cast
 
 import torch
 from torch import Tensor
@@ -54,7 +55,7 @@ class NonTensorBase(NonTensorNode, TensorCollection):
         self,
         *,
         convert_nodes: bool = True,
-        convert_tensors: bool = False,
+        convert_tensors: bool | Literal["numpy"] = False,
         tolist_first: bool = False,
         as_linked_list: bool = False,
     ) -> Value:
@@ -62,7 +63,7 @@ class NonTensorBase(NonTensorNode, TensorCollection):
 
         Args:
             convert_nodes: Has no bearing here, as there are no nested containers.
-            convert_tensors: Turn values that are tensors into lists.
+            convert_tensors: Turn values that are tensors into lists, or with "numpy" into arrays.
             tolist_first: Has no bearing here either.
             as_linked_list: Return lists whose item assignment writes to this entry.
         """
@@ -70,7 +71,10 @@ class NonTensorBase(NonTensorNode, TensorCollection):
             return unwrap(self, None, self)
         values = self._flat_()
         if convert_tensors:
-            values = [value.tolist() if isinstance(value, Tensor) else value for value in values]
+            convert = (
+                partial(Tensor.numpy, force=True) if convert_tensors == "numpy" else Tensor.tolist
+            )
+            values = [convert(value) if isinstance(value, Tensor) else value for value in values]
         return nest(values, self._shape_)
 
     def maybe_to_stack(self) -> NonTensorBase:
@@ -82,7 +86,11 @@ class NonTensorBase(NonTensorNode, TensorCollection):
         return stack
 
     def to_dict(
-        self, *, retain_none: bool = True, convert_tensors: bool = False, tolist_first: bool = False
+        self,
+        *,
+        retain_none: bool = True,
+        convert_tensors: bool | Literal["numpy"] = False,
+        tolist_first: bool = False,
     ) -> Value:
         """Return what the `to_dict` of a container holds for this entry: the value or the rows."""
         return self._plain_()

@@ -40,7 +40,7 @@ class Shortcuts(Node):
             if len(index) == 2 and type(index[0]) is str and type(index[1]) is str:
                 child = self._entries_.get(index[0])
                 if type(child) is type(self):
-                    leaf = child._entries_.get(index[1])  # type: ignore[union-attr]  # It has this class.
+                    leaf = child._entries_.get(index[1])
                     if type(leaf) is Tensor:
                         return leaf
         elif type(index) is int or (type(index) is slice and index != EVERYTHING):
@@ -62,7 +62,7 @@ class Shortcuts(Node):
             if fits and (self._device_ is None or value.device == self._device_):
                 self._entries_[index] = value
                 return
-        TensorDictBase.__setitem__(self, index, value)  # type: ignore[arg-type]  # It is a base too.
+        TensorDictBase.__setitem__(self, index, value)  # type: ignore[index]  # It is a base too.
 
     def set(
         self, key: NestedKey, item: Value, inplace: bool = False, *, non_blocking: bool = False

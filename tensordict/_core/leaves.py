@@ -92,6 +92,11 @@ def write_obstacle(tensor: Tensor, index: BatchIndex | None, fills: bool = False
     return None
 
 
+def shares_storage(first: Tensor, second: Tensor) -> bool:
+    """Say whether two tensors are views of the same memory."""
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]  # Not in torch's stubs.
+
+
 def storages(values: Iterable[object]) -> set[int]:
     """Where the tensors among `values` keep their elements."""
     found = set()

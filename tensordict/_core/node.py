@@ -193,7 +193,7 @@ class Node:
         """Raise unless these entries suit the class, whatever the lock says."""
 
     def _filler_(self, key: str, entry: Node) -> Value:
-        """What the other rows of a non-tensor entry hold when a row write creates it."""
+        """What the rows of a non-tensor entry hold that were given no value, such as padding."""
         return None
 
     def _uniform_keys_(self) -> Collection[str]:

@@ -14,6 +14,7 @@ from tensordict._core.batchop import BatchOp, Dims, follow_names
 from tensordict._core.cells import Cells, Pool, all_alike, cloned, interchangeable, listed, nest
 from tensordict._core.index import BatchIndex, is_traced
 from tensordict._core.layout import numel
+from tensordict._core.leaves import shares_storage
 from tensordict._core.node import Node
 from tensordict._core.types import Names, Shape, Value
 
@@ -139,7 +140,7 @@ class NonTensorNode(Node):
         else:
             numbers = self._numbers_()
             where = op.leaf(numbers, op.shape)
-            if not _shares_storage(where, numbers):
+            if not _is_view(where, numbers):
                 places = where if cells.lookup is None else _take(cells.lookup, where)
                 cells, where = _copied(cells, shape, None if cells.uniform else places), None
         result = self._view_(cells, where, shape, varying)
@@ -213,7 +214,8 @@ class NonTensorNode(Node):
         cells = self._cells_
         one_value = value._is_single_()
         if one_value and cells.uniform:
-            if (index is None and self._where_ is None) or len(cells.shape) == 0:
+            whole = index is None or (index.basic and index.shape == self._shape_[: index.ndim])
+            if (whole and self._where_ is None) or len(cells.shape) == 0:
                 cells.pool = resized(value, ())._cells_.pool
                 return self._written_()
             if not is_compiling() and interchangeable(self._first_(), value._first_()):
@@ -356,7 +358,7 @@ def _take(lookup: Tensor, slots: Tensor) -> Tensor:
     return lookup.flatten()[slots.flatten()].view(slots.shape)
 
 
-def _shares_storage(result: Tensor, source: Tensor) -> bool:
+def _is_view(result: Tensor, source: Tensor) -> bool:
     if is_traced():  # Of the operations that declare no copy, only a reshape may make one.
         return result is source or result._base is not None
-    return bool(torch._C._is_alias_of(result, source))
+    return shares_storage(result, source)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from tensordict._core.layout import as_shape
 from tensordict._core.types import Shape, ShapeLike
@@ -18,6 +19,10 @@ class UnbatchedTensor(Tensor):
 
     Indexing or reshaping the container leaves its data alone and changes only its `batch_size`.
     Arithmetic, `clone` and `to` apply to it as to any other leaf.
+
+    Args:
+        data: The tensor, whose storage is shared.
+        batch_size: The batch size to report. A container sets it to its own.
     """
 
     _batch_shape_: Shape = ()
@@ -25,12 +30,17 @@ class UnbatchedTensor(Tensor):
     def __new__(cls, data: Tensor, batch_size: ShapeLike | None = None) -> Self:
         if batch_size is None and isinstance(data, UnbatchedTensor):
             batch_size = data._batch_shape_
-        tensor: Self = torch.as_tensor(data).as_subclass(cls)
+        # Dynamo can turn a plain tensor into a subclass, but not one that is a subclass already.
+        known = type(data) is cls and is_compiling()
+        tensor = (
+            cast("Self", data.view_as(data)) if known else torch.as_tensor(data).as_subclass(cls)
+        )
         tensor._batch_shape_ = as_shape(batch_size)
         return tensor
 
-    def __init__(self, data: Tensor, batch_size: ShapeLike | None = None) -> None:
-        """Share the storage of `data`. A container sets `batch_size` to its own."""
+    if TYPE_CHECKING:  # Dynamo would call it without its positional arguments.
+
+        def __init__(self, data: Tensor, batch_size: ShapeLike | None = None) -> None: ...
 
     @property
     def batch_size(self) -> torch.Size:

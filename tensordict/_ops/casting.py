@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import NoneType
 from typing import TYPE_CHECKING, Literal, Self, TypeAlias, cast, overload
 
 import torch
@@ -131,7 +132,11 @@ class CastOps(Node):
         for position, arg in enumerate(args):
             if isinstance(arg, torch.dtype) and dtype is None:
                 dtype = arg
-            elif position and (arg is None or isinstance(arg, bool)):
+            elif (
+                position
+                and isinstance(arg, (bool, NoneType))
+                and type(args[position - 1]) is not bool
+            ):
                 non_blocking = _positional_non_blocking(arg, non_blocking)
             elif not position and device is None and (arg is None or type(arg) in _DEVICE_TYPES):
                 device = arg

@@ -14,6 +14,7 @@ from tensordict._core.batchop import BatchOp
 from tensordict._core.errors import DimensionError
 from tensordict._core.index import along
 from tensordict._core.layout import as_dim, as_shape, int_arguments
+from tensordict._core.leaves import shares_storage
 from tensordict._core.node import N, Node
 from tensordict._core.types import KeyPath, Shape, ShapeLike
 
@@ -186,7 +187,7 @@ def _view(node: N, op: BatchOp) -> N:
 def _all_views(result: Node, node: Node) -> bool:
     """Whether no tensor was copied, as a reshape may have to."""
     pairs = zip(walk.tensors(result), walk.tensors(node), strict=False)
-    return result._members_ is None and all(torch._C._is_alias_of(new, old) for new, old in pairs)
+    return result._members_ is None and all(shares_storage(new, old) for new, old in pairs)
 
 
 def _reshaped(node: N, op: BatchOp) -> N:

@@ -161,7 +161,7 @@ def test_a_strict_class_keeps_its_one_value_in_the_padding():
 
     clips = [Clip(frames=torch.ones(n), codec="raw", notes="n", batch_size=[n]) for n in (1, 2)]
     for batch in (pad_sequence(clips)[0], clips[0].pad([0, 1])):
-        assert (batch.codec, batch.notes.tolist()) == ("raw", ["n", None])
+        assert (batch.codec, batch.notes.tolist()) == ("raw", ["n", ""])
 
 
 def test_a_frozen_class_stays_locked():

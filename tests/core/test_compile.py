@@ -6,7 +6,14 @@ import pytest
 import torch
 from torch import Tensor
 
-from tensordict import NonTensorData, TensorClass, TensorDict, TypedTensorDict
+from tensordict import (
+    NonTensorData,
+    TensorClass,
+    TensorDict,
+    TypedTensorDict,
+    UnbatchedTensor,
+    maybe_dense_stack,
+)
 from tests.containers import KINDS, check, features, ids, sample
 from tests.contract import OPERATIONS, ROWS
 
@@ -175,6 +182,15 @@ def test_shifting_splitting_and_renaming_with_dynamic_sizes():
     for size in (4, 6):
         traced, eager = run(sample(ids(size))), step(sample(ids(size)))
         assert traced.sorted_keys == eager.sorted_keys and (traced == eager).all()
+
+
+def test_unbatched_tensors():
+    def step(t):
+        return maybe_dense_stack([t, t]).set("new", UnbatchedTensor(torch.ones(5)))[0, 1:]
+
+    result = compiled(step)(TensorDict(a=ids(4), u=UnbatchedTensor(ids(7)), batch_size=[4]))
+    assert result["u"].batch_size == result["new"].batch_size == (3,)
+    assert result["u"].tolist() == list(range(7))
 
 
 def test_one_string_survives_a_concatenation(make):

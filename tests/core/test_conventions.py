@@ -189,3 +189,33 @@ def test_non_tensor_wrappers():
     assert MetaData[int](1).data == 1 and MetaData[list[int]]([1]).data == [1]
     with pytest.raises(TypeError, match="needs int data"):
         MetaData[int]("1")
+
+
+def test_new_rows_of_a_strict_class_hold_valid_values():
+    class Clip(tensordict.TensorClass, strict=True):
+        x: torch.Tensor
+        path: tensordict.PerRow[str]
+
+    clips = Clip(Z(2), ["a", "b"], batch_size=[2])
+    grown = [clips.pad([0, 1]), clips.new_zeros(1), tensordict.pad_sequence([clips, clips[:1]])]
+    assert [item.path.tolist() for item in grown] == [["a", "b", ""], [""], [["a", "b"], ["a", ""]]]
+
+
+def test_one_value_written_to_every_row_stays_one_value():
+    td = TensorDict(batch_size=[3])
+    td[:] = TensorDict(s="a", batch_size=[3])
+    assert td["s"] == "a"
+
+
+def test_tensors_among_non_tensor_values_can_be_converted():
+    rows = NonTensorStack(Z(1), "a")
+    assert rows.tolist(convert_tensors=True) == [[0], "a"]
+    assert isinstance(rows.tolist(convert_tensors="numpy")[0], np.ndarray)
+
+
+def test_contiguous_shares_the_strings_only_if_it_shares_the_tensors():
+    td = sample(ROWS)
+    td.transpose(0, 1).contiguous()[0] = sample(ids(3, start=50))
+    check(td, ROWS)
+    td.contiguous().to("cpu")[0] = sample(ids(2, start=50))
+    check(td, torch.cat([ids(1, 2, start=50), ROWS[1:]]))

@@ -88,6 +88,7 @@ def nested():
         (lambda td: stack([td, td[:2]]), RuntimeError, r"Use cat\(\)"),
         (torch.nn.Linear(2, 2), TypeError, r"linear\(\) takes tensors"),
         (lambda td: collate([td], pad_keys=["label"]), TypeError, "its fill value"),
+        (lambda td: td.to("cpu", torch.float64, False, True), TypeError, "as argument 4"),
         (lambda td: td.split("2"), TypeError, "split_size must be"),
         (lambda td: lazy_stack([td])[[3]], IndexError, "index 3 is out of bounds"),
         (lambda td: td.update_(td.flatten_keys(), keys_to_update=["audio.wave"]), KeyError, "wave"),
