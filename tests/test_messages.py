@@ -80,7 +80,11 @@ MISTAKES = {
         "Audio.from_tensordict()",
     ),
     "too few strings": (lambda c: c.replace(path=["a", "b"]), "one value for each row"),
+    "a wrong batch size": (lambda c: Audio(WAVES, batch_size=[5]), "Correct the batch size"),
     # Reading.
+    "a key without its parent": (lambda c: c.select("wave"), "Did you mean ('audio', 'wave')?"),
+    "a list of keys": (lambda c: c.select(["label", "path"]), "as separate arguments"),
+    "a reduction in apply": (lambda c: c.audio.apply(torch.mean), "pass batch_size"),
     "a string index": (lambda c: c["label"], "use the attribute or get('label')"),
     "a nested field": (lambda c: c.wave, "Did you mean 'audio.wave'?"),
     "an index without a batch": (lambda c: c[0][0], "pass batch_size"),
@@ -91,12 +95,19 @@ MISTAKES = {
     "an assigned device": (lambda c: setattr(c, "device", "cpu"), "Use to(device)"),
     # Batching.
     "clips of two lengths": (lambda c: torch.stack([c[0], SHORT]), "pad_sequence()"),
+    "cat of single clips": (lambda c: torch.cat([c[0], c[1]]), "use stack()"),
+    "batches of two sizes": (lambda c: torch.stack([c, c[:2]]), "Use cat()"),
+    "pad_keys as a list": (
+        lambda c: tensordict.collate([c[0], SHORT], pad_keys=[("audio", "wave")]),
+        "maps each key to its fill value",
+    ),
     "clips of two rates": (lambda c: torch.stack([c[0], FAST]), "annotate it PerRow[int]"),
     "masks without a field": (
         lambda c: tensordict.pad_sequence([c[0], SHORT], return_mask=True),
         "Declare `masks: TensorDict | None = None`",
     ),
     # Modules.
+    "a container for a layer": (lambda c: nn.Linear(64, 3)(c), "wrap the module in"),
     "an input key without its parent": (
         lambda c: head("wave", "label")(c),
         "Did you mean ('audio', 'wave')?",
