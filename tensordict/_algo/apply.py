@@ -34,6 +34,7 @@ class Application:
     pass_key: bool = False
     nested_keys: bool = False
     keep_values: bool = True
+    keeps_unbatched: bool = True  # With a new batch size, whether `fn` passes them over.
     checked: bool = True
     keeps_class: bool = True
     reason: Reason = Reason.REBUILD
@@ -98,7 +99,7 @@ class Application:
                 return self._kept(entry) if self.keep_values else None
             if not called:
                 return self.run(entry, [self._beside(other, path) for other in others], path)
-        elif isinstance(entry, UnbatchedTensor) and self.shape is not None:
+        elif isinstance(entry, UnbatchedTensor) and self.shape is not None and self.keeps_unbatched:
             return entry
         operands = [self._beside(other, path) for other in others]
         if self.pass_key:

@@ -10,52 +10,76 @@ from torch import Tensor
 from tensordict._algo import coerce, shapes, walk
 from tensordict._core import build, nontensor
 from tensordict._core.errors import DimensionError, show_key
-from tensordict._core.index import BatchIndex, Item, normalize
+from tensordict._core.index import BatchIndex, Item, is_traced, normalize
 from tensordict._core.layout import broadcasts_to
-from tensordict._core.node import Entry, Node, Reason, bare
+from tensordict._core.node import Entry, Node, Plan, Reason, bare
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import KeyPath, Shape, Value
 from tensordict._core.unbatched import UnbatchedTensor
 
 
-def pair_up(
-    node: Node, index: BatchIndex | None, value: Node, targets: list[Tensor], sources: list[Tensor]
+def exact_plan(node: Node, index: BatchIndex | None, value: Value) -> Plan | None:
+    """The short path of a write: dense trees whose entries fit exactly. Else None."""
+    if (index is not None and not index.basic) or is_traced():
+        return None
+    targets: list[Tensor] = []
+    sources: list[Tensor] = []
+    plan: Plan = []
+    if not _pair_up(node, index, value, targets, sources, plan):
+        return None
+    if targets:
+        plan.append((torch._foreach_copy_, targets, sources))
+    return plan or None
+
+
+def _pair_up(
+    node: Node,
+    index: BatchIndex | None,
+    value: Value,
+    targets: list[Tensor],
+    sources: list[Tensor],
+    plan: Plan,
 ) -> bool:
-    """The short path: say whether both trees are dense and hold just tensors that fit exactly."""
-    node, value = bare(node), bare(value)
-    if not (node._is_dense_ and value._is_dense_):
+    store = node if node._source_ is None else bare(node)
+    if not store._is_dense_:
         return False
-    mine, theirs = node._entries_, value._entries_
-    shape = node._shape_ if index is None else index.shape + node._shape_[index.ndim :]
-    if value._shape_ != shape or len(mine) != len(theirs):
-        return False
+    mine, theirs = store._entries_, value
+    shape = store._shape_ if index is None else index.shape + store._shape_[index.ndim :]
+    if type(value) is not dict:
+        if not isinstance(value, Node):
+            return False
+        given = value if value._source_ is None else bare(value)
+        if not given._is_dense_ or given._shape_ != shape:
+            return False
+        theirs = given._entries_
+        if given is not value and len(mine) != len(theirs):  # A field may be None.
+            return False
     plain = Tensor, build.mapped_tensor
     for key, source in theirs.items():
-        entry = mine.get(key)
-        if type(entry) in plain and type(source) is Tensor:
-            assert isinstance(entry, Tensor)
-            if (
-                entry.requires_grad
-                or source.requires_grad
-                or entry.is_inference()
-                or source.is_meta
-            ):
+        entry: Value = mine.get(key)
+        if type(source) is Tensor and type(entry) in plain:
+            if entry.requires_grad or source.requires_grad or entry.is_inference():
                 return False
             try:
                 target, base = entry if index is None else entry[index.at], source._base
                 # A stride of 0 marks an expanded or a sparse tensor.
-                if target.shape != source.shape or 0 in target.stride() or source.is_sparse:
+                if target.shape != source.shape or 0 in target.stride():
                     return False
             except RuntimeError:  # A nested or compressed tensor.
+                return False
+            if source.is_meta or source.layout is not torch.strided:
                 return False
             if base is not None and (base is entry or base is entry._base):
                 return False
             targets.append(target)
             sources.append(source)
+        elif isinstance(entry, NonTensorNode) and isinstance(source, NonTensorNode):
+            if source._shape_ != shape or entry._shape_ != store._shape_:
+                return False
+            node._check_write_(key, index, source)
+            plan.append((entry._assign_, index, source))
         elif not (
-            isinstance(entry, Node)
-            and isinstance(source, Node)
-            and pair_up(entry, index, source, targets, sources)
+            isinstance(entry, Node) and _pair_up(entry, index, source, targets, sources, plan)
         ):
             return False
     return True
@@ -87,7 +111,7 @@ def _spread_item(item: Value, target: Shape, path: KeyPath) -> Value:
 def part(value: Value, row: tuple[Item, ...]) -> Value:
     """The rows of a spread value that go to one member."""
     if isinstance(value, Node):
-        return value._index_(normalize(row, value._shape_))
+        return value._index_(normalize(row[0] if len(row) == 1 else row, value._shape_))
     if isinstance(value, dict):
         return {key: part(item, row) for key, item in value.items()}
     batched = isinstance(value, Tensor) and value.ndim and not isinstance(value, UnbatchedTensor)

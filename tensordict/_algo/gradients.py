@@ -15,11 +15,6 @@ from tensordict._core.node import EntryInfo, N, Node, Plan
 from tensordict._core.types import KeyPath, Value
 
 
-def live(node: Node) -> list[Tensor]:
-    """The tensors in memory. Those that a file or a server holds take no part in autograd."""
-    return [leaf for _, _, leaf in walk.stored_tensors(node) if isinstance(leaf, Tensor)]
-
-
 def grad_of(leaf: Tensor) -> Tensor | None:
     """The gradient, without the warning that torch gives for a tensor inside a graph."""
     return leaf.grad if leaf.is_leaf or leaf.retains_grad else None
@@ -27,7 +22,7 @@ def grad_of(leaf: Tensor) -> Tensor | None:
 
 def collect(node: N, find: Callable[[Tensor], Tensor | None]) -> N | None:
     """A tree of what `find` gives for each leaf, without those for which it gives None."""
-    if all([find(leaf) is None for leaf in live(node)]):
+    if all([find(leaf) is None for leaf in walk.live_tensors(node)]):
         return None
     return Application(find).run(node)  # type: ignore[return-value]  # It keeps the class.
 
@@ -45,7 +40,7 @@ def set_requires_grad(node: Node, wanted: bool) -> None:
             raise RuntimeError(
                 f"Cannot change whether {show_key(path)} needs a gradient: it {problem}."
             )
-    for tensor in live(node):
+    for tensor in walk.live_tensors(node):
         tensor.requires_grad_(wanted)
 
 
@@ -56,7 +51,7 @@ def detach_in_place(node: Node) -> None:
             raise RuntimeError(
                 f"Key {show_key(path)} is a view, so it needs detach(), not detach_()."
             )
-    for tensor in live(node):
+    for tensor in walk.live_tensors(node):
         if tensor.requires_grad:
             tensor.detach_()
 
@@ -139,7 +134,7 @@ def roots(node: Node, gradient: Node | None) -> tuple[list[Tensor], list[Tensor 
 def targets(inputs: Node | Tensor | Sequence[Node | Tensor]) -> list[Tensor]:
     """The tensors to differentiate by. A container gives those that require grad."""
     if isinstance(inputs, Node):
-        return [leaf for leaf in live(inputs) if leaf.requires_grad]
+        return [leaf for leaf in walk.live_tensors(inputs) if leaf.requires_grad]
     if isinstance(inputs, Tensor):
         return [inputs]
     return [leaf for item in inputs for leaf in targets(item)]

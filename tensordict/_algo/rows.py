@@ -39,16 +39,9 @@ def write(
     non_blocking: bool = False,
 ) -> None:
     """Validate a write, then make it. Without an index it writes whole entries."""
-    if keys is None and not non_blocking and (index is None or index.basic) and not is_traced():
-        targets: list[Tensor] = []
-        sources: list[Tensor] = []
-        if (
-            isinstance(value, Node)
-            and fitting.pair_up(node, index, value, targets, sources)
-            and targets
-        ):
-            torch._foreach_copy_(targets, sources)
-            return
+    if keys is None and not non_blocking and (plan := fitting.exact_plan(node, index, value)):
+        node._commit_(plan)
+        return
     writer = RowWriter([], missing, non_blocking)
     if index is not None:
         writer.whole_rows = True
@@ -95,7 +88,9 @@ def cloned(source: Value) -> Value:
 
 def nested_under(path: KeyPath, value: Value) -> dict[Any, Value]:
     """A source for `write` that holds one value."""
-    return {path[0] if len(path) == 1 else path: value}
+    for key in reversed(path[1:]):
+        value = {key: value}
+    return {path[0]: value}
 
 
 class RowWriter:
@@ -354,7 +349,13 @@ class RowWriter:
             value = cloned(value)  # Else a member could be read after it is written.
         for position, rest, row in places:
             member = members[position]
-            self.container(member, _rest(member, rest), fitting.part(value, row), path, keys)
+            at, part = _rest(member, rest), fitting.part(value, row)
+            exact = keys is None and not self.non_blocking and fitting.exact_plan(member, at, part)
+            if exact:
+                self.plan += exact
+                self.matched = True
+            else:
+                self.container(member, at, part, path, keys)
         return None
 
 
@@ -368,7 +369,7 @@ def _overlaps(value: Value, members: list[Node]) -> bool:
 
 def _read_storages(value: Value) -> set[int]:
     if isinstance(value, Node):
-        return storages([tensor for _, _, tensor in walk.stored_tensors(value)])
+        return storages(walk.live_tensors(value))
     if isinstance(value, dict):
         return {address for item in value.values() for address in _read_storages(item)}
     return storages([value])

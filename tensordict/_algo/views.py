@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import ItemsView, Iterator, KeysView, ValuesView
 from typing import Any
 
+from torch import Tensor
+
 from tensordict._algo import walk
 from tensordict._core.keys import as_key, unravel_key_to_tuple
-from tensordict._core.node import Node
+from tensordict._core.node import Entry, Node
 from tensordict._core.types import IsLeaf, KeyPath, Value
 
 
@@ -31,6 +33,34 @@ class Listing:
         )
         return sorted(found, key=lambda item: ".".join(item[0])) if self.sort else found
 
+    def in_memory(self, children_first: bool = False) -> dict[Any, Entry] | None:
+        """The short path: the entries by key, if the options are plain and the tree is dense."""
+        found: dict[Any, Entry] = {}
+        plain = self.is_leaf is None and not self.sort
+        return found if plain and self._collect(found, self.node, (), children_first) else None
+
+    def _collect(
+        self, found: dict[Any, Entry], node: Node, prefix: KeyPath, children_first: bool
+    ) -> bool:
+        entries = node._entries_
+        if type(entries) is not dict:
+            return node._is_non_tensor_
+        if not (self.nested or self.leaves_only):
+            found.update(entries)
+            return True
+        for key, entry in entries.items():
+            name = (*prefix, key) if prefix else key
+            if type(entry) is Tensor or not isinstance(entry, Node):
+                found[name] = entry
+                continue
+            if not (self.leaves_only or children_first):
+                found[name] = entry
+            if self.nested and not self._collect(found, entry, (*prefix, key), children_first):
+                return False
+            if children_first and not self.leaves_only:
+                found[name] = entry
+        return True
+
     def __iter__(self) -> Iterator[Any]:
         raise NotImplementedError
 
@@ -53,10 +83,15 @@ class TensorDictKeys(Listing, KeysView[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         if self.nested or self.leaves_only or self.sort:
-            return iter([as_key(path) for path, _ in self.found(children_first=True)])
+            entries = self.in_memory(True)
+            return iter(
+                [as_key(p) for p, _ in self.found(True)] if entries is None else list(entries)
+            )
         return iter(list(self.node._keys_()))
 
     def __contains__(self, key: object) -> bool:
+        if type(key) is str and not self.leaves_only:
+            return key in self.node._keys_()
         path = unravel_key_to_tuple(key)
         holder = walk.owner_of(self.node, path) if self.nested or len(path) == 1 else None
         if not path or holder is None or path[-1] not in holder._keys_():
@@ -69,8 +104,9 @@ class TensorDictItems(Listing, ItemsView[Any, Value]):
     """A live view of keys and entries, which are read one at a time."""
 
     def __iter__(self) -> Iterator[tuple[Any, Value]]:
-        for path, holder in self.found():
-            yield as_key(path), holder._read_(path[-1])
+        if (entries := self.in_memory()) is not None:
+            return iter(list(entries.items()))
+        return ((as_key(path), holder._read_(path[-1])) for path, holder in self.found())
 
     def __contains__(self, item: object) -> bool:
         return isinstance(item, tuple) and any(item[0] == k and item[1] is v for k, v in self)
@@ -80,8 +116,9 @@ class TensorDictValues(Listing, ValuesView[Value]):
     """A live view of entries, which are read one at a time."""
 
     def __iter__(self) -> Iterator[Value]:
-        for path, holder in self.found():
-            yield holder._read_(path[-1])
+        if (entries := self.in_memory()) is not None:
+            return iter(list(entries.values()))
+        return (holder._read_(path[-1]) for path, holder in self.found())
 
     def __contains__(self, value: object) -> bool:
         return any(value is entry for entry in self)

@@ -173,6 +173,20 @@ def stored_tensors(node: Node) -> Iterator[tuple[Node, str, Tensor | EntryInfo]]
             yield node, key, described
 
 
+def live_tensors(node: Node) -> list[Tensor]:
+    """The tensors in memory, without those that a file or a server holds."""
+    entries = node._entries_
+    if type(entries) is not dict:
+        return [tensor for _, _, tensor in stored_tensors(node) if isinstance(tensor, Tensor)]
+    found = []
+    for entry in entries.values():
+        if type(entry) is Tensor or not isinstance(entry, Node):
+            found.append(entry)
+        elif not entry._is_non_tensor_:
+            found += live_tensors(entry)
+    return found
+
+
 def tensors(node: Node) -> list[Tensor]:
     """Every tensor as it is stored: for a lazy stack, those of each member."""
     found: list[Any] = [  # Any: reading what was described as a tensor gives a tensor.

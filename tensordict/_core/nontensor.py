@@ -111,6 +111,15 @@ class NonTensorNode(Node):
             return self._cells_.grid()
         return torch.tensor(where, device="cpu") if isinstance(where, int) else where
 
+    def _selected_(self, index: BatchIndex | None) -> Tensor:
+        """The slots that an index selects."""
+        slots = self._numbers_()
+        return slots if index is None else slots[index.on(slots.device)]
+
+    def _is_one_row_(self, index: BatchIndex) -> bool:
+        """Whether an index is itself the number of a slot, so that no tensor is needed."""
+        return self._where_ is None and type(index.at) is int and len(self._shape_) == 1
+
     def _slots_(self) -> Tensor:
         """The place in the pool of each element's value."""
         cells = self._cells_
@@ -123,7 +132,7 @@ class NonTensorNode(Node):
     # Traversals.
 
     def _index_(self, index: BatchIndex) -> Self:
-        if self._where_ is None and type(index.at) is int and len(self._shape_) == 1:
+        if self._is_one_row_(index):
             row = index.at if index.at >= 0 else index.at + self._shape_[0]
             return self._view_(self._cells_, row, (), None)
         return self._transform_(index.as_op())
@@ -225,15 +234,18 @@ class NonTensorNode(Node):
         incoming = [value._first_()] if one_value else value._flat_()
         if cells.uniform or cells.lookup is not None or cells.pool.lent:
             cells.settle()
-        slots = self._numbers_()
-        if index is not None:
-            slots = slots[index.on(slots.device)]
-        values, places = cells.pool.values(), listed(slots)
+        values = cells.pool.values()
+        shape: Shape
+        if index is not None and self._is_one_row_(index):
+            places, shape = [index.at], ()
+        else:
+            slots = self._selected_(index)
+            places, shape = listed(slots), tuple(slots.shape)
         if one_value:
             incoming = incoming * len(places)
-        elif value._shape_ != slots.shape:
+        elif value._shape_ != shape:
             order = torch.arange(len(incoming), device="cpu").view(value._shape_)
-            incoming = [incoming[at] for at in listed(order.expand_as(slots))]
+            incoming = [incoming[at] for at in listed(order.expand(shape))]
         for place, item in zip(places, incoming, strict=True):
             values[place] = item
         for entry in (self, self._owner_):
@@ -246,9 +258,7 @@ class NonTensorNode(Node):
     def _redirect_(self, index: BatchIndex | None, value: NonTensorNode) -> None:
         """A write for compiled code: point the slots at the pool of `value`."""
         cells, theirs = self._cells_, value._cells_.pool
-        slots = self._numbers_()
-        if index is not None:
-            slots = slots[index.on(slots.device)]
+        slots = self._selected_(index)
         lookup = make(type(self), cells, cells.shape)._slots_().flatten().clone()
         lookup[slots.flatten()] = (value._slots_() + cells.pool.size).expand_as(slots).flatten()
         theirs.lent = True

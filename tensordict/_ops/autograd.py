@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tensordict._algo import gradients
+from tensordict._algo import gradients, walk
 from tensordict._algo.pairwise import unary
 from tensordict._core.locking import lock
 from tensordict._core.node import Node
@@ -58,7 +58,7 @@ class AutogradOps(Node):
     @property
     def requires_grad(self) -> bool:
         """Whether any tensor requires a gradient."""
-        return any([leaf.requires_grad for leaf in gradients.live(self)])
+        return any([leaf.requires_grad for leaf in walk.live_tensors(self)])
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Set the flag of every tensor. If one cannot take it, none is changed."""
@@ -67,7 +67,7 @@ class AutogradOps(Node):
 
     def zero_grad(self, set_to_none: bool = True) -> Self:
         """Drop the gradient of every tensor, or else fill it with zeros."""
-        for leaf in gradients.live(self):
+        for leaf in walk.live_tensors(self):
             if (grad := gradients.grad_of(leaf)) is None:
                 continue
             if set_to_none:

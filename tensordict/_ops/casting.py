@@ -215,7 +215,7 @@ class CastOps(Node):
             lambda t: build.tensor_attrs(**{f"tgt_{f}": getattr(t, f) for f in fields})
         )
         application.shape, application.device = (), None
-        application.filter_empty = application.keeps_class = False
+        application.filter_empty = application.keeps_class = application.keeps_unbatched = False
         return cast("TensorDict", application.run(self))
 
 

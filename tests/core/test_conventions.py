@@ -219,3 +219,21 @@ def test_contiguous_shares_the_strings_only_if_it_shares_the_tensors():
     check(td, ROWS)
     td.contiguous().to("cpu")[0] = sample(ids(2, start=50))
     check(td, torch.cat([ids(1, 2, start=50), ROWS[1:]]))
+
+
+def test_attrs_records_unbatched_tensors():
+    td = TensorDict(a=Z(1).long(), u=UnbatchedTensor(Z(1)))
+    restored = td.half().to(td.attrs())
+    assert (restored["a"].dtype, restored["u"].dtype) == (torch.int64, torch.float32)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("leaves_only", [False, True])
+def test_the_short_path_of_listings_agrees_with_the_general_one(box, nested, leaves_only):
+    def listings(*args):
+        items = [(key, type(value)) for key, value in box.items(*args)]
+        return list(box.keys(*args)), items, [type(value) for value in box.values(*args)]
+
+    assert listings(nested, leaves_only) == listings(
+        nested, leaves_only, tensordict.default_is_leaf
+    )
