@@ -155,6 +155,8 @@ class Application:
 def _admitted(result: Node, key: str, value: Value, path: KeyPath) -> Entry:
     try:
         return coerce.admit(result, key, value)
-    except errors.BatchMismatchError as error:
-        error.under(*path, advice=" If the function changes it, pass batch_size=... to apply().")
+    except RuntimeError as error:
+        errors.place_under(
+            error, path, " If the function changes it, pass batch_size=... to apply()."
+        )
         raise

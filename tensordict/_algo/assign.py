@@ -58,8 +58,8 @@ def plan_set(
     elif (child := walk.child_of(node, key)) is not None:
         try:
             plan_set(plan, child, path, value, route, at + 1)
-        except errors.BatchMismatchError as error:
-            error.under(key)
+        except RuntimeError as error:
+            errors.place_under(error, (key,))
             raise
     elif key in node._keys_():
         raise walk.leaf_in_the_way(path[: at + 1], path)

@@ -251,8 +251,8 @@ def _child_from(
     child = build.dense({}, node._shape_, node._device_, node._names_)
     try:
         fill(child, source, depth + 1)
-    except errors.BatchMismatchError as error:
-        error.under(key)
+    except RuntimeError as error:
+        errors.place_under(error, (key,))
         raise
     if not fresh:
         check_nesting(node, key, child)

@@ -35,18 +35,6 @@ class ArgumentError(TypeError, ValueError):
     """An argument is of a kind that the function does not take."""
 
 
-class BatchMismatchError(RuntimeError):
-    """The shape of a value does not start with the batch size."""
-
-    path: KeyPath = ()
-
-    def under(self, *keys: str, advice: str = "") -> None:
-        """Name the entry as a container further up knows it."""
-        path = (*keys, *self.path)
-        self.args = (str(self).replace(show_key(self.path), show_key(path), 1) + advice,)
-        self.path = path
-
-
 class UnknownFieldError(AttributeError, ValueError, TypeError):
     """A typed container was given a name that its class does not declare."""
 
@@ -85,13 +73,20 @@ def batch_mismatch(
     key: str | KeyPath, expected: Sequence[int], found: Sequence[int]
 ) -> RuntimeError:
     """The error for a value whose shape does not start with the batch size."""
-    error = BatchMismatchError(
+    error = RuntimeError(
         f"batch dimension mismatch for key {show_key(key)}: its shape must start with the batch "
         f"size {list(expected)}, but it is {list(found)}. Correct the batch size, reshape the "
         "value, or wrap it in UnbatchedTensor or NonTensorData if it belongs to the whole batch."
     )
-    error.path = key if isinstance(key, tuple) else (key,)
+    vars(error)["key_path"] = key if isinstance(key, tuple) else (key,)
     return error
+
+
+def place_under(error: RuntimeError, keys: KeyPath, advice: str = "") -> None:
+    """Let a `batch_mismatch` name its entry as a container further up knows it."""
+    if path := vars(error).get("key_path"):
+        whole = vars(error)["key_path"] = (*keys, *path)
+        error.args = (str(error).replace(show_key(path), show_key(whole), 1) + advice,)
 
 
 def locked(keys: Iterable[str]) -> RuntimeError:

@@ -31,10 +31,10 @@ class UnbatchedTensor(Tensor):
         if batch_size is None and isinstance(data, UnbatchedTensor):
             batch_size = data._batch_shape_
         # Dynamo can turn a plain tensor into a subclass, but not one that is a subclass already.
-        known = type(data) is cls and is_compiling()
-        tensor = (
-            cast("Self", data.view_as(data)) if known else torch.as_tensor(data).as_subclass(cls)
-        )
+        if type(data) is cls and is_compiling():
+            tensor = cast("Self", data.view_as(data))
+        else:
+            tensor = torch.as_tensor(data).as_subclass(cls)
         tensor._batch_shape_ = as_shape(batch_size)
         return tensor
 
