@@ -46,8 +46,8 @@ $(PEER): | $(READY)
 	$(BIN)/python -m pip install -q --no-deps --target $@ tensordict==0.15.7 cloudpickle 'pyvers<0.3'
 
 $(CLIENTS): | $(READY)
-	$(BIN)/python -m pip install -q --target $@.partial ray==2.61.0 omegaconf==2.4.0 transformers==5.27.1
+	$(BIN)/python -m pip install -q --target $@.partial ray==2.61.0 hydra-core==1.3.8 transformers==5.27.1
 	$(BIN)/python -m pip install -q --no-deps --target $@.partial torchrl==0.15.0 hoptorch pyvers \
-		verl==0.9.1 rsl-rl-lib==6.1.0 GitPython gitdb smmap tensorboard absl-py hydra-core
+		verl==0.9.1 rsl-rl-lib==6.1.0 GitPython gitdb smmap tensorboard absl-py
 	tests/clients/rebuild_torchrl.sh $(BIN)/python $@.partial
 	mv $@.partial $@
