@@ -321,15 +321,10 @@ def _extend(runs: Runs, more: Runs) -> None:
 
 
 def _offsets(leaves: list[Leaf | None]) -> list[int]:
-    sizes = [
-        0
-        if leaf is None
-        else numel(leaf.shape) * leaf.dtype.itemsize
-        if leaf.dtype
-        else leaf.detail
-        for leaf in leaves
-    ]
-    return [0, *itertools.accumulate(sizes)]
+    def size(leaf: Leaf) -> int:
+        return numel(leaf.shape) * leaf.dtype.itemsize if leaf.dtype else int(leaf.detail)
+
+    return [0, *itertools.accumulate(0 if leaf is None else size(leaf) for leaf in leaves)]
 
 
 def _pieces(new: tuple[Leaf, Contents] | None) -> Iterator[Bytes]:

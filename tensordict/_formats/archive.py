@@ -19,19 +19,18 @@ import torch
 from torch import Tensor
 
 from tensordict._core.node import Node
-from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import PathLike
-from tensordict._formats import atomic, building, manifests, mapped, mapping
+from tensordict._formats import atomic, manifests, mapped, mapping
 from tensordict._formats.blocks import Block, Leaf, bytes_of
 from tensordict._formats.building import CPU, Builder
 from tensordict._formats.directory import Options, Request, read_outline
 from tensordict._formats.folder import GROWING, Folder, owned_files, read_whole
 from tensordict._formats.manifests import MANIFEST
 from tensordict._formats.mapping import Mode
-from tensordict._formats.mirror import Guard
 from tensordict._formats.outline import Outline, blocks_in, items_in
 from tensordict._formats.progress import on_threads, progress_bar
 from tensordict._formats.reader import Reader
+from tensordict._formats.sharing import guarded
 from tensordict._formats.values import damaged
 
 SUFFIX = ".tdz"
@@ -103,7 +102,8 @@ def save(outline: Outline, path: PathLike, options: Options, method: int, mode: 
         _write(staged, members, method, None, options.progress)
         with reading(staged, mode, os.path.abspath(path)) as source:
             tensors = source.tensors(outline, options.num_threads, content=True)
-    return _guarded(outline, Builder(tensors.__getitem__, device=CPU).run(outline), path, mode)
+    result = Builder(tensors.__getitem__, device=CPU).run(outline)
+    return guarded(outline, result, path) if mode == "r+" else result
 
 
 def load(path: PathLike, request: Request) -> Node:
@@ -113,14 +113,8 @@ def load(path: PathLike, request: Request) -> Node:
         outline = reader.descend(request.subpath)
         tensors = source.tensors(outline, request.num_threads, request.device.type != "meta")
     result = request.builder(tensors.__getitem__, path).run(outline)
-    return _guarded(outline, result, path, request.mode if request.device == CPU else None)
-
-
-def _guarded(outline: Outline, node: Node, path: PathLike, mode: Mode) -> Node:
-    for _, entry in building.levels(outline, node) if mode == "r+" else ():
-        if isinstance(entry, NonTensorNode):
-            Guard(entry, path)
-    return node
+    writes_through = request.mode == "r+" and request.device == CPU
+    return guarded(outline, result, path) if writes_through else result
 
 
 class Archive:

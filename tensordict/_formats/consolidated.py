@@ -14,15 +14,14 @@ from tensordict._algo.casting import Transfer
 from tensordict._core import build, locking
 from tensordict._core.backing import Backing
 from tensordict._core.node import N, Node, Reason, bare
-from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import PathLike, Shape
 from tensordict._formats import atomic, building, footer, mapping
 from tensordict._formats.blocks import Block, Leaf, assemble, source_of
 from tensordict._formats.building import CPU, Builder
 from tensordict._formats.mapping import DeviceError
-from tensordict._formats.mirror import Guard
 from tensordict._formats.outline import Group, Outline, blocks_in, items_in, outline_of, to_json
 from tensordict._formats.progress import on_threads, progress_bar
+from tensordict._formats.sharing import guarded
 
 
 @dataclasses.dataclass
@@ -180,9 +179,7 @@ def consolidate(node: N, options: Options) -> N:
     if options.inplace:
         result = building.adopt(node, outline, result)
     if options.filename is not None and not options.use_buffer:
-        for _, entry in building.levels(outline, result):
-            if isinstance(entry, NonTensorNode):
-                Guard(entry, options.filename)
+        guarded(outline, result, options.filename)
     return locking.lock(_backed(result, data, was_locked))  # type: ignore[no-any-return]  # As above.
 
 

@@ -64,6 +64,7 @@ def check(outline: Outline) -> None:
 def spell(outline: Outline, size: int, locked: bool) -> bytes:
     """The footer that follows `size` bytes of tensors."""
     own = {"version": VERSION, "size": size, "locked": locked, "root": to_json(outline)}
+    own |= {"device": device} if (device := _device_of(outline)) else {}
     try:
         common = _node(outline, locked, root=True)
     except NotEncodableError as error:  # That reader must fail, and not load a part.
@@ -71,6 +72,11 @@ def spell(outline: Outline, size: int, locked: bool) -> bytes:
     first, second = json.dumps(own).encode(), json.dumps(common).encode()
     trailer = _TRAILER.pack(len(first), zlib.crc32(first + second), _MARK)
     return first + trailer + second + len(second).to_bytes(8, "little")
+
+
+def _device_of(item: Outline) -> str | None:
+    """A container that had any device comes back on the CPU."""
+    return None if item.node is None or item.node._device_ is None else "cpu"
 
 
 def _node(item: Outline, locked: bool, root: bool = False) -> Json:
@@ -82,8 +88,7 @@ def _node(item: Outline, locked: bool, root: bool = False) -> Json:
     facts: Json
     if item.stack_dim is None:
         names = padded_names(item.names, len(item.shape))
-        device = None if item.node is None or item.node._device_ is None else "cpu"
-        facts = {"device": device, "names": names, "batch_size": item.shape}
+        facts = {"device": _device_of(item), "names": names, "batch_size": item.shape}
     else:
         node["cls"] = "LazyStackedTensorDict"
         facts = {"stack_dim": item.stack_dim, "stack_dim_name": padded_names(item.names, 1)[0]}
@@ -139,8 +144,6 @@ def read(file: IO[bytes], file_size: int, where: object) -> Footer:
     size = file_size - 8 - len(common)
     trailer = text_before(size, _TRAILER.size) if size >= _TRAILER.size else b""
     with checked(where):
-        theirs = parse_json(common, where)
-        has_device = bool(theirs.get("cls_metadata", {}).get("device"))
         if trailer.endswith(_MARK):
             length, crc, _ = _TRAILER.unpack(trailer)
             own = text_before(size - _TRAILER.size, length)
@@ -149,14 +152,17 @@ def read(file: IO[bytes], file_size: int, where: object) -> Footer:
             check_version(fields["version"], where)
             expect(fields["size"] == size, f"{fields['size']} bytes of tensors, but found {size}")
             outline, locked = from_json(fields["root"], where), fields["locked"]
+            device = fields.get("device")
         else:
-            outline, locked = _outline(theirs, where, 0), theirs["cls_metadata"].get("is_locked")
+            fields = parse_json(common, where)
+            outline, facts = _outline(fields, where, 0), fields["cls_metadata"]
+            locked, device = facts.get("is_locked"), facts.get("device")
             ends = [block.start + block.nbytes for block in blocks_in(outline)]
             expect(size - max(ends, default=0) < 16, f"tensors that fill its {size} bytes")
         if isinstance(outline, Leaf):
             raise TypeError("expected a container")
         _check_places(blocks_in(outline), size)
-    return Footer(outline, size, bool(locked), has_device)
+    return Footer(outline, size, bool(locked), bool(device))
 
 
 def _check_places(blocks: list[Block], size: int) -> None:

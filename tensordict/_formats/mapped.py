@@ -182,7 +182,7 @@ class MemoryMappedTensor(Tensor):
         filename = filename or storage.filename
         if filename is not None and mapping.origin_of(storage) is None:
             origin = Origin(os.path.abspath(filename), os.stat(filename).st_ino, True, 0, size)
-            mapping.traced_to(storage, origin)
+            mapping.traced_to(mapping.as_bytes(storage), origin)
         data = mapping.typed_view(mapping.as_bytes(storage), dtype, block.shape)
         return cls._over_(data, shape, index)
 

@@ -78,17 +78,15 @@ class OpenFile(NamedTuple):
         """The first bytes of the file. `name` is what it will be called, if it is to be moved."""
         if self.size < nbytes:
             raise damaged(self.path, f"it has {self.size} bytes, but {nbytes} are expected")
-        data = (
-            torch.from_file(
-                self.stable_path(), self.shared, nbytes, dtype=torch.uint8, device="cpu"
+        with ordinary_mode():
+            path = self.stable_path()
+            data = (
+                torch.from_file(path, self.shared, nbytes, dtype=torch.uint8, device="cpu")
+                if nbytes
+                else empty(0)
             )
-            if nbytes
-            else empty(0)
-        )
         filename = name or os.path.abspath(self.path)
-        return traced_to(
-            data.untyped_storage(), Origin(filename, self.inode, self.shared, 0, nbytes)
-        )
+        return traced_to(data, Origin(filename, self.inode, self.shared, 0, nbytes))
 
 
 def by_value(protocol: int) -> bool:
@@ -192,13 +190,14 @@ def section(data: Tensor, start: int, nbytes: int) -> Tensor:
     """Some bytes of a mapping, with a storage of their own, so that pickles leave out the rest."""
     storage = data.untyped_storage()
     origin: Origin = getattr(storage, _ORIGIN)
-    return traced_to(storage[start : start + nbytes], origin._replace(start=start, nbytes=nbytes))
+    part = as_bytes(storage[start : start + nbytes])
+    return traced_to(part, origin._replace(start=start, nbytes=nbytes))
 
 
-def traced_to(storage: UntypedStorage, origin: Origin) -> Tensor:
-    """Record where a storage comes from, and return its bytes."""
+def traced_to(data: Tensor, origin: Origin) -> Tensor:
+    """Record where the bytes of a whole storage come from, and return them."""
     _register()
-    data = as_bytes(storage)
+    storage = data.untyped_storage()
     setattr(storage, _ORIGIN, origin)
     if not origin.shared:
         # It shares the version counter of all views, but does not keep the storage alive.

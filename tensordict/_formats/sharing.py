@@ -15,7 +15,7 @@ from tensordict._core.backing import Backing
 from tensordict._core.node import N, Node, bare
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._formats import building, mapping
-from tensordict._formats.mirror import Link, Mirror, Scratch, nothing
+from tensordict._formats.mirror import Guard, Link, Mirror, Scratch, nothing
 from tensordict._formats.outline import Group, Outline, Values, items_in, outline_of
 
 
@@ -131,6 +131,14 @@ def mark(outline: Outline, node: N, backing: Shared, allow_pickle: bool | None =
         elif backing.live and store._cells_.on_write is None:
             scratch = scratch or Scratch()
             Mirror(store, Link(scratch.path, f"{number}/", None, None, True, True), scratch)
+    return node
+
+
+def guarded(outline: Outline, node: N, where: object) -> N:
+    """Refuse writes to the non-tensor entries of a tree, which the file `where` could not keep."""
+    for _, entry in building.levels(outline, node):
+        if isinstance(entry, NonTensorNode):
+            Guard(entry, where)
     return node
 
 

@@ -406,3 +406,13 @@ def test_only_containers_are_saved(folder):
         tensordict.append_memmap(folder, small().to_dict())
     with pytest.raises(TypeError, match="got a dict"):
         tensordict.to_safetensors(small().to_dict(), folder / "file")
+
+
+def test_no_module_is_imported_for_a_class_without_bases(folder, tmp_path, monkeypatch):
+    (tmp_path / "plain_module.py").write_text("import tensordict\nclass Plain: ...\n1 / 0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    Reading(x=ramp(2), label="a").memmap(folder)
+    with editing(folder / "meta.json") as fields:
+        fields["_type"] = "<class 'plain_module.Plain'>"
+    with pytest.raises(RuntimeError, match="Could not find the class"):
+        load_memmap(folder)

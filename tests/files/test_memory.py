@@ -186,3 +186,11 @@ def test_a_consolidated_file_records_whether_there_was_a_device(tmp_path, device
 def test_pinning_is_not_silently_left_out():
     with pytest.raises(RuntimeError):
         small().consolidate(pin_memory=True)
+
+
+def test_torch_save_of_a_block_with_mixed_dtypes():
+    block = small(1).consolidate()
+    for td in (block, block[:2], block.select("a", "inner")):
+        torch.save(td, buffer := io.BytesIO())
+        buffer.seek(0)
+        assert_same(torch.load(buffer, weights_only=False), td)
