@@ -87,14 +87,15 @@ def plan_delete(plan: Plan, node: Node, path: KeyPath) -> bool:
     """Add the removal of an entry, from each member that has it. Say whether there is one."""
     if node._members_ is not None:
         found = [plan_delete(plan, member, path) for member in walk.members_of(node)]
-        if any(found) and len(path) == 1 and node._locked_:
+        if any(found) and not path[1:] and node._locked_:
             raise errors.locked(path)
         return any(found)
-    if len(path) > 1:
-        child = walk.child_of(node, path[0])
-        return child is not None and plan_delete(plan, child, path[1:])
-    if path[0] in node._keys_():
-        plan_changes(plan, node, {path[0]: None})
+    key, rest = path[0], path[1:]
+    if rest:
+        child = walk.child_of(node, key)
+        return child is not None and plan_delete(plan, child, rest)
+    if key in node._keys_():
+        plan_changes(plan, node, {key: None})
         return True
     return False
 

@@ -28,7 +28,7 @@ def exact_plan(node: Node, index: BatchIndex | None, value: Value) -> Plan | Non
     if not _pair_up(node, index, value, targets, sources, plan):
         return None
     if targets:
-        plan.append((torch._foreach_copy_, targets, sources))
+        plan.append((torch._foreach_copy_, targets, sources))  # pyright: ignore[reportPrivateImportUsage]  # It has no public name.
     return plan or None
 
 

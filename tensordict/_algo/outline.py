@@ -69,7 +69,7 @@ class set_printoptions(Switch[PrintOptions]):
             raise ValueError(
                 f'sort_keys must be "alphabetical", "insertion" or a function, not {order!r}.'
             )
-        implied = {} if verbose else dict.fromkeys(_VERBOSE, False)
+        implied: PrintOptions = {} if verbose else dict.fromkeys(_VERBOSE, False)
         if kwargs.keys() & _LONG_FORM_DEFAULTS.keys():
             implied["compact"] = False
         super().__init__(PRINT_OPTIONS, implied | kwargs)
@@ -95,7 +95,9 @@ def ordered(keys: Iterable[str], node: Node) -> list[str]:
     """The keys to show, in the order that the options ask for."""
     shown = [key for key in keys if key not in node._hidden_keys_()]
     order = PRINT_OPTIONS.value["sort_keys"]
-    return shown if order == "insertion" else sorted(shown, key=order if callable(order) else None)
+    if order == "insertion":
+        return shown
+    return sorted(shown) if order == "alphabetical" else sorted(shown, key=order)
 
 
 def unset_fields(node: Node) -> list[str]:

@@ -19,7 +19,9 @@ def reshape(old: Shape, new: Shape, view: bool = False, keeps_names: bool = Fals
     ndim = len(old)
 
     def leaf(tensor: Tensor, shape: Shape) -> Tensor:
-        full = shape + tuple(tensor.shape)[ndim:] or ((),)  # No sizes at all are spelt `()`.
+        full = shape + tuple(tensor.shape)[ndim:]
+        if not full:  # Sizes are passed one by one, which is faster but cannot spell none.
+            return tensor.view(())
         return tensor.view(*full) if view else tensor.reshape(*full)
 
     return BatchOp(ndim, new, _unchanged_ends(old, new), leaf, (), False, keeps_names)

@@ -141,7 +141,7 @@ def _regroup(node: Node, op: BatchOp) -> Node:
     if op.copies and op.ndim > 1 and is_regular(node):
         return Node._transform_(node, op)
     shape, traced = elements(node, op)
-    parts = [
+    parts: list[Node] = [
         members[i]._index_(normalize(at, members[i]._shape_)) if at else members[i]
         for i, at in traced
     ]

@@ -227,8 +227,10 @@ def reallocated(
         members = [reallocated(m, shape, skip, make, reason, empty_lazy) for m in node._members_]
         return node._wrap_(build.lazy(members, node._stack_dim_ - skip + len(shape), None), reason)
     if node._members_ is not None and empty_lazy and batch:
-        members = [build.dense({}, batch[1:], node._device_, None) for _ in range(batch[0])]
-        return node._wrap_(build.lazy(members, 0, None), Reason.SHELL)
+        hollow: list[Node] = [
+            build.dense({}, batch[1:], node._device_, None) for _ in range(batch[0])
+        ]
+        return node._wrap_(build.lazy(hollow, 0, None), Reason.SHELL)
     entries: dict[str, Entry] = {}
     for key, entry in node._read_all_().items():
         if isinstance(entry, NonTensorNode) and not entry._is_single_():

@@ -69,7 +69,7 @@ class TensorDict(_Shortcuts, TensorDictBase):
                 raise ArgumentError(
                     f"source must be a dict or a container, but got a {type(source).__name__}."
                 )
-        self._entries_ = {}
+        self._entries_ = {}  # pyright: ignore[reportIncompatibleVariableOverride]  # As declared above.
         self._shape_ = as_shape(batch_size)
         self._device_ = None if device is None else as_device(device)
         self._names_ = None if names is None else as_names(names, len(self._shape_))

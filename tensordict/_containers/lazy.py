@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Self, cast
 
 import torch
@@ -67,7 +67,7 @@ class LazyStackedTensorDict(TensorDictBase):
                 raise RuntimeError(
                     f"Expected members on {device}, but one is on {member._device_}."
                 )
-        self._members_ = list(tensordicts)
+        self._members_ = list(tensordicts)  # pyright: ignore[reportIncompatibleVariableOverride]  # As declared above.
         self._stack_dim_ = as_dim(stack_dim, self._inner_shape_(), 1)
         self._stack_name_, self._hook_out_, self._hook_in_ = stack_dim_name, hook_out, hook_in
         self._measure_()
@@ -101,7 +101,7 @@ class LazyStackedTensorDict(TensorDictBase):
             added = list(tensordict)
         self._add_(len(self._members_), added)
 
-    def _add_(self, position: int, added: list[Node]) -> None:
+    def _add_(self, position: int, added: Sequence[Node]) -> None:
         if self._locked_:
             raise errors.locked(["a member"])
         first = [*self._members_[:1], *added[:1]]

@@ -200,9 +200,8 @@ class NonTensorStack(NonTensorBase):
     def from_list(cls, input: Sequence[Value], **kwargs: Value) -> Self:
         """Build from a list. Nested lists of one length add batch dimensions."""
         values, shape = unnest(input)
-        return TensorCollection.reshape(
-            flat := cls(*values, **kwargs), shape + flat._shape_[1:]
-        )._copy_()
+        flat = cls(*values, **kwargs)
+        return flat._transform_(shapes.reshape(flat._shape_, shape + flat._shape_[1:]))._copy_()
 
     @property
     def stack_dim(self) -> int:

@@ -38,7 +38,7 @@ class Shortcuts(Node):
                     return entry
         elif type(index) is tuple:
             if len(index) == 2 and type(index[0]) is str and type(index[1]) is str:
-                child = self._entries_.get(index[0])
+                child: Value = self._entries_.get(index[0])
                 if type(child) is type(self):
                     leaf = child._entries_.get(index[1])
                     if type(leaf) is Tensor:

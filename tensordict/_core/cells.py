@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -108,7 +109,7 @@ def same_value(first: Value, second: Value) -> bool:
         return True
     if isinstance(first, (Tensor, np.ndarray)) or isinstance(second, (Tensor, np.ndarray)):
         comparable = type(first) is type(second) and first.shape == second.shape
-        return comparable and bool((first == second).all())
+        return comparable and bool(cast("Tensor", first == second).all())
     if isinstance(first, dict) and isinstance(second, dict):
         return first.keys() == second.keys() and all(same_value(first[k], second[k]) for k in first)
     if isinstance(first, (list, tuple)) and type(first) is type(second):

@@ -250,7 +250,7 @@ class NonTensorNode(Node):
             values[place] = item
         for entry in (self, self._owner_):
             if entry is not None and entry._shape_:
-                entry.__class__ = build.non_tensor_stack
+                entry.__class__ = build.non_tensor_stack  # pyright: ignore[reportAttributeAccessIssue]  # Classes are only labels.
                 if not one_value:
                     entry._varying_ = None
         return self._written_()

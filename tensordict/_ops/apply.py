@@ -100,7 +100,8 @@ class ApplyOps(Node):
 
     def apply_(self, fn: Callable[..., Value], *others: TensorCollection, **kwargs: Value) -> Self:
         """`apply` with `inplace=True`."""
-        return ApplyOps.apply(self, fn, *others, inplace=True, **kwargs)
+        ApplyOps.apply(self, fn, *others, inplace=True, **kwargs)
+        return self
 
 
 def _choose(

@@ -90,7 +90,7 @@ class CastOps(Node):
         num_threads: int | None = None,
         inplace: bool = False,
     ) -> Self: ...
-    def to(
+    def to(  # pyright: ignore[reportInconsistentOverload]  # *args takes the positional forms.
         self,
         *args: Value,
         device: DeviceLike | None = None,
@@ -139,7 +139,7 @@ class CastOps(Node):
             ):
                 non_blocking = _positional_non_blocking(arg, non_blocking)
             elif not position and device is None and (arg is None or type(arg) in _DEVICE_TYPES):
-                device = arg
+                device = cast("DeviceLike | None", arg)
             elif not position and model is None and isinstance(arg, (Tensor, Node)):
                 model = arg
             else:
@@ -182,12 +182,12 @@ class CastOps(Node):
 
     def cpu(self, **kwargs: Value) -> Self:
         """Move to the CPU. It takes the keywords of `to`."""
-        return CastOps.to(self, "cpu", **kwargs)
+        return CastOps.to(self, "cpu", **kwargs)  # pyright: ignore[reportReturnType]  # It loses Self in an unbound call.
 
     def cuda(self, device: DeviceLike | None = None, **kwargs: Value) -> Self:
         """Move to a CUDA device, by default the current one. It takes the keywords of `to`."""
         target = torch.device("cuda", device) if isinstance(device, int) else device or "cuda"
-        return CastOps.to(self, target, **kwargs)  # CUDA only
+        return CastOps.to(self, target, **kwargs)  # pyright: ignore[reportReturnType]  # CUDA only
 
     def record_stream(self, stream: torch.Stream) -> Self:
         """Keep the memory of each CUDA tensor from being reused until `stream` is done with it."""

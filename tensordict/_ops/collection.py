@@ -117,7 +117,7 @@ class TensorCollection(
 
 
 @overload
-def is_tensor_collection(datatype: type) -> TypeIs[type[TensorCollection]]: ...
+def is_tensor_collection(datatype: type) -> TypeIs[type[TensorCollection]]: ...  # pyright: ignore[reportOverlappingOverload]  # A class is an object too.
 @overload
 def is_tensor_collection(datatype: object) -> TypeIs[TensorCollection]: ...
 def is_tensor_collection(datatype: object) -> bool:

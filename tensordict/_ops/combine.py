@@ -165,13 +165,13 @@ class CombineOps(Node):
 
     def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
         """Cut into views of `split_size` rows, or of each size in a list."""
-        return _locked_like(split.split(self, split_size, dim), self)
+        return _pieces(self, split_size, dim)
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
         """Cut into at most `chunks` views of one size, but for a shorter last one."""
         size = self._shape_[as_dim(dim, self._shape_)]
         _check_count(chunks)
-        return CombineOps.split(self, (size + chunks - 1) // chunks if size else [0] * chunks, dim)
+        return _pieces(self, (size + chunks - 1) // chunks if size else [0] * chunks, dim)
 
     def tensor_split(
         self, indices_or_sections: int | Sequence[int] | Tensor, dim: int = 0
@@ -187,7 +187,7 @@ class CombineOps(Node):
             _check_count(cuts)
             size = self._shape_[dim]
             sizes = [size // cuts + (i < size % cuts) for i in range(cuts)]
-            return CombineOps.split(self, sizes, dim)
+            return _pieces(self, sizes, dim)
         spans = pairwise([None, *cuts, None])
         pieces = [self._index_(along(dim, slice(*span), self._shape_)) for span in spans]
         return _locked_like(tuple(pieces), self)
@@ -212,6 +212,10 @@ def _join(
         )
     rows.write(out, None, result, rows.Missing.CREATE)
     return out
+
+
+def _pieces(node: N, sizes: int | Sequence[int], dim: int) -> tuple[N, ...]:
+    return _locked_like(split.split(node, sizes, dim), node)
 
 
 def _locked_like(pieces: tuple[N, ...], origin: Node) -> tuple[N, ...]:

@@ -117,7 +117,9 @@ class LayoutOps(Node):
 
     def rename(self, *names: str | EllipsisType | None, **rename_map: str | None) -> Self:
         """Return a shallow copy with new dimension names, given in order or as `old="new"`."""
-        return LayoutOps.rename_(coerce.shallow_copy(self), *names, **rename_map)
+        copy = coerce.shallow_copy(self)
+        LayoutOps.rename_(copy, *names, **rename_map)
+        return copy
 
     def rename_(self, *names: str | EllipsisType | None, **rename_map: str | None) -> Self:
         """Rename the dimensions in place. `rename_(None)` drops every name."""

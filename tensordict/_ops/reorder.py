@@ -29,16 +29,15 @@ class ReorderOps(Node):
 
     def flip(self, dims: ShapeLike) -> Self:
         """Reverse batch dimensions."""
-        result = _copy(self, shapes.flip(self._shape_, int_arguments([dims])))
-        return reversible(result, self, ReorderOps.flip, dims)
+        return _flipped(self, int_arguments([dims]))
 
     def fliplr(self) -> Self:
         """Reverse the second batch dimension."""
-        return ReorderOps.flip(self, 1)
+        return _flipped(self, [1])
 
     def flipud(self) -> Self:
         """Reverse the first batch dimension."""
-        return ReorderOps.flip(self, 0)
+        return _flipped(self, [0])
 
     def roll(
         self, shifts: ShapeLike, dims: ShapeLike | None = None, *, inplace: bool = False
@@ -76,7 +75,8 @@ class ReorderOps(Node):
     def tile(self, dims: ShapeLike) -> Self:
         """Repeat, with missing leading counts taken to be 1."""
         counts = int_arguments([dims])
-        return ReorderOps.repeat(self, (1,) * (len(self._shape_) - len(counts)) + counts)
+        counts = (1,) * (len(self._shape_) - len(counts)) + counts
+        return _copy(self, shapes.repeat(self._shape_, counts))
 
     def repeat_interleave(
         self,
@@ -122,6 +122,11 @@ class ReorderOps(Node):
 
 def _copy(node: N, op: BatchOp) -> N:
     return locked_like(node._transform_(op), node)
+
+
+def _flipped(node: N, dims: Sequence[int]) -> N:
+    result: N = _copy(node, shapes.flip(node._shape_, dims))
+    return reversible(result, node, _flipped, dims)
 
 
 def _taken(node: N, result: N, inplace: bool) -> N:

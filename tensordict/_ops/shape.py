@@ -112,20 +112,19 @@ class ShapeOps(Node):
 
     def swapaxes(self, axis0: int, axis1: int) -> Self:
         """Exchange two batch dimensions, as `transpose` does."""
-        return ShapeOps.transpose(self, axis0, axis1)
+        return _permuted(self, shapes.swapped(self._shape_, axis0, axis1))
 
     def swapdims(self, axis0: int, axis1: int) -> Self:
         """Exchange two batch dimensions, as `transpose` does."""
-        return ShapeOps.transpose(self, axis0, axis1)
+        return _permuted(self, shapes.swapped(self._shape_, axis0, axis1))
 
     def movedim(self, source: ShapeLike, destination: ShapeLike) -> Self:
         """Move batch dimensions to new places, keeping the order of the others."""
-        order = shapes.moved(self._shape_, int_arguments([source]), int_arguments([destination]))
-        return _permuted(self, order)
+        return _moved(self, source, destination)
 
     def moveaxis(self, source: ShapeLike, destination: ShapeLike) -> Self:
         """Move batch dimensions, as `movedim` does."""
-        return ShapeOps.movedim(self, source, destination)
+        return _moved(self, source, destination)
 
     @overload
     def expand(self, *sizes: int) -> Self: ...
@@ -200,6 +199,11 @@ def _permuted(node: N, order: Sequence[int]) -> N:
     op = shapes.permute(node._shape_, order)
     unchanged = op.dims == tuple(range(op.ndim))
     return reversible(node if unchanged else _view(node, op), node, _permute_back, op.dims)
+
+
+def _moved(node: N, source: ShapeLike, destination: ShapeLike) -> N:
+    order = shapes.moved(node._shape_, int_arguments([source]), int_arguments([destination]))
+    return _permuted(node, order)
 
 
 def reversible(result: N, origin: Node, inverse: Callable[..., Node], *args: object) -> N:

@@ -108,7 +108,8 @@ class UpdateOps(Node):
 
     def copy_(self, tensordict: Source, non_blocking: bool = False) -> Self:
         """Copy values into existing entries, as `update_` does."""
-        return UpdateOps.update_(self, tensordict, non_blocking=non_blocking)
+        UpdateOps.update_(self, tensordict, non_blocking=non_blocking)
+        return self
 
     def copy_at_(
         self, tensordict: Source, idx: Index, non_blocking: bool = False, *, fast: bool = True
@@ -123,7 +124,8 @@ class UpdateOps(Node):
         """
         if fast and not isinstance(tensordict, Node):
             raise RuntimeError("copy_at_() takes a container. For a dict, pass fast=False.")
-        return UpdateOps.update_at_(self, tensordict, idx, non_blocking=non_blocking)
+        UpdateOps.update_at_(self, tensordict, idx, non_blocking=non_blocking)
+        return self
 
     def replace(self, *args: Source, **kwargs: Value) -> Self:
         """Return a shallow copy with some entries replaced. It works on a frozen class too.
