@@ -23,6 +23,7 @@ from tensordict._core.node import Node
 from tensordict._core.types import KeyPath, Names, Shape
 from tensordict._formats.classes import find_class
 from tensordict._formats.mapping import memory_size
+from tensordict._formats.outline import check_loadable
 from tensordict._formats.progress import progress_bar
 
 T = TypeVar("T")
@@ -105,6 +106,7 @@ class Session:
             raise TypeError(
                 f"Put the {type(source).__name__} under a key of a container to save it."
             )
+        check_loadable(source)
 
         def change(stage: Stage) -> None:
             stage.bind((), source, stream=True)

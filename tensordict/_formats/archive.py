@@ -276,6 +276,8 @@ def reading(path: PathLike, mode: Mode = None, name: str | None = None) -> Itera
             raise damaged(path, f"it is not a zip archive, or is cut short ({error})") from None
         with archive:
             source = Archive(archive, file.mapped(file.size, name), file.path, mode == "r+")
+            if not source.has(MANIFEST) and any(n.endswith("/data.pkl") for n in source.members):
+                raise ValueError(f"{path} was written by torch.save. Open it with torch.load.")
             source.member(MANIFEST)
             yield source
 

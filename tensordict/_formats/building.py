@@ -53,7 +53,10 @@ class Builder:
         """The root container."""
         if isinstance(outline, Values):
             return self.values(outline, None)
-        if self.asked is not None and not outline.needs_class:
+        schema = getattr(self.asked, "_schema_", None)
+        # A strict class gives what the type checkers expect, or raises.
+        is_strict = schema is not None and schema.options.strict
+        if self.asked is not None and (is_strict or not outline.needs_class):
             saved = self.find(outline.cls) if outline.cls else None
             wanted = saved if saved is not None and issubclass(saved, self.asked) else self.asked
             return wanted._ingest_(self.store(outline, ()))

@@ -237,7 +237,7 @@ def _gather(blocks: list[Block], options: Options, home: torch.device | None) ->
 def _write(outline: Outline, filename: PathLike, options: Options, locked: bool) -> Tensor:
     blocks = blocks_in(outline)
     size = arrange(blocks)
-    footer.check(outline)
+    to_json(outline)  # Raises for what cannot be saved, before anything is written.
     with atomic.replacing_file(filename) as staged:
         with open(staged, "wb") as file, progress_bar(size, options.progress) as advance:
             for block in blocks:

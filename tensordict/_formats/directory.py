@@ -222,7 +222,17 @@ def load(prefix: PathLike, request: Request) -> Node:
         tensors = {block: source.tensor(block) for block in blocks_in(outline)}
         return outline, tensors, reader.tokens.get(outline.folder)
 
-    outline, tensors, token = read_whole(prefix, request.mode, read)
+    try:
+        outline, tensors, token = read_whole(prefix, request.mode, read)
+    except FileNotFoundError as error:
+        if error.filename != f"{Path(prefix)}/{manifests.MANIFEST}":
+            raise
+        raise FileNotFoundError(
+            error.errno,
+            f"{prefix} holds no saved container. Pass the path that was given to memmap() or "
+            "save(). This file is missing",
+            error.filename,
+        ) from None
     result = request.builder(tensors.__getitem__, prefix).run(outline)
     if request.mode == "r" or request.device != CPU or not os.access(prefix, os.W_OK):
         return result

@@ -29,7 +29,6 @@ from tensordict._formats.outline import (
     checked,
     expect,
     from_json,
-    items_in,
     leaf_from,
     shape_from,
     to_json,
@@ -52,13 +51,6 @@ class Footer(NamedTuple):
     size: int
     locked: bool
     has_device: bool
-
-
-def check(outline: Outline) -> None:
-    """Raise, before anything is written, if a value cannot be saved."""
-    for path, item in items_in(outline):
-        if isinstance(item, Values):
-            to_json(item, path)
 
 
 def spell(outline: Outline, size: int, locked: bool) -> bytes:

@@ -20,6 +20,7 @@ from tensordict._formats.outline import (
     Item,
     Outline,
     Values,
+    check_loadable,
     items_in,
 )
 from tensordict._formats.values import Json, NotEncodableError
@@ -75,6 +76,7 @@ def place(item: Item, folder: str, robust_key: bool, path: KeyPath = ()) -> None
     item.folder = folder
     if isinstance(item, Values):
         return
+    check_loadable(item.node)
     item.folder += FIELDS if item.needs_class else ""
     taken = {MANIFEST}
     for key, entry in item.entries.items():

@@ -140,6 +140,13 @@ def is_typed(cls: type[Node]) -> bool:
     return ingests(cls) and not cls.__module__.startswith("tensordict.")
 
 
+def check_loadable(node: Node | None) -> None:
+    """Refuse a tensorclass that holds an undeclared key, since its class would refuse the file."""
+    check = getattr(node, "_check_declared_", None)
+    if check is not None and node is not None and node._is_tensorclass_:
+        check()
+
+
 def items_in(item: Item, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Item]]:
     """An item and all below it, each with its path."""
     yield path, item
@@ -171,6 +178,7 @@ def to_json(item: Item, path: KeyPath = ()) -> Json:
             raise NotEncodableError(
                 f"Cannot save key {path!r} in a format without pickles. {error} Use memmap()."
             ) from None
+    check_loadable(item.node)
     record["entries"] = {key: to_json(entry, (*path, key)) for key, entry in item.entries.items()}
     for field in ("stack_dim", "split_dim", "cls", "needs_class"):
         if (value := getattr(item, field)) is not None and value is not False:

@@ -416,3 +416,34 @@ def test_no_module_is_imported_for_a_class_without_bases(folder, tmp_path, monke
         fields["_type"] = "<class 'plain_module.Plain'>"
     with pytest.raises(RuntimeError, match="Could not find the class"):
         load_memmap(folder)
+
+
+def test_loading_the_wrong_path_says_what_to_do(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"holds no saved container.*meta\.json"):
+        load_memmap(tmp_path)
+    torch.save(small(), tmp_path / "data.pt")
+    with pytest.raises(ValueError, match=r"Open it with torch\.load"):
+        load_memmap(tmp_path / "data.pt")
+
+
+def test_a_strict_class_loads_as_itself_or_raises(folder):
+    class Alike(TensorClass, strict=True):
+        x: torch.Tensor
+        label: str
+
+    class Other(TensorClass, strict=True):
+        y: torch.Tensor
+
+    Reading(x=ramp(2), label="a").memmap(folder)
+    assert type(Alike.load_memmap(folder)) is Alike
+    with pytest.raises(ValueError, match="Other"):
+        Other.load_memmap(folder)
+
+
+def test_an_undeclared_key_is_refused_before_it_is_saved(saved):
+    reading = Reading(x=ramp(2), label="a")
+    with pytest.warns(DeprecationWarning):
+        reading.update(TensorDict(stray=ramp(2)))
+    with pytest.raises(ValueError, match="stray"):
+        saved.save(reading)
+    assert not saved.path.exists()
