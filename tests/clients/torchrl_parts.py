@@ -185,7 +185,7 @@ def collectors_and_trajectories():
     many = collectors.MultiSyncCollector([pendulum] * 2, policy, cat_results="stack", **options)
     many.set_seed(0)
     for batch in many:
-        show("multi", batch)
+        show("multi", batch.exclude("collector"))  # The workers race for trajectory numbers.
     many.shutdown()
 
 
