@@ -125,8 +125,9 @@ def _copy(node: N, op: BatchOp) -> N:
 
 
 def _flipped(node: N, dims: Sequence[int]) -> N:
-    result: N = _copy(node, shapes.flip(node._shape_, dims))
-    return reversible(result, node, _flipped, dims)
+    result = _copy(node, shapes.flip(node._shape_, dims))
+    reversible(result, node, _flipped, dims)
+    return result
 
 
 def _taken(node: N, result: N, inplace: bool) -> N:
