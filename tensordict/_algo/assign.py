@@ -110,6 +110,35 @@ def delete(node: Node, path: KeyPath) -> None:
     node._commit_(plan)
 
 
+def rebind(node: Node, source: Node) -> bool:
+    """The short path of `update`, for dense trees of tensors with one layout. Say if it applied."""
+    found: list[tuple[dict[str, Entry], dict[str, Entry]]] = []
+    if not _match(node, source, found):
+        return False
+    for entries, tensors in found:
+        entries.update(tensors)
+    return True
+
+
+def _match(node: Node, source: Node, found: list[tuple[Any, dict[str, Entry]]]) -> bool:
+    if not (node._is_dense_ and source._is_dense_) or node._locked_:
+        return False
+    if node._shape_ != source._shape_ or node._device_ not in (None, source._device_):
+        return False
+    tensors: dict[str, Entry] = {}
+    for key, value in source._entries_.items():
+        if type(value) is Tensor:
+            tensors[key] = value
+        else:
+            child = node._entries_.get(key)
+            if not (
+                isinstance(child, Node) and isinstance(value, Node) and _match(child, value, found)
+            ):
+                return False
+    found.append((node._entries_, tensors))
+    return True
+
+
 class Update:
     """One call of `update`: merges a dict or a container into a container."""
 

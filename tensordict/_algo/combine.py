@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -24,7 +24,7 @@ from tensordict._core.unbatched import UnbatchedTensor
 
 # One entry of each container. The first decides on the kind, and the others are checked against
 # it by whatever joins them, so that no loop has to look at each one first.
-Column = Sequence[Any]
+Column = list[Any] | tuple[Any, ...]
 
 
 def stack(nodes: Sequence[N], dim: int, lazy_if_needed: bool = False) -> N:
@@ -87,15 +87,26 @@ def _stack(nodes: Column, dim: int, path: KeyPath, lazy_if_needed: bool) -> Node
     if lazy_if_needed and not _stackable(nodes):
         return lazy_stack([first, *nodes[1:]], dim)
     shape, device, names = first._shape_, first._device_, first._names_
+    kind = type(first)
+    tables: list[Mapping[str, Entry]] = []
+    dense = first._is_dense_
     for node in nodes:
-        if not isinstance(node, Node) or node._shape_ != shape:
+        alike = type(node) is kind
+        if not (alike or isinstance(node, Node)) or node._shape_ != shape:
             raise _unlike_batches("stack", path, first, node)
-        if node._device_ != device:
+        if device is not None and node._device_ != device:
             device = None
+        tables.append(node._entries_ if alike and dense else node._read_all_())
     shape = (*shape[:dim], len(nodes), *shape[dim:])
     entries: dict[str, Entry] = {}
-    for key, column in columns_of(nodes, path).items():
-        if type(column[0]) is not Tensor and isinstance(column[0], Node):
+    for key, column in _transposed(tables, path):
+        if type(column[0]) is Tensor:
+            try:  # `_join_tensors` explains a failure.
+                entries[key] = torch.stack(column, dim) if dim else torch.stack(column)
+                continue
+            except (RuntimeError, TypeError):
+                pass
+        if isinstance(column[0], Node):
             entries[key] = _stack(column, dim, (*path, key), lazy_if_needed)
         else:
             entries[key] = _join_tensors(torch.stack, column, dim, shape, path, key)
@@ -121,8 +132,14 @@ def _cat(nodes: Column, dim: int, path: KeyPath) -> Node:
         return _restack(first, members, own_dim)
     shape, device = _total_along(nodes, dim, path)
     entries: dict[str, Entry] = {}
-    for key, column in columns_of(nodes, path).items():
-        if type(column[0]) is not Tensor and isinstance(column[0], Node):
+    for key, column in _transposed([node._read_all_() for node in nodes], path):
+        if type(column[0]) is Tensor:
+            try:  # As in `_stack`.
+                entries[key] = torch.cat(column, dim) if dim else torch.cat(column)
+                continue
+            except (RuntimeError, TypeError):
+                pass
+        if isinstance(column[0], Node):
             entries[key] = _cat(column, dim, (*path, key))
         else:
             entries[key] = _join_tensors(torch.cat, column, dim, shape, path, key)
@@ -141,7 +158,7 @@ def _total_along(nodes: Column, dim: int, path: KeyPath) -> tuple[Shape, torch.d
             len(shape) <= dim or shape[:dim] != before or shape[dim + 1 :] != after
         ):
             raise _unlike_batches("concatenate", path, first, node)
-        if node._device_ != device:
+        if device is not None and node._device_ != device:
             device = None
         total += shape[dim]
     return (*before, total, *after), device
@@ -156,7 +173,7 @@ def _join_tensors(
     try:
         if dim == 0 and join is torch.cat and first.is_nested:
             return nested_like(first, [row for tensor in column for row in tensor.unbind()])
-        return join(column, dim) if dim else join(column)
+        return join(column, dim)
     except (RuntimeError, TypeError) as error:
         found = list(dict.fromkeys(f"{type(e).__name__}{list(entry_shape(e))}" for e in column))
         raise RuntimeError(
@@ -180,21 +197,21 @@ def first_unbatched(column: Column, path: KeyPath) -> Tensor:
 
 def columns_of(nodes: Column, path: KeyPath) -> dict[str, Column]:
     """The entries of containers with the same keys, by key."""
-    tables: list[Mapping[str, Entry]] = [
-        node._entries_ if node._is_dense_ else node._read_all_() for node in nodes
-    ]
+    return dict(_transposed([node._read_all_() for node in nodes], path))
+
+
+def _transposed(tables: list[Mapping[str, Entry]], path: KeyPath) -> Iterable[tuple[str, Column]]:
     first = tables[0]
     count = len(first)
-    for table in tables:
-        if len(table) != count:
-            raise _unlike_keys(first, table, path)
     try:
-        if count > 1 and not is_compiling():  # Twice as fast, but Dynamo cannot trace it.
-            return dict(zip(first, zip(*map(itemgetter(*first), tables)), strict=True))  # noqa: B905
-        return {key: [table[key] for table in tables] for key in first}
+        # With no key missing, equal totals mean that none is extra either.
+        if sum(map(len, tables)) == count * len(tables):
+            if count > 1 and not is_compiling():  # Twice as fast, but Dynamo cannot trace it.
+                return zip(first, zip(*map(itemgetter(*first), tables)))  # noqa: B905
+            return [(key, [table[key] for table in tables]) for key in first]
     except KeyError:
-        other = next(table for table in tables if table.keys() != first.keys())
-        raise _unlike_keys(first, other, path) from None
+        pass
+    raise _unlike_keys(first, next(t for t in tables if t.keys() != first.keys()), path)
 
 
 def _join_wrapped(nodes: Column, path: KeyPath, join: Callable[[Column], Node]) -> Node:

@@ -52,7 +52,8 @@ def select(
             entries[key] = entry
         elif strict and key not in node._unset_fields_():
             raise walk.not_found(node, (key,), prefix)
-    return node._wrap_(build.dense(entries, node._shape_, node._device_, node._names_), reason)
+    result = build.dense(entries, node._shape_, node._device_, node._names_)
+    return result if type(result) is type(node) else node._wrap_(result, reason)  # type: ignore[return-value]  # It has that class.
 
 
 def exclude(node: N, keys: KeyTree) -> N:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -88,7 +88,9 @@ class TensorDict(_Shortcuts, TensorDictBase):
         cls._is_dense_ = cls._write_ is TensorDict._write_
         # Only subclasses pay for keeping their class.
         for name in ("_wrap_", "_ingest_", "_index_", "_transform_", "_map_"):
-            if cls._keeps_class_ and inspect.getattr_static(cls, name) is vars(Node)[name]:
+            if cls._keeps_class_ and inspect.getattr_static(cls, name) is inspect.getattr_static(
+                TensorDict, name
+            ):
                 setattr(cls, name, vars(_Subclass)[name])
 
     def _keys_(self) -> Collection[str]:
@@ -104,27 +106,7 @@ class TensorDict(_Shortcuts, TensorDictBase):
     def _read_all_(self, index: BatchIndex | None = None) -> dict[str, Entry]:
         if index is None:
             return self._entries_
-        at, rows = index.at, {}
-        try:
-            if index.gathers:
-                for key, entry in self._entries_.items():
-                    # Twice as fast as brackets, which only keep the strides of images better.
-                    plain = type(entry) is Tensor or type(entry) is build.mapped_tensor
-                    plain = plain and entry.is_cpu and entry.ndim < 4  # type: ignore[union-attr]  # It is a tensor.
-                    rows[key] = entry.index_select(0, at) if plain else index_entry(entry, index)  # type: ignore[union-attr]  # It is plain.
-            else:
-                for key, entry in self._entries_.items():
-                    if type(entry) is Tensor:
-                        rows[key] = entry[at]
-                    else:
-                        rows[key] = (
-                            entry._index_(index)
-                            if isinstance(entry, Node)
-                            else index_entry(entry, index)
-                        )
-        except (RuntimeError, IndexError):  # Negative positions, nested tensors, other devices.
-            return {key: index_entry(entry, index) for key, entry in self._entries_.items()}
-        return rows
+        return {key: index_entry(entry, index) for key, entry in self._entries_.items()}
 
     def _bind_(self, key: str, entry: Entry) -> None:
         self._entries_[key] = entry
@@ -183,7 +165,7 @@ class _Subclass(Node):
         )
 
     def _index_(self, index: BatchIndex) -> Self:
-        return self._wrap_(Node._index_(self, index))
+        return self._wrap_(Shortcuts._index_(cast("Shortcuts", self), index))
 
     def _transform_(self, op: BatchOp) -> Self:
         return self._wrap_(Node._transform_(self, op))

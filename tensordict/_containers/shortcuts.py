@@ -12,9 +12,10 @@ from torch import Tensor
 
 from tensordict._algo import assign
 from tensordict._containers.base import TensorDictBase
-from tensordict._core.index import EVERYTHING, normalize
+from tensordict._core import build
+from tensordict._core.index import EVERYTHING, BatchIndex, normalize
 from tensordict._core.keys import NestedKey, as_path
-from tensordict._core.node import Entry, Node, Route
+from tensordict._core.node import Entry, Node, Route, index_entry
 from tensordict._core.types import Value
 
 # A key or an index. The kinds are told apart by exact type, which a checker cannot follow.
@@ -44,7 +45,7 @@ class Shortcuts(Node):
                     if type(leaf) is Tensor:
                         return leaf
         elif type(index) is int or (type(index) is slice and index != EVERYTHING):
-            return self._subscript_(normalize(index, self._shape_))
+            return self._index_(normalize(index, self._shape_))
         return TensorDictBase.__getitem__(self, index)  # type: ignore[call-overload]  # It is a base too.
 
     def __setitem__(self, index: Subscript, value: Value) -> None:
@@ -75,3 +76,23 @@ class Shortcuts(Node):
         return self
 
     set.__doc__ = TensorDictBase.set.__doc__
+
+    def _index_(self, index: BatchIndex) -> Self:
+        at, gathers = index.at, index.gathers
+        rows: dict[str, Entry] = {}
+        entry: Any  # Its kind is told by exact type.
+        try:
+            for key, entry in self._entries_.items():
+                if type(entry) is not Tensor and type(entry) is not build.mapped_tensor:
+                    is_node = isinstance(entry, Node)
+                    rows[key] = entry._index_(index) if is_node else index_entry(entry, index)
+                elif gathers and entry.is_cpu and entry.ndim < 4:
+                    # Twice as fast as brackets, which only keep the strides of images better.
+                    rows[key] = entry.index_select(0, at)
+                else:
+                    rows[key] = entry[at]
+        except (RuntimeError, IndexError):  # Negative positions, nested tensors, other devices.
+            return Node._index_(self, index)
+        if self._names_ is not None or self._locked_:
+            return self._indexed_(rows, index)
+        return build.dense(rows, index.shape + self._shape_[index.ndim :], self._device_, None)  # type: ignore[return-value]  # This is that class.

@@ -82,7 +82,7 @@ def key_tree(keys: Iterable[NestedKey]) -> KeyTree:
         if isinstance(key, str):
             root[key] = None
             continue
-        path = as_path(key)
+        path = unravel_key_to_tuple(key) or as_path(key)
         branch: KeyTree | None = root
         for part in path[:-1]:
             if branch is not None:

@@ -219,9 +219,13 @@ class Node:
 
     def _index_(self, index: BatchIndex) -> Self:
         """Select rows."""
+        return self._indexed_(self._read_all_(index), index)  # type: ignore[arg-type]  # An indexed read is a new dict.
+
+    def _indexed_(self, rows: dict[str, Entry], index: BatchIndex) -> Self:
+        """Put the rows that `index` selected from each entry into a container."""
         names = self._names_
         result = build.dense(
-            self._read_all_(index),  # type: ignore[arg-type]  # An indexed read is a new dict.
+            rows,
             index.shape + self._shape_[index.ndim :],
             self._device_,
             names and follow_names(names, index.ndim, index.dims),

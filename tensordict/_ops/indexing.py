@@ -17,8 +17,9 @@ class IndexOps(Node):
 
     def __getitem__(self, index: Index) -> Self:
         """Select rows of every entry, with any index that a tensor takes."""
-        if type(index) is not int:
-            _refuse_key(index)
+        if type(index) is int:
+            return self._subscript_(normalize(index, self._shape_))
+        _refuse_key(index)
         return read_rows(self, index)
 
     def __setitem__(self, index: Index, value: Value) -> None:

@@ -50,6 +50,9 @@ class UpdateOps(Node):
             **kwargs: More entries, which win over those of the source.
         """
         source = _merged(input_dict_or_td, kwargs) if kwargs else input_dict_or_td
+        plain = keys_to_update is None and is_leaf is None and not (clone or inplace)
+        if plain and isinstance(source, Node) and assign.rebind(self, source):
+            return self
         if source is not None and source is not self:
             update = assign.Update(
                 clone, inplace, non_blocking, is_leaf, update_batch_size, ignore_lock

@@ -12,6 +12,7 @@ from tensordict._algo.ingest import Wanted
 from tensordict._algo.linked import unwrap
 from tensordict._containers.base import TensorDictBase
 from tensordict._core import nontensor, transitions
+from tensordict._core.index import normalize
 from tensordict._core.node import Entry, Node, Route
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
@@ -172,7 +173,10 @@ class TypedTensorDict(TypedTensorDictBase):
         builder.init_of_root(self, args, kwargs)
 
     def __getitem__(self, index: Value) -> Value:
-        entry = self._source_._entries_.get(index) if type(index) is str else None
+        source = self._source_
+        if type(index) is int:
+            return self._wrap_(source._subscript_(normalize(index, source._shape_)))
+        entry = source._entries_.get(index) if type(index) is str else None
         if type(entry) is Tensor:
             return entry
         if entry is None:
