@@ -138,6 +138,9 @@ def walk(
             yield path, node
             continue
         described = node._describe_(key)
+        if type(described) is Tensor and is_leaf is None:
+            yield path, node
+            continue
         leaf = (is_leaf or default_is_leaf)(kind_of(described))
         listed = leaf or not leaves_only
         if listed and not children_first:

@@ -345,7 +345,7 @@ def upload_stack(
     driver = StackDriver(address)
     driver.stack_dim = dim
     source = stack._wrap_(_by_position(members, names[dim] if names else None), Reason.SHELL)
-    return stack_over(opening.upload(driver, source, device, is_new, progress), device)
+    return stack_over(opening.upload(driver, source, device, is_new, progress, stack), device)
 
 
 def _by_position(members: list[Node], name: str | None) -> Node:

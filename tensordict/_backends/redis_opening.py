@@ -103,12 +103,17 @@ def open_or_create(driver: RedisDriver, empty: Node, device: torch.device | None
 
 
 def upload(
-    driver: RedisDriver, source: Node, device: torch.device | None, is_new: bool, progress: bool
+    driver: RedisDriver,
+    source: Node,
+    device: torch.device | None,
+    is_new: bool,
+    progress: bool,
+    stands_for: Node | None = None,
 ) -> Session:
     """Copy a container to the server. Unless the id `is_new`, it replaces what is there."""
     driver.may_be_absent, driver.replaces, driver.device = True, not is_new, str(device or "")
     session = Session(driver, driver.root)
-    session.replace(source, progress)
+    session.replace(source, progress, stands_for)
     return session
 
 

@@ -100,13 +100,16 @@ class Session:
         """Stage a change and write it, unless it is part of a transaction that is under way."""
         self.retrying(functools.partial(self._attempt, change))
 
-    def replace(self, source: Node, progress: bool = False) -> None:
-        """Make the store a copy of a container, which is read piece by piece."""
+    def replace(self, source: Node, progress: bool = False, stands_for: Node | None = None) -> None:
+        """Make the store a copy of a container, which is read piece by piece.
+
+        `stands_for` is the lazy stack whose members `source` holds under their positions.
+        """
         if source._is_non_tensor_:
             raise TypeError(
                 f"Put the {type(source).__name__} under a key of a container to save it."
             )
-        check_loadable(source)
+        check_loadable(source if stands_for is None else stands_for)
 
         def change(stage: Stage) -> None:
             stage.bind((), source, stream=True)

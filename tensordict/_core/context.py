@@ -12,9 +12,19 @@ Finish: TypeAlias = Callable[[bool], None]
 """Ends a block. It is told whether the block ran without an exception."""
 
 # Any: each operation passes on its own arguments.
-Undo: TypeAlias = tuple[Callable[..., Finish | None], weakref.ref[Node], tuple[Any, ...]]
+Undo: TypeAlias = tuple[Callable[..., Finish | None], Callable[[], Node | None], tuple[Any, ...]]
 
 _put = object.__setattr__  # A typed container refuses attributes that are not fields.
+
+
+class _Held:
+    """A strong reference that is read as a weak one is."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    def __call__(self) -> Node:
+        return self.node
 
 
 def reversible(result: N, origin: Node, begin: Callable[..., Finish | None], *args: object) -> N:
@@ -22,7 +32,12 @@ def reversible(result: N, origin: Node, begin: Callable[..., Finish | None], *ar
 
     The origin is held weakly, or every result would keep the tensors it was made from alive.
     """
-    _put(result, "_undo_", (begin, weakref.ref(origin), args))
+    reference: Callable[[], Node | None] = weakref.ref(origin)
+    store = origin if origin._source_ is None else origin._source_
+    if store._members_ is not None and result is not origin:
+        # `stack["child"]` is made anew on each read, and would be gone before the block starts.
+        reference = _Held(irreversible(origin))
+    _put(result, "_undo_", (begin, reference, args))
     return result
 
 

@@ -208,13 +208,20 @@ def _locked(work: Path) -> Iterator[None]:
             with contextlib.suppress(OSError):  # Some network file systems have no locks.
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
             # The writer that was waited for has removed the folder that it locked.
-            if work.exists() and os.path.samestat(os.fstat(descriptor), work.stat()):
+            if _is_open_as(work, descriptor):
                 yield
                 return
         finally:
             with contextlib.suppress(OSError):  # Closing is not enough if a fork shares the lock.
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
             os.close(descriptor)
+
+
+def _is_open_as(path: Path, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
 
 
 def _sync_tree(folder: Path) -> list[str]:

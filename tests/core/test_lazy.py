@@ -132,3 +132,12 @@ def test_legacy_switch():
             tensordict.lazy_legacy() and type(torch.stack([TensorDict()])) is LazyStackedTensorDict
         )
     assert not tensordict.lazy_legacy()
+
+
+def test_block_on_a_child_reaches_the_members():
+    stack = lazy(sample(ids(2, 3)))
+    with stack["inner"].view(-1) as flat:
+        flat["z"] = torch.arange(6)
+    with stack[1:].to(torch.float64) as wide:
+        wide["new"] = wide["x"]
+    assert torch.equal(stack["inner", "z"], ids(2, 3)) and "new" in stack[1]
