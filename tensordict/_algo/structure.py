@@ -44,7 +44,7 @@ def select(
     for key, below in keys.items():
         entry = present.get(key)
         if below is not None and entry is not None:
-            child = walk.as_child(entry)
+            child = entry if isinstance(entry, Node) and not entry._is_non_tensor_ else None
             if child is None and strict:
                 raise walk.leaf_in_the_way((*prefix, key), (*prefix, key, next(iter(below))))
             entry = None if child is None else select(child, below, strict, reason, (*prefix, key))

@@ -6,8 +6,10 @@ which the tests compare it. Checkers see only the general methods.
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from tensordict._algo import assign
@@ -17,6 +19,7 @@ from tensordict._core.index import EVERYTHING, BatchIndex, normalize
 from tensordict._core.keys import NestedKey, as_path
 from tensordict._core.node import Entry, Node, Route, index_entry
 from tensordict._core.types import Value
+from tensordict._ops.casting import CastOps
 
 # A key or an index. The kinds are told apart by exact type, which a checker cannot follow.
 Subscript = Any
@@ -76,6 +79,14 @@ class Shortcuts(Node):
         return self
 
     set.__doc__ = TensorDictBase.set.__doc__
+
+    @functools.wraps(CastOps.to, assigned=("__doc__",))
+    def to(self, *args: Value, **kwargs: Value) -> Value:
+        # A training loop sends each batch to a device that it is often on already.
+        plain = len(args) == 1 and not kwargs and type(args[0]) is torch.device
+        if plain and args[0] == self._device_ and self._undo_ is None:
+            return self
+        return CastOps.to(self, *args, **kwargs)  # type: ignore[call-overload]  # It is a base too.
 
     def _index_(self, index: BatchIndex) -> Self:
         at, gathers = index.at, index.gathers

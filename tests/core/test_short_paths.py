@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tensordict import TensorDict
+from tensordict import TensorCollection, TensorDict
 from tensordict._core.index import normalize
 from tensordict._core.node import Node
 from tests.containers import ids, sample
@@ -44,3 +44,11 @@ def test_update_stops_at_a_locked_child():
     with pytest.raises(RuntimeError, match="locked"):
         td.update(td.apply(torch.ones_like))
     assert td["id"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("device", [None, "cpu", "meta"])
+def test_to(device):
+    td, cpu = TensorDict(a=torch.zeros(1), device=device), torch.device("cpu")
+    target = torch.device(device or cpu)
+    short, general = td.to(target), TensorCollection.to(td, target)
+    assert (short is td, short.device) == (general is td, general.device)
