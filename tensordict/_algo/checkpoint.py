@@ -54,8 +54,8 @@ def save(
 
     visit(node, ())
     top = records[prefix.removesuffix(".")]
-    has_values = PER_ROW in top or any(value is not None for value in top.get(SINGLE, {}).values())
-    if has_values and _for_distributed_checkpoint():
+    # None counts too: a checkpoint loads only the items that the destination's state dict has.
+    if (PER_ROW in top or SINGLE in top) and _for_distributed_checkpoint():
         # In a tuple, which it saves whole. It would take a dict apart.
         items[prefix + VALUES_ITEM] = ({kind: top.pop(kind, {}) for kind in (SINGLE, PER_ROW)},)
     if isinstance(state, OrderedDict):

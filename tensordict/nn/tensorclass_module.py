@@ -90,7 +90,7 @@ class TensorClassModuleWrapper(TensorDictModuleBase):
         def __call__(self, tensordict: TensorCollection) -> TensorDict: ...
         @overload
         def __call__(self, *tensors: Tensor, **kwargs: Value) -> Value: ...
-        def __call__(self, *args: Value, **kwargs: Value) -> Value:  # pyright: ignore[reportIncompatibleMethodOverride]
+        def __call__(self, *args: Value, **kwargs: Value) -> Value:  # pyright: ignore[reportIncompatibleMethodOverride]  # It takes tensors too.
             """Run the module on a container, or on the tensors that it would hold."""
 
     @dispatch

@@ -6,6 +6,7 @@ import os
 import threading
 import time
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -456,3 +457,15 @@ def test_ranks_exit_cleanly_with_transfers_under_way(cluster):
     """It comes last, since it ends the processes."""
     cluster(abandon_transfers)
     assert cluster.stop() == [0] * WORLD
+
+
+def case_example(rank, source):
+    scope = {}
+    exec(source, scope)
+    if rank < 2:
+        scope["exchange"]()
+
+
+def test_the_example_of_the_docs(cluster):
+    page = (Path(__file__).parents[2] / "docs" / "distributed.md").read_text(encoding="utf-8")
+    cluster(case_example, page.split("```python\n")[1].split("```")[0])

@@ -50,6 +50,7 @@ class CompositeDistribution(Distribution, Mapping[NestedKey, Distribution]):
         entropy_key: Where `entropy_composite` puts the sum. `"entropy"` by default.
     """
 
+    # torch declares a property, which its own distributions replace with a dict too.
     arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012  # pyright: ignore[reportIncompatibleMethodOverride]
 
     dists: dict[NestedKey, Distribution]
@@ -120,6 +121,7 @@ class CompositeDistribution(Distribution, Mapping[NestedKey, Distribution]):
         values = {key: value_of(dist) for key, dist in self.dists.items()}
         return _container(values, (*shape, *self.batch_shape))
 
+    # Here and below, torch declares tensors where a composite has containers.
     def sample(self, shape: Sequence[int] | None = None) -> TensorDict:  # type: ignore[override]
         """Draw from each component."""
         size = torch.Size(shape or ())

@@ -88,6 +88,7 @@ class Delta(Distribution):
         event_shape: The rest of it. If neither is given, the last dimension.
     """
 
+    # torch declares a property, which its own distributions replace with a dict too.
     arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012  # pyright: ignore[reportIncompatibleMethodOverride]
 
     def __init__(

@@ -32,6 +32,7 @@ class TruncatedNormal(Distribution):
     A bound may be infinite. Samples carry gradients.
     """
 
+    # torch declares a property, which its own distributions replace with a dict too.
     arg_constraints: dict[str, constraints.Constraint] = {  # noqa: RUF012  # pyright: ignore[reportIncompatibleMethodOverride]
         "loc": constraints.real,
         "scale": constraints.positive,
