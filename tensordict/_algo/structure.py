@@ -53,7 +53,7 @@ def select(
         elif strict and key not in node._unset_fields_():
             raise walk.not_found(node, (key,), prefix)
     result = build.dense(entries, node._shape_, node._device_, node._names_)
-    return result if type(result) is type(node) else node._wrap_(result, reason)  # type: ignore[return-value]  # It has that class.
+    return result if type(result) is type(node) else node._wrap_(result, reason)
 
 
 def exclude(node: N, keys: KeyTree) -> N:

@@ -190,7 +190,7 @@ class LazyStackedTensorDictStore(opening.OnRedis, LazyStackedTensorDict):
         self._session_.refresh()
         return self._handles_
 
-    def _add_(self, position: int, added: list[Node]) -> None:
+    def _add_(self, position: int, added: Sequence[Node]) -> None:
         raise RuntimeError(
             f"A stack on a server has a fixed number of members, here {len(self._handles_)}. "
             "Allocate enough of them, or copy a longer stack to the server."

@@ -82,6 +82,7 @@ def _stack_onto_(self: Node, list_item: Sequence[Node], dim: int) -> Node:
 
 def _new_unsafe(
     cls: type[TensorDict],
+    /,
     source: Mapping[Any, Value] | None = None,  # Any: keys may be nested.
     batch_size: ShapeLike | None = None,
     device: DeviceLike | None = None,
