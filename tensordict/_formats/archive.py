@@ -102,7 +102,7 @@ def save(outline: Outline, path: PathLike, options: Options, method: int, mode: 
         _write(staged, members, method, None, options.progress)
         with reading(staged, mode, os.path.abspath(path)) as source:
             tensors = source.tensors(outline, options.num_threads, content=True)
-    result = Builder(tensors.__getitem__, device=CPU).run(outline)
+    result = Builder(tensors.__getitem__, device=CPU, rebuilds=True).run(outline)
     return guarded(outline, result, path) if mode == "r+" else result
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tensordict._algo.walk import entry_shape
-from tensordict._core import build, nontensor, transitions
+from tensordict._core import build, locking, nontensor, transitions
 from tensordict._core.errors import show_key
 from tensordict._core.index import along
 from tensordict._core.layout import padded_names
@@ -33,6 +33,8 @@ class Builder:
         asked: The class on which a loader was called.
         move: Brings a finished tensor to `device`.
         typed: With False, saved classes are not looked for.
+        rebuilds: Whether the result is handed out as a copy of the outline's source, so that
+            `__post_init__` runs on it.
     """
 
     def __init__(
@@ -43,10 +45,11 @@ class Builder:
         asked: type[Node] | None = None,
         move: Callable[[Tensor], Tensor] | None = None,
         typed: bool = True,
+        rebuilds: bool = False,
     ) -> None:
         self.fetch, self.where, self.device, self.move = fetch, where, device, move
         self.asked = asked if asked is not None and ingests(asked) else None
-        self.typed = typed
+        self.typed, self.rebuilds = typed, rebuilds
         self.classes: dict[str, type[Node]] = {}
 
     def run(self, outline: Outline) -> Node:
@@ -89,6 +92,8 @@ class Builder:
     def group(self, group: Group, path: KeyPath) -> Node:
         """A container, in its class."""
         store = self.store(group, path)
+        if group.node is not None and self.rebuilds and is_typed(type(group.node)):
+            return _rebuilt(group.node, store)
         if group.node is not None:
             return group.node._wrap_(store, Reason.SHELL)
         if group.cls is None or not self.typed:
@@ -155,6 +160,27 @@ class Builder:
     def place(self, group: Group) -> str:
         """The file to blame for a container."""
         return f"{self.where}/{group.folder}" if group.folder else str(self.where)
+
+
+def _rebuilt(source: Node, store: Node) -> Node:
+    """Wrap a store whose tensors must go on viewing their storage, whatever is assigned to them."""
+    stored = [
+        (level, {key: e for key, e in level._read_all_().items() if isinstance(e, Tensor)})
+        for level in _dense_levels(store)
+    ]
+    result = source._wrap_(store)
+    for level, tensors in stored:
+        for key, tensor in tensors.items():
+            level._bind_(key, tensor)
+    return result
+
+
+def _dense_levels(node: Node) -> Iterator[Node]:
+    store = bare(node)
+    if store._members_ is None:
+        yield store
+    for child in locking.children(store):
+        yield from _dense_levels(child)
 
 
 def levels(outline: Outline, node: Node) -> Iterator[tuple[Outline, Node]]:

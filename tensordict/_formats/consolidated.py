@@ -73,7 +73,8 @@ class Consolidated(Backing):
         if outline is None:
             return None
         data = self.data.to(device, non_blocking=non_blocking)
-        result = _backed(Builder(viewer(data), device=device).run(outline), data, self.was_locked)
+        built = Builder(viewer(data), device=device, rebuilds=True).run(outline)
+        result = _backed(built, data, self.was_locked)
         return locking.lock(result) if node._locked_ else result
 
     def reduce(self, node: Node) -> tuple[object, ...] | None:
@@ -175,7 +176,8 @@ def consolidate(node: N, options: Options) -> N:
         data = _gather(blocks_in(outline), options, node._device_)
     device = CPU if options.filename is not None else node._device_ and data.device
     fetch = source_of if options.filename is None or options.use_buffer else viewer(data)
-    result: Any = Builder(fetch, device=device).run(outline)  # Any: it has the class of `node`.
+    builder = Builder(fetch, device=device, rebuilds=not options.inplace)
+    result: Any = builder.run(outline)  # Any: it has the class of `node`.
     if options.inplace:
         result = building.adopt(node, outline, result)
     if options.filename is not None and not options.use_buffer:

@@ -83,7 +83,7 @@ def save(outline: Outline, prefix: PathLike, options: Options, inplace: Node | N
 def _finish(
     outline: Outline, fetch: Callable[[Block], Tensor], backing: Shared, inplace: Node | None
 ) -> Node:
-    result = Builder(fetch, device=CPU).run(outline)
+    result = Builder(fetch, device=CPU, rebuilds=inplace is None).run(outline)
     if inplace is not None:
         result = building.adopt(inplace, outline, result)
     return locking.lock(sharing.mark(outline, result, backing))

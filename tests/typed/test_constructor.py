@@ -195,6 +195,10 @@ def counted(request):
         lambda data: torch.stack([data, data]),
         lambda data: torch.cat([data, data]),
         lambda data: TensorDict(inner=data).clone(),
+        lambda data: data.memmap(),
+        lambda data: data.memmap_like(),
+        lambda data: data.consolidate(),
+        lambda data: TensorDict(inner=data).consolidate(),
     ],
 )
 def test_post_init_runs_once_on_each_rebuild(counted, rebuild):
@@ -217,6 +221,41 @@ def test_post_init_runs_once_on_each_rebuild(counted, rebuild):
 )
 def test_post_init_runs_on_data_that_comes_in(counted, bring):
     assert bring(counted).mask.all() and len(counted.calls) == 1
+
+
+class Clamped(TensorClass):
+    x: Tensor
+
+    def __post_init__(self):
+        self.x = self.x.clamp(min=0)
+
+
+@pytest.mark.parametrize(
+    ("save", "load"),
+    [
+        (lambda data, path: data.memmap(path), Clamped.load_memmap),
+        (lambda data, path: data.memmap_like(path), Clamped.load_memmap),
+        (lambda data, path: data.consolidate(path), TensorDict.from_consolidated),
+    ],
+)
+def test_post_init_leaves_a_saved_copy_on_its_storage(save, load, tmp_path):
+    saved = save(Clamped(torch.ones(2, 3), batch_size=[2]), tmp_path / "data")
+    assert saved.is_locked
+    saved.x.fill_(7)
+    assert load(tmp_path / "data").x.eq(7).all()
+
+
+def test_post_init_runs_on_a_saved_copy_alone(counted, tmp_path):
+    data, other = counted(ONE, batch_size=[2]), counted(TWO, batch_size=[2])
+    stack = lazy_stack([data, other])
+    counted.calls.clear()
+    data.save(tmp_path / "data.tdz")
+    stack.memmap(tmp_path / "stack")
+    assert counted.calls == ([] if counted.skips else [(2,)] * 3)
+    counted.calls.clear()
+    data.memmap_(tmp_path / "data")
+    other.consolidate(inplace=True)
+    assert counted.calls == []
 
 
 def test_post_init_runs_on_each_member_of_a_lazy_stack(counted):
