@@ -89,14 +89,15 @@ def _stack(nodes: Column, dim: int, path: KeyPath, lazy_if_needed: bool) -> Node
     shape, device, names = first._shape_, first._device_, first._names_
     kind = type(first)
     tables: list[Mapping[str, Entry]] = []
-    dense = first._is_dense_
-    for node in nodes:
-        alike = type(node) is kind
-        if not (alike or isinstance(node, Node)) or node._shape_ != shape:
-            raise _unlike_batches("stack", path, first, node)
-        if device is not None and node._device_ != device:
-            device = None
-        tables.append(node._entries_ if alike and dense else node._read_all_())
+    if first._is_dense_:
+        tables = [node._entries_ for node in nodes if type(node) is kind and node._shape_ == shape]
+    if len(tables) != len(nodes):
+        for node in nodes:
+            if not isinstance(node, Node) or node._shape_ != shape:
+                raise _unlike_batches("stack", path, first, node)
+        tables = [node._read_all_() for node in nodes]
+    if device is not None and not all([node._device_ == device for node in nodes]):
+        device = None
     shape = (*shape[:dim], len(nodes), *shape[dim:])
     entries: dict[str, Entry] = {}
     for key, column in _transposed(tables, path):
@@ -206,7 +207,8 @@ def _transposed(tables: list[Mapping[str, Entry]], path: KeyPath) -> Iterable[tu
     try:
         # With no key missing, equal totals mean that none is extra either.
         if sum(map(len, tables)) == count * len(tables):
-            if count > 1 and not is_compiling():  # Twice as fast, but Dynamo cannot trace it.
+            # Twice as fast, but not for many tables with few keys, and Dynamo cannot trace it.
+            if count > (1 if len(tables) < 32 else 3) and not is_compiling():
                 return zip(first, zip(*map(itemgetter(*first), tables)))  # noqa: B905
             return [(key, [table[key] for table in tables]) for key in first]
     except KeyError:
