@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tensordict._algo import coerce, walk
 from tensordict._algo.nesting import level
-from tensordict._algo.rows import Missing, RowWriter, nested_under
+from tensordict._algo.rows import Missing, RowWriter, nested_under, write
 from tensordict._core import errors
 from tensordict._core.errors import DimensionError
 from tensordict._core.index import along
@@ -29,13 +29,16 @@ def set_entry(
     non_blocking: bool = False,
 ) -> None:
     """Store a value, and make the containers that lead to it."""
-    plan: Plan = []
     if inplace and walk.has(node, path):
-        writer = RowWriter(plan, Missing.CREATE, non_blocking)
-        writer.container(node, None, nested_under(path, value), ())
-    else:
-        plan_set(plan, node, path, _moved(value, node, non_blocking), route)
-    node._commit_(plan)
+        return write(node, None, nested_under(path, value), Missing.CREATE, None, non_blocking)
+    depth = len(path)
+    if type(value) is Tensor and depth <= 2:  # The short path.
+        holder = node if depth == 1 else node._is_dense_ and node._entries_.get(path[0])
+        if isinstance(holder, Node) and holder._takes_(path[-1], value):
+            return holder._bind_(path[-1], value)
+    plan: Plan = []
+    plan_set(plan, node, path, _moved(value, node, non_blocking), route)
+    return node._commit_(plan)
 
 
 def plan_set(
@@ -110,8 +113,8 @@ def delete(node: Node, path: KeyPath) -> None:
     node._commit_(plan)
 
 
-def rebind(node: Node, source: Node) -> bool:
-    """The short path of `update`, for dense trees of tensors with one layout. Say if it applied."""
+def rebind(node: Node, source: Node | Mapping[Any, Value]) -> bool:
+    """The short path of `update`, for dense trees of tensors that fit. Say if it applied."""
     found: list[tuple[dict[str, Entry], dict[str, Entry]]] = []
     if not _match(node, source, found):
         return False
@@ -120,20 +123,23 @@ def rebind(node: Node, source: Node) -> bool:
     return True
 
 
-def _match(node: Node, source: Node, found: list[tuple[Any, dict[str, Entry]]]) -> bool:
-    if not (node._is_dense_ and source._is_dense_) or node._locked_:
+def _match(node: Node, source: Value, found: list[tuple[Any, dict[str, Entry]]]) -> bool:
+    if not node._is_dense_ or node._locked_:
         return False
-    if node._shape_ != source._shape_ or node._device_ not in (None, source._device_):
-        return False
+    trusted = type(source) is not dict  # The tensors of a container with this layout fit.
+    if trusted:
+        if not (isinstance(source, Node) and source._is_dense_):
+            return False
+        if node._shape_ != source._shape_ or node._device_ not in (None, source._device_):
+            return False
+        source = source._entries_
     tensors: dict[str, Entry] = {}
-    for key, value in source._entries_.items():
-        if type(value) is Tensor:
+    for key, value in source.items():
+        if type(value) is Tensor and (trusted or (type(key) is str and node._takes_(key, value))):
             tensors[key] = value
         else:
             child = node._entries_.get(key)
-            if not (
-                isinstance(child, Node) and isinstance(value, Node) and _match(child, value, found)
-            ):
+            if not (isinstance(child, Node) and _match(child, value, found)):
                 return False
     found.append((node._entries_, tensors))
     return True
@@ -357,6 +363,8 @@ def _one_for_each(node: Node, value: Value) -> bool:
 def _deal(entry: Entry, node: Node) -> list[Entry]:
     """Cut an entry into one part for each member of a lazy stack."""
     shape, count = node._shape_, len(node._members_ or ())
+    if type(entry) is Tensor and not entry.is_nested:
+        return [entry.select(node._stack_dim_, row) for row in range(count)]
     return [index_entry(entry, along(node._stack_dim_, row, shape)) for row in range(count)]
 
 

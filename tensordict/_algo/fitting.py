@@ -10,8 +10,9 @@ from torch import Tensor
 from tensordict._algo import coerce, shapes, walk
 from tensordict._core import build, nontensor
 from tensordict._core.errors import DimensionError, show_key
-from tensordict._core.index import BatchIndex, Item, is_traced, normalize
+from tensordict._core.index import BatchIndex, Item, check_bounds, is_traced, normalize
 from tensordict._core.layout import broadcasts_to
+from tensordict._core.leaves import write_leaf
 from tensordict._core.node import Entry, Node, Plan, Reason, bare
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import KeyPath, Shape, Value
@@ -20,13 +21,15 @@ from tensordict._core.unbatched import UnbatchedTensor
 
 def exact_plan(node: Node, index: BatchIndex | None, value: Value) -> Plan | None:
     """The short path of a write: dense trees whose entries fit exactly. Else None."""
-    if (index is not None and not index.basic) or is_traced():
+    if is_traced():
         return None
     targets: list[Tensor] = []
     sources: list[Tensor] = []
     plan: Plan = []
     if not _pair_up(node, index, value, targets, sources, plan):
         return None
+    if index is not None and not index.basic:
+        check_bounds(index, node._shape_)
     if targets:
         plan.append((torch._foreach_copy_, targets, sources))  # pyright: ignore[reportPrivateImportUsage]  # It has no public name.
     return plan or None
@@ -60,6 +63,11 @@ def _pair_up(
         if type(source) is Tensor and type(entry) in plain:
             if entry.requires_grad or source.requires_grad or entry.is_inference():
                 return False
+            if index is not None and not index.basic:
+                if not _fills_rows(source, entry, index):
+                    return False
+                plan.append((write_leaf, entry, index, source))
+                continue
             try:
                 target, base = entry if index is None else entry[index.at], source._base
                 # A stride of 0 marks an expanded or a sparse tensor.
@@ -83,6 +91,14 @@ def _pair_up(
         ):
             return False
     return True
+
+
+def _fills_rows(source: Tensor, entry: Tensor, index: BatchIndex) -> bool:
+    """Whether a tensor is just like the rows that an index would copy out of an entry."""
+    if entry.is_nested or source.is_nested or not entry.layout is source.layout is torch.strided:
+        return False
+    alike = source.dtype is entry.dtype and source.device == entry.device
+    return alike and source.shape == index.shape + entry.shape[index.ndim :]
 
 
 def spread(value: Value, target: Shape, path: KeyPath) -> Value:

@@ -39,8 +39,7 @@ def write(
     non_blocking: bool = False,
 ) -> None:
     """Validate a write, then make it. Without an index it writes whole entries."""
-    if keys is None and not non_blocking and (plan := fitting.exact_plan(node, index, value)):
-        node._commit_(plan)
+    if keys is None and not non_blocking and write_exactly(node, index, value):
         return
     writer = RowWriter([], missing, non_blocking)
     if index is not None:
@@ -53,11 +52,22 @@ def write(
     node._commit_(writer.plan)
 
 
+def write_exactly(node: Node, index: BatchIndex | None, value: Value) -> bool:
+    """The short path of a write. Say whether it applied; if not, nothing has changed."""
+    plan = fitting.exact_plan(node, index, value)
+    if plan is not None:
+        node._commit_(plan)
+    return plan is not None
+
+
 def write_entry(
     holder: Node, path: KeyPath, index: BatchIndex, value: Value, non_blocking: bool = False
 ) -> None:
     """Write rows of one entry of `holder`, with an index that may reach beyond the batch."""
     key = path[-1]
+    within_batch = index.ndim <= len(holder._shape_) and type(value) is Tensor
+    if within_batch and not non_blocking and write_exactly(holder, index, {key: value}):
+        return
     writer = RowWriter([], Missing.RAISE, non_blocking)
     described = holder._describe_(key)
     shape = walk.entry_shape(described)

@@ -35,9 +35,13 @@ class Listing:
 
     def in_memory(self, children_first: bool = False) -> dict[Any, Entry] | None:
         """The short path: the entries by key, if the options are plain and the tree is dense."""
+        entries = self.node._entries_
+        if self.is_leaf is not None or self.sort or type(entries) is not dict:
+            return None
+        if not (self.nested or self.leaves_only):
+            return entries
         found: dict[Any, Entry] = {}
-        plain = self.is_leaf is None and not self.sort
-        return found if plain and self._collect(found, self.node, (), children_first) else None
+        return found if self._collect(found, self.node, (), children_first) else None
 
     def _collect(
         self, found: dict[Any, Entry], node: Node, prefix: KeyPath, children_first: bool
@@ -45,9 +49,6 @@ class Listing:
         entries = node._entries_
         if type(entries) is not dict:
             return node._is_non_tensor_
-        if not (self.nested or self.leaves_only):
-            found.update(entries)
-            return True
         for key, entry in entries.items():
             name = (*prefix, key) if prefix else key
             if type(entry) is Tensor or not isinstance(entry, Node):

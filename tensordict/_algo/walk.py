@@ -213,5 +213,8 @@ def is_empty(node: Node) -> bool:
     """Say whether a tree has neither tensors nor non-tensor values."""
     if node._members_ is not None:
         return all(is_empty(member) for member in node._members_)
-    children = [child_of(node, key) for key in node._keys_()]
-    return not node._is_non_tensor_ and all(c is not None and is_empty(c) for c in children)
+    for key in node._keys_():
+        child = node._describe_(key)
+        if not isinstance(child, Node) or not is_empty(child):
+            return False
+    return not node._is_non_tensor_

@@ -140,11 +140,10 @@ class TensorDict(_Shortcuts, TensorDictBase):
         assert isinstance(entry, Tensor)
         change(entry)
 
-    def _takes_(self, tensor: Tensor) -> bool:
-        """Whether a plain tensor can be bound as it is."""
+    def _takes_(self, key: str, tensor: Tensor) -> bool:
         device = self._device_
-        in_place = device is None or tensor.device == device
-        return in_place and not self._locked_ and coerce.starts_with(tensor, self._shape_)
+        ready = self._is_dense_ and (device is None or tensor.device == device)
+        return ready and not self._locked_ and coerce.starts_with(tensor, self._shape_)
 
     def _delete_(self, key: str) -> None:
         del self._entries_[key]

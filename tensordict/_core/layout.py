@@ -120,4 +120,4 @@ def numel(shape: Sequence[int]) -> int:
 def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
     """Say whether torch can expand `shape` to `target`."""
     offset = len(target) - len(shape)
-    return offset >= 0 and all(n in (1, target[offset + i]) for i, n in enumerate(shape))
+    return offset >= 0 and all([n in (1, target[offset + i]) for i, n in enumerate(shape)])

@@ -56,7 +56,8 @@ def write_leaf(tensor: Tensor, index: BatchIndex | None, value: Tensor) -> None:
         if value is not tensor:
             tensor.copy_(value)
     else:
-        tensor[index.at if index.basic or not tensor.is_cpu else index.on(tensor.device)] = value
+        usable = index.basic or index.gathers or not tensor.is_cpu
+        tensor[index.at if usable else index.on(tensor.device)] = value
 
 
 def write_obstacle(tensor: Tensor, index: BatchIndex | None, fills: bool = False) -> str | None:

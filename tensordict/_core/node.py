@@ -184,6 +184,10 @@ class Node:
         """Convert a value to an entry that fits this container. None removes the key."""
         raise NotImplementedError
 
+    def _takes_(self, key: str, tensor: Tensor) -> bool:
+        """Whether a plain tensor can go into `_entries_` as it is. False is always safe."""
+        return False
+
     def _check_changes_(self, changes: Changes) -> None:
         """Raise unless these entries may be bound or removed."""
         if self._locked_:

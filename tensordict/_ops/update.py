@@ -50,14 +50,17 @@ class UpdateOps(Node):
             **kwargs: More entries, which win over those of the source.
         """
         source = _merged(input_dict_or_td, kwargs) if kwargs else input_dict_or_td
-        plain = keys_to_update is None and is_leaf is None and not (clone or inplace)
-        if plain and isinstance(source, Node) and assign.rebind(self, source):
+        if source is None or source is self:
             return self
-        if source is not None and source is not self:
-            update = assign.Update(
-                clone, inplace, non_blocking, is_leaf, update_batch_size, ignore_lock
-            )
-            update.run(self, source, None if keys_to_update is None else key_tree(keys_to_update))
+        if keys_to_update is None and is_leaf is None and not clone:
+            if not inplace and assign.rebind(self, source):
+                return self
+            if inplace and not non_blocking and rows.write_exactly(self, None, source):
+                return self
+        update = assign.Update(
+            clone, inplace, non_blocking, is_leaf, update_batch_size, ignore_lock
+        )
+        update.run(self, source, None if keys_to_update is None else key_tree(keys_to_update))
         return self
 
     def update_(

@@ -140,6 +140,9 @@ class Typed(Wrapper):
     def _assign_field_(self, name: str, value: Value) -> None:
         assign.set_entry(self, (name,), value)
 
+    def _takes_(self, key: str, tensor: Tensor) -> bool:
+        return key in type(self)._direct_fields_ and self._source_._takes_(key, tensor)
+
     def _admit_(self, key: str, value: Value, route: Route) -> Entry | None:
         settle(type(self))
         field = self._schema_.fields.get(key)

@@ -73,7 +73,8 @@ def write(node: Node, keys: Sequence[NestedKey], values: Sequence[Value]) -> Non
     """Set one value at each key. If any of them is refused, none is written."""
     if len(keys) == 1 and type(node) is TensorDict:
         key, value = keys[0], values[0]
-        if type(key) is str and key != IGNORED and type(value) is Tensor and node._takes_(value):
+        plain = type(value) is Tensor and key != IGNORED
+        if plain and type(key) is str and node._takes_(key, value):
             node._entries_[key] = value
             return
     _write_checked(node, keys, values)

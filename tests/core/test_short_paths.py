@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from tensordict import TensorCollection, TensorDict
+from tensordict import TensorCollection, TensorDict, is_leaf_nontensor
+from tensordict._algo import assign, fitting
 from tensordict._core.index import normalize
 from tensordict._core.node import Node
-from tests.containers import ids, sample
+from tests.containers import KINDS, ids, sample
 from tests.contract import INDICES, ROWS
 
 
@@ -36,6 +37,52 @@ def test_update(source):
     short.update(source)
     general.update(source, is_leaf=lambda cls: False)
     assert list(short.keys(True)) == list(general.keys(True)) and (short == general).all()
+
+
+NEW = ROWS + 100
+PICKS = torch.tensor([3, -4])
+WRITES = {
+    "set": lambda box: box.set("id", NEW),
+    "set a new key": lambda box: box.set("other", NEW),
+    "set a misfit": lambda box: box.set("id", NEW.T),
+    "set nested": lambda box: box.set(("inner", "y"), NEW),
+    "set a nested misfit": lambda box: box.set(("inner", "y"), NEW[0]),
+    "set through a leaf": lambda box: box.set(("label", "y"), NEW),
+    "set locked": lambda box: box.lock_().set(("inner", "y"), NEW),
+    "set in place": lambda box: box.set(("inner", "y"), NEW, inplace=True),
+    "set_at_": lambda box: box.set_at_("id", NEW[0], 1),
+    "set_at_ picks": lambda box: box.set_at_("id", NEW[:2], PICKS),
+    "update": lambda box: box.update({"id": NEW, "inner": {"y": NEW}}),
+    "update tuple keys": lambda box: box.update({"id": NEW, ("inner", "y"): NEW}),
+    "update a misfit": lambda box: box.update({"id": NEW, "inner": {"y": NEW[0]}}),
+    "update in place": lambda box: box.update(sample(NEW), inplace=True),
+    "update in place and add": lambda box: box.update({"id": NEW, "other": NEW}, inplace=True),
+    "picks": lambda box: box.__setitem__(PICKS, sample(NEW[:2])),
+    "picks of two dimensions": lambda box: box.__setitem__((PICKS, [0, 2]), sample(NEW[0, :2])),
+    "picks of another dtype": lambda box: box.__setitem__(PICKS, {"id": NEW[:2].double()}),
+    "picks out of bounds": lambda box: box.__setitem__(PICKS + 1, sample(NEW[:2])),
+    "picks of a view": lambda box: box.__setitem__(torch.tensor([1, 2]), box[:2]),
+    "mask": lambda box: box.__setitem__(ROWS > 4, sample(NEW[ROWS > 4])),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("write", WRITES)
+def test_writes(write, kind, monkeypatch):
+    def outcome():
+        box, error = KINDS[kind](sample(ROWS)), None
+        try:
+            WRITES[write](box)
+        except Exception as raised:
+            error = repr(raised)
+        leaves = box.items(True, True, is_leaf_nontensor)
+        return error, [(key, getattr(leaf, "dtype", None), leaf.tolist()) for key, leaf in leaves]
+
+    short = outcome()
+    monkeypatch.setattr(fitting, "exact_plan", lambda *_: None)
+    monkeypatch.setattr(assign, "rebind", lambda *_: False)
+    monkeypatch.setattr(TensorDict, "_takes_", Node._takes_)
+    assert short == outcome()
 
 
 def test_update_stops_at_a_locked_child():
