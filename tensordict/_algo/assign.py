@@ -15,7 +15,7 @@ from tensordict._core.errors import DimensionError
 from tensordict._core.index import along
 from tensordict._core.keys import KeyTree
 from tensordict._core.locking import lock
-from tensordict._core.node import Changes, Entry, Node, Plan, Route, bare, index_entry
+from tensordict._core.node import Changes, Entry, N, Node, Plan, Route, bare, index_entry
 from tensordict._core.nontensor import clone_tensor
 from tensordict._core.types import IsLeaf, KeyPath, Value
 
@@ -261,7 +261,7 @@ class Update:
 
     def _resize(self, node: Node, source: Node, path: KeyPath) -> None:
         """Take over the batch size of a source that replaces every entry."""
-        place = f" at key {errors.show_key(path)}" if path else ""
+        place = errors.show_place(path)
         problem = (
             f"update() got batch size {list(source._shape_)}{place}, but the destination has "
             f"{list(node._shape_)}."
@@ -306,6 +306,13 @@ def overwrite(node: Node, result: Node, check: bool = True) -> None:
         plan: Plan = []
         plan_overwrite(plan, node, result, check)
         node._commit_(plan)
+
+
+def taken(node: N, result: N, inplace: bool) -> N:
+    """What an operation with an `inplace` option returns: `result`, or `node` made into it."""
+    if inplace:
+        overwrite(node, result)
+    return node if inplace else result
 
 
 def _overwrite_members(plan: Plan, node: Node, result: Node, check: bool) -> None:
@@ -363,8 +370,6 @@ def _one_for_each(node: Node, value: Value) -> bool:
 def _deal(entry: Entry, node: Node) -> list[Entry]:
     """Cut an entry into one part for each member of a lazy stack."""
     shape, count = node._shape_, len(node._members_ or ())
-    if type(entry) is Tensor and not entry.is_nested:
-        return [entry.select(node._stack_dim_, row) for row in range(count)]
     return [index_entry(entry, along(node._stack_dim_, row, shape)) for row in range(count)]
 
 

@@ -132,8 +132,7 @@ def cast(
             transfer.note(tensor.device, device)
         transfer.finish()
         return node._wrap_(moved)
-    stored = [tensor for _, _, tensor in walk.stored_tensors(node)]
-    if only_moves and all(tensor.device == device for tensor in stored):
+    if only_moves and all([tensor.device == device for _, _, tensor in walk.stored_tensors(node)]):
         return node._map_(same_tensor, True, device)
 
     def convert(path: KeyPath, tensor: Tensor) -> Tensor:

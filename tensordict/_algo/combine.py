@@ -12,9 +12,9 @@ from torch.compiler import is_compiling
 
 from tensordict._algo import combine_values
 from tensordict._algo.nesting import check_nesting
-from tensordict._algo.walk import entry_shape
+from tensordict._algo.walk import entry_shape, stack_name
 from tensordict._core import build, nontensor, transitions
-from tensordict._core.errors import DimensionError, KeyMismatchError, show_key
+from tensordict._core.errors import DimensionError, KeyMismatchError, show_key, show_place
 from tensordict._core.layout import as_dim
 from tensordict._core.leaves import nested_like
 from tensordict._core.node import Entry, N, Node
@@ -83,7 +83,7 @@ def _stack(nodes: Column, dim: int, path: KeyPath, lazy_if_needed: bool) -> Node
             _stack(list(column), dim - (dim > own_dim), path, lazy_if_needed)
             for column in zip(*[node._members_ for node in nodes], strict=True)
         ]
-        return _restack(first, members, own_dim + (dim <= own_dim))
+        return build.lazy(members, own_dim + (dim <= own_dim), stack_name(first))
     if lazy_if_needed and not _stackable(nodes):
         return lazy_stack([first, *nodes[1:]], dim)
     shape, device, names = first._shape_, first._device_, first._names_
@@ -130,7 +130,7 @@ def _cat(nodes: Column, dim: int, path: KeyPath) -> Node:
         else:
             columns = zip(*groups, strict=True)
             members = [_cat(list(column), dim - (dim > own_dim), path) for column in columns]
-        return _restack(first, members, own_dim)
+        return build.lazy(members, own_dim, stack_name(first))
     shape, device = _total_along(nodes, dim, path)
     entries: dict[str, Entry] = {}
     for key, column in _transposed([node._read_all_() for node in nodes], path):
@@ -209,7 +209,7 @@ def _transposed(tables: list[Mapping[str, Entry]], path: KeyPath) -> Iterable[tu
         if sum(map(len, tables)) == count * len(tables):
             # Twice as fast, but not for many tables with few keys, and Dynamo cannot trace it.
             if count > (1 if len(tables) < 32 else 3) and not is_compiling():
-                return zip(first, zip(*map(itemgetter(*first), tables)))  # noqa: B905
+                return zip(first, zip(*map(itemgetter(*first), tables)))  # noqa: B905  # Equal by construction.
             return [(key, [table[key] for table in tables]) for key in first]
     except KeyError:
         pass
@@ -238,7 +238,7 @@ def sources_of(nodes: Column, path: KeyPath, fill: bool = True) -> Column:
             kind._is_tensorclass_ and node._is_tensorclass_ and type(node) is not kind
         ):
             raise TypeError(
-                f"Cannot join {kind.__name__} and {type(node).__name__}{_at(path)}. Give "
+                f"Cannot join {kind.__name__} and {type(node).__name__}{show_place(path)}. Give "
                 "them one class, or convert them with to_tensordict()."
             )
     return [node if node._source_ is None else node._source_ for node in nodes]
@@ -296,10 +296,6 @@ def _alike_stacks(nodes: Column, same_count: bool = True) -> bool:
     )
 
 
-def _restack(model: Node, members: list[Node], dim: int) -> Node:
-    return build.lazy(members, dim, model._names_[model._stack_dim_] if model._names_ else None)
-
-
 def first_of(nodes: Sequence[Node], verb: str) -> Node:
     """The first of the containers to join."""
     if len(nodes) == 0:
@@ -309,15 +305,13 @@ def first_of(nodes: Sequence[Node], verb: str) -> Node:
     return nodes[0]
 
 
-def _at(path: KeyPath) -> str:
-    return f" at key {show_key(path)}" if path else ""
-
-
 def _unlike_batches(verb: str, path: KeyPath, first: Node, other: object) -> Exception:
     if not isinstance(other, Node):
-        return TypeError(f"Cannot {verb} a container and a {type(other).__name__}{_at(path)}.")
+        return TypeError(
+            f"Cannot {verb} a container and a {type(other).__name__}{show_place(path)}."
+        )
     return DimensionError(
-        f"Cannot {verb} containers{_at(path)} with batch sizes {list(first._shape_)} and "
+        f"Cannot {verb} containers{show_place(path)} with batch sizes {list(first._shape_)} and "
         f"{list(other._shape_)}."
         + (" Use cat(), pad_sequence() or lazy_stack()." if verb == "stack" else "")
     )
@@ -325,6 +319,6 @@ def _unlike_batches(verb: str, path: KeyPath, first: Node, other: object) -> Exc
 
 def _unlike_keys(first: Mapping[str, Entry], other: Mapping[str, Entry], path: KeyPath) -> KeyError:
     return KeyMismatchError(
-        f"Cannot join containers with different keys{_at(path)}: only some have "
+        f"Cannot join containers with different keys{show_place(path)}: only some have "
         f"{sorted(set(first) ^ set(other))}. Set them everywhere, or use lazy_stack()."
     )

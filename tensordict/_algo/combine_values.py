@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 
 from tensordict._core import nontensor
 from tensordict._core.cells import interchangeable
-from tensordict._core.errors import show_key
+from tensordict._core.errors import show_place
 from tensordict._core.index import is_traced
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.options import CAPTURE_NON_TENSOR_STACK
@@ -76,7 +76,7 @@ def _checked(column: Sequence[object], path: KeyPath, free_dim: int | None) -> l
         return entries
     entries = [entry for entry in column if isinstance(entry, NonTensorNode)]
     if len(entries) != len(column):
-        place = f" at key {show_key(path)}" if path else ""
+        place = show_place(path)
         kinds = sorted({type(entry).__name__ for entry in column})
         raise RuntimeError(f"Cannot join non-tensor values and other entries{place}: {kinds}.")
     ndim = 0

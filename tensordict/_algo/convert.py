@@ -78,7 +78,7 @@ def _write_rows(node: Node, position: tuple[SupportsIndex, ...], value: Value) -
 
 
 def to_tensordict(node: Node, retain_none: bool = False, copies: bool = True) -> Node:
-    """A copy made of plain, dense containers. Without `copies`, the leaves are already new."""
+    """A copy made of plain, dense containers. Without `copies`, the leaves are shared."""
     if isinstance(node, NonTensorNode):
         return node._map_(clone_tensor) if copies else node
     source = bare(node)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._C._functorch import _unwrap_batched
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 
+from tensordict._algo import walk
 from tensordict._core import build, nontensor
 from tensordict._core.cells import Cells, Pool
 from tensordict._core.index import along
@@ -73,7 +74,7 @@ class Crossing:
 
     def _lazy_stack(self, node: Node, dim: int | None) -> NodeBuilder:
         parts = [self._container(member, dim) for member in node._members_ or ()]
-        name = node._names_[node._stack_dim_] if node._names_ else None
+        name = walk.stack_name(node)
         stack_dim = node._stack_dim_ + (0 if dim is None else 1 if self.outward else -1)
         return lambda tensors, size: node._wrap_(
             build.lazy([part(tensors, size) for part in parts], stack_dim, name), Reason.EXACT

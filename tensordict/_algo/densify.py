@@ -128,8 +128,10 @@ def to_padded(node: N, value: float, mask_key: KeyPath | None) -> N:
 
 def _row_shapes(node: Node) -> list[Shape] | None:
     """The batch size of each row of a container whose batch size holds -1."""
+    if -1 not in node._shape_:
+        return None
     model = next((tensor for tensor in walk.tensors(node) if tensor.is_nested), None)
-    if model is None or -1 not in node._shape_:
+    if model is None:
         return None
     return [tuple(row.shape)[: len(node._shape_) - 1] for row in model.unbind()]
 

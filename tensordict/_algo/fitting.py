@@ -9,8 +9,8 @@ from torch import Tensor
 
 from tensordict._algo import coerce, shapes, walk
 from tensordict._core import build, nontensor
-from tensordict._core.errors import DimensionError, show_key
-from tensordict._core.index import BatchIndex, Item, check_bounds, is_traced, normalize
+from tensordict._core.errors import DimensionError, show_key, show_place
+from tensordict._core.index import BatchIndex, Item, is_traced, normalize
 from tensordict._core.layout import broadcasts_to
 from tensordict._core.leaves import write_leaf
 from tensordict._core.node import Entry, Node, Plan, Reason, bare
@@ -20,7 +20,7 @@ from tensordict._core.unbatched import UnbatchedTensor
 
 
 def exact_plan(node: Node, index: BatchIndex | None, value: Value) -> Plan | None:
-    """The short path of a write: dense trees whose entries fit exactly. Else None."""
+    """The short path of a write within bounds: dense trees whose entries fit exactly. Else None."""
     if is_traced():
         return None
     targets: list[Tensor] = []
@@ -28,8 +28,6 @@ def exact_plan(node: Node, index: BatchIndex | None, value: Value) -> Plan | Non
     plan: Plan = []
     if not _pair_up(node, index, value, targets, sources, plan):
         return None
-    if index is not None and not index.basic:
-        check_bounds(index, node._shape_)
     if targets:
         plan.append((torch._foreach_copy_, targets, sources))  # pyright: ignore[reportPrivateImportUsage]  # It has no public name.
     return plan or None
@@ -138,7 +136,7 @@ def check_batch(given: Shape, target: Shape, path: KeyPath) -> None:
     """Raise unless a container with batch size `given` can be written to `target`."""
     shared = min(len(given), len(target))
     if given[:shared] != target[:shared] and not broadcasts_to(given, target):
-        place = f" at key {show_key(path)}" if path else ""
+        place = show_place(path)
         raise DimensionError(
             f"Cannot write a container with batch size {list(given)}{place}: the destination has "
             f"batch size {list(target)}."

@@ -38,13 +38,12 @@ def merge_tensordicts(*tensordicts: N, callback_exist: Callbacks = None) -> N:
 
 def _merged(first: N, others: list[Node], callbacks: Callbacks, path: KeyPath) -> N:
     if first._members_ is not None:
-        dim, names = first._stack_dim_, first._names_
         fitted = [coerce.fit_child(first, "other", other) for other in others]
         members = [
             _merged(member, [walk.member_part(o, first, i) for o in fitted], callbacks, path)
             for i, member in enumerate(first._members_)
         ]
-        return first._wrap_(build.lazy(members, dim, names[dim] if names else None))
+        return first._wrap_(build.lazy(members, first._stack_dim_, walk.stack_name(first)))
     columns: dict[str, list[Entry]] = {}
     nodes: list[Node] = [first, *others]
     for node in nodes:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tensordict._algo import ragged, stacked
+from tensordict._algo import ragged, stacked, walk
 from tensordict._core import build, nontensor
 from tensordict._core.errors import DimensionError, show_key
 from tensordict._core.node import Entry, N, Node, Plan, Reason, bare
@@ -40,9 +40,8 @@ def pad(node: N, margins: Margins, value: float, path: KeyPath = ()) -> N:
     if node._members_ is not None and not stacked.is_regular(node):
         own = _member_margins(node, margins)
         members = [pad(member, own, value, path) for member in node._members_]
-        dim, names = node._stack_dim_, node._names_
-        members = _with_fillers(node, members, margins, value, path)
-        return node._wrap_(build.lazy(members, dim, names[dim] if names else None))
+        members = _with_fillers(node, members, margins, value)
+        return node._wrap_(build.lazy(members, node._stack_dim_, walk.stack_name(node)))
     shape = _grown(node._shape_, margins)
     entries = {
         key: _pad_entry(node, entry, margins, value, (*path, key))
@@ -78,7 +77,7 @@ def _plan(
         store._check_changes_(dict.fromkeys(store._keys_()))
         for member in store._members_:
             _plan(plan, member, _member_margins(store, margins), value, path, safe)
-        plan.append((_add_fillers, store, margins, value, path, shape))
+        plan.append((_add_fillers, store, margins, value, shape))
         return
     if type(store._entries_) is not dict:
         raise RuntimeError(
@@ -96,33 +95,31 @@ def _plan(
     plan.append((store._set_layout_, shape, store._device_, store._names_))
 
 
-def _add_fillers(stack: Node, margins: Margins, value: float, path: KeyPath, shape: Shape) -> None:
+def _add_fillers(stack: Node, margins: Margins, value: float, shape: Shape) -> None:
     members = stack._members_ or []
-    members[:] = _with_fillers(stack, members, margins, value, path)
+    members[:] = _with_fillers(stack, members, margins, value)
     stack._set_layout_(shape, stack._device_, stack._names_)
 
 
-def _with_fillers(
-    stack: Node, members: list[Node], margins: Margins, value: float, path: KeyPath
-) -> list[Node]:
+def _with_fillers(stack: Node, members: list[Node], margins: Margins, value: float) -> list[Node]:
     """Pad along the stack dimension, with members modelled on the nearest one."""
     dim = stack._stack_dim_
     before, after = margins[dim] if dim < len(margins) else (0, 0)
     kept = members[max(-before, 0) : len(members) - max(-after, 0)]
-    head = [_filler(members[0], value, path) for _ in range(before)]
-    return head + kept + [_filler(members[-1], value, path) for _ in range(after)]
+    head = [_filler(members[0], value) for _ in range(before)]
+    return head + kept + [_filler(members[-1], value) for _ in range(after)]
 
 
-def _filler(model: Node, value: float, path: KeyPath) -> Node:
+def _filler(model: Node, value: float) -> Node:
     if model._members_ is not None:
-        members = [_filler(member, value, path) for member in model._members_]
+        members = [_filler(member, value) for member in model._members_]
         return model._wrap_(build.lazy(members, model._stack_dim_, None), Reason.SHELL)
     entries: dict[str, Entry] = {}
     for key, entry in model._read_all_().items():
         if isinstance(entry, NonTensorNode):
             entries[key] = nontensor.single(model._filler_(key, entry), entry._shape_)
         elif isinstance(entry, Node):
-            entries[key] = _filler(entry, value, (*path, key))
+            entries[key] = _filler(entry, value)
         else:
             entries[key] = (
                 entry if isinstance(entry, UnbatchedTensor) else torch.full_like(entry, value)

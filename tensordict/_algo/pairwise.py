@@ -13,7 +13,7 @@ from tensordict._algo.operands import Operand, OperandLike, line_up, spread
 from tensordict._core import build
 from tensordict._core.errors import DimensionError, KeyMismatchError, show_key
 from tensordict._core.leaves import nested_like, shape_of
-from tensordict._core.locking import lock
+from tensordict._core.locking import lock, locked_like
 from tensordict._core.node import Entry, N, Node
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import KeyPath, Value
@@ -34,7 +34,7 @@ def unary(
         result = node._map_(fn, views, device)
     except RuntimeError:
         result = Pairing(fn).run(node, [])  # It fails again, and names the key.
-    return lock(result) if node._locked_ else result
+    return locked_like(result, node)
 
 
 def binary(
@@ -128,12 +128,11 @@ class Pairing:
         if node._is_non_tensor_:
             return node._map_(coerce.same_tensor)
         if node._members_ is not None:
-            dim, names = node._stack_dim_, node._names_
             members = [
                 self.run(member, [operand.member(node, i) for operand in operands], path)
                 for i, member in enumerate(node._members_)
             ]
-            return node._wrap_(build.lazy(members, dim, names[dim] if names else None))
+            return node._wrap_(build.lazy(members, node._stack_dim_, walk.stack_name(node)))
         ours = node._read_all_()
         tables = _tables(node, operands)
         entries: dict[str, Entry] = {}

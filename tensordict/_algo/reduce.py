@@ -12,7 +12,7 @@ from tensordict._algo import combine, pairwise, shapes, split, stacked, structur
 from tensordict._algo.operands import expanded
 from tensordict._core import build, nontensor, transitions
 from tensordict._core.batchop import BatchOp, follow_names
-from tensordict._core.errors import DimensionError, show_key
+from tensordict._core.errors import DimensionError, show_place
 from tensordict._core.layout import as_dim
 from tensordict._core.locking import children
 from tensordict._core.node import Entry, N, Node, Reason, bare
@@ -95,7 +95,7 @@ def flat(tensor: Tensor) -> Tensor:
 
 def side_by_side(node: Node, dims: Shape) -> tuple[Tensor, Shape]:
     """All leaves joined along the first of `dims`, and `dims` made non-negative."""
-    _some_tensors(node)
+    _check_has_tensors(node)
     joined = torch.cat(list(dense_tensors(node).values()), dims[0])
     if min(dims) < 0 and joined.ndim > len(node._shape_):
         transitions.warn(
@@ -341,11 +341,14 @@ def _pool(column: list[Value], path: KeyPath) -> Entry:
     raise pairwise.unlike_kinds(path)
 
 
-def _some_tensors(node: Node) -> list[Tensor]:
-    leaves = walk.tensors(node)
-    if not leaves:
+def _check_has_tensors(node: Node) -> None:
+    if not pairwise.holds_tensors(node):
         raise ValueError("reduce=True reduces all tensors together, but the container has none.")
-    return leaves
+
+
+def _some_tensors(node: Node) -> list[Tensor]:
+    _check_has_tensors(node)
+    return walk.tensors(node)
 
 
 def _lazy_stacks(node: Node) -> list[Node]:
@@ -358,7 +361,7 @@ def _lazy_stacks(node: Node) -> list[Node]:
 def check_regular(node: Node, path: KeyPath) -> None:
     """Raise unless the tree, found at `path`, can be read as if it were dense."""
     if not all([stacked.is_regular(stack) for stack in _lazy_stacks(node)]):
-        place = f" at key {show_key(path)}" if path else ""
+        place = show_place(path)
         raise RuntimeError(
             f"The members of the lazy stack{place} differ in their keys or shapes, so their "
             "entries cannot be lined up. Select the entries that agree, or pad the others."

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tensordict._algo import coerce, fitting, stacked, walk
 from tensordict._core import build, errors, nontensor
-from tensordict._core.errors import show_key
+from tensordict._core.errors import show_key, show_place
 from tensordict._core.index import BatchIndex, Item, check_bounds, is_traced, normalize
 from tensordict._core.keys import KeyTree
 from tensordict._core.layout import broadcasts_to, numel
@@ -39,13 +39,12 @@ def write(
     non_blocking: bool = False,
 ) -> None:
     """Validate a write, then make it. Without an index it writes whole entries."""
+    if index is not None and not index.basic:
+        check_bounds(index, node._shape_)
     if keys is None and not non_blocking and write_exactly(node, index, value):
         return
     writer = RowWriter([], missing, non_blocking)
-    if index is not None:
-        writer.whole_rows = True
-        if not index.basic:
-            check_bounds(index, node._shape_)
+    writer.whole_rows = index is not None
     writer.container(node, index, value, (), keys)
     if writer.skipped and not writer.matched:
         raise walk.not_found(node, writer.skipped)
@@ -65,13 +64,13 @@ def write_entry(
 ) -> None:
     """Write rows of one entry of `holder`, with an index that may reach beyond the batch."""
     key = path[-1]
+    described = holder._describe_(key)
+    shape = walk.entry_shape(described)
+    check_bounds(index, shape)
     within_batch = index.ndim <= len(holder._shape_) and type(value) is Tensor
     if within_batch and not non_blocking and write_exactly(holder, index, {key: value}):
         return
     writer = RowWriter([], Missing.RAISE, non_blocking)
-    described = holder._describe_(key)
-    shape = walk.entry_shape(described)
-    check_bounds(index, shape)
     if holder._members_ is None:
         writer.entry(holder, key, index, value, None, path)
     elif isinstance(described, (Node, UnbatchedTensor)) or described.dtype is None or -1 in shape:
@@ -318,7 +317,7 @@ class RowWriter:
         self, node: Node, index: BatchIndex | None, value: Value, target: Shape, path: KeyPath
     ) -> None:
         if not isinstance(value, (Tensor, *coerce.NUMBERS)) and coerce.as_numbers(value) is None:
-            place = f" at key {show_key(path)}" if path else ""
+            place = show_place(path)
             raise TypeError(
                 f"Expected a container, a dict, a tensor or a number to write{place}, but got a "
                 f"{type(value).__name__}."

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tensordict._core.batchop import BatchOp, Dims
 from tensordict._core.errors import DimensionError
-from tensordict._core.layout import as_dim, numel
+from tensordict._core.layout import as_dim, broadcasts_to, numel
 from tensordict._core.types import Shape
 
 
@@ -100,8 +100,7 @@ def expand(old: Shape, new: Shape) -> BatchOp:
     """Broadcast, without copying. A size of -1 keeps the dimension."""
     ndim, added = len(old), len(new) - len(old)
     shape = tuple([old[i - added] if n == -1 and i >= added else n for i, n in enumerate(new)])
-    grows = added >= 0 and all(n in (1, shape[added + i]) for i, n in enumerate(old))
-    if not grows or any([size < 0 for size in shape[:added]]):
+    if not broadcasts_to(old, shape) or any([size < 0 for size in shape[:added]]):
         raise DimensionError(f"Cannot expand batch size {list(old)} to {list(new)}.")
     dims = (*[None] * added, *range(ndim))
     return BatchOp(ndim, shape, dims, lambda t, size: t.expand((*size, *t.shape[ndim:])))

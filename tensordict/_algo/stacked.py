@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tensordict._algo import shapes
-from tensordict._algo.walk import entry_shape
+from tensordict._algo.walk import entry_shape, stack_name
 from tensordict._core import build
 from tensordict._core.batchop import BatchOp, follow_names
 from tensordict._core.index import (
@@ -93,16 +93,21 @@ def index_stack(node: Node, index: BatchIndex) -> Node:
     positions, rest, new_dim = selection
     picked = [members[position] for position in positions]
     if any(not isinstance(item, slice) or item != EVERYTHING for item in rest):
-        picked = [member._index_(normalize(rest, member._shape_)) for member in picked]
+        shape = picked[0]._shape_
+        usual = normalize(rest, shape)
+        picked = [
+            member._index_(usual if member._shape_ == shape else normalize(rest, member._shape_))
+            for member in picked
+        ]
     if not index.basic and not any(isinstance(item, (Tensor, bool)) for item in rest):
         picked = [member._map_(clone_tensor) for member in picked]
-    return picked[0] if new_dim is None else build.lazy(picked, new_dim, _stack_name(node))
+    return picked[0] if new_dim is None else build.lazy(picked, new_dim, stack_name(node))
 
 
 def transform_stack(node: Node, op: BatchOp) -> Node:
     """Apply a batch operation, member by member where it leaves the stack dimension alone."""
     members, dim = node._members_ or [], node._stack_dim_
-    name = _stack_name(node) if op.keeps_names else None
+    name = stack_name(node) if op.keeps_names else None
     if not members:
         return _regroup(node, op)
     if dim >= op.ndim:
@@ -161,7 +166,3 @@ def _without_rows(node: Node, op: BatchOp, names: Names) -> Node:
     first = first._transform_(shapes.unsqueeze(first._shape_, dim))
     expanded = first._transform_(shapes.expand(first._shape_, node._shape_))
     return expanded._transform_(op)
-
-
-def _stack_name(node: Node) -> str | None:
-    return node._names_[node._stack_dim_] if node._names_ else None

@@ -22,12 +22,10 @@ def like(node: Node, entries: dict[str, Entry]) -> Node:
 
 def each_member(node: Node, change: Callable[[Node], Node]) -> Node:
     """A lazy stack of what `change` makes of each member of one."""
-    dim, names = node._stack_dim_, node._names_
-    stack = build.lazy(
-        [change(m) for m in node._members_ or ()], dim, names[dim] if names else None
-    )
-    if not node._members_:
-        stack._set_layout_(node._shape_, node._device_, names)
+    members = [change(member) for member in node._members_ or ()]
+    stack = build.lazy(members, node._stack_dim_, walk.stack_name(node))
+    if not members:
+        stack._set_layout_(node._shape_, node._device_, node._names_)
     return stack
 
 

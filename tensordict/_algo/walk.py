@@ -31,6 +31,11 @@ class MemberLeaves:
         return default_is_leaf(cls)
 
 
+def is_node(value: object) -> bool:
+    """The `is_leaf` with which a pytree stops at containers."""
+    return isinstance(value, Node)
+
+
 def as_child(entry: object) -> Node | None:
     """The entry if it is a nested container, else None."""
     return entry if isinstance(entry, Node) and not entry._is_non_tensor_ else None
@@ -202,6 +207,11 @@ def tensors(node: Node) -> list[Tensor]:
 def members_of(node: N) -> list[N]:
     """The members of a lazy stack, each in the class that wraps the stack."""
     return [node._wrap_(member, Reason.SHELL) for member in node._members_ or ()]
+
+
+def stack_name(stack: Node) -> str | None:
+    """The name of the dimension along which the members of a lazy stack lie."""
+    return stack._names_[stack._stack_dim_] if stack._names_ else None
 
 
 def member_part(other: Node, stack: Node, position: int) -> Node:

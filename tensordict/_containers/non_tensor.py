@@ -215,7 +215,8 @@ class NonTensorStack(NonTensorBase):
 
     def insert(self, index: int, value: Value) -> None:
         """Add a row before position `index`. Do so before the stack goes into a container."""
-        rows = [*self.tensordicts[:index], value, *self.tensordicts[index:]]
+        rows = self.tensordicts
+        rows.insert(index, value)
         self._take_over_(NonTensorStack(*rows))
 
     def append(self, value: Value) -> None:

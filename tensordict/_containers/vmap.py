@@ -18,16 +18,13 @@ from torch._functorch.vmap import _get_name, vmap_impl
 from torch.compiler import is_compiling
 from torch.utils._pytree import TreeSpec, _broadcast_to_and_flatten, tree_flatten
 
+from tensordict._algo import walk
 from tensordict._algo.crossing import Crossing
 from tensordict._core.layout import as_dim
 from tensordict._core.node import Node
 
 # Arguments, results and their dimensions, nested in any way that torch knows.
 Tree: TypeAlias = Any
-
-
-def _is_container(value: object) -> bool:
-    return isinstance(value, Node)
 
 
 class Side:
@@ -79,7 +76,7 @@ def _side_of(tree: Tree, dims: Tree, outward: bool) -> Side | None:
     """None leaves the tree to torch, which also reports dimensions that do not suit it."""
     if isinstance(tree, Tensor) or (type(tree) is tuple and all([type(t) is Tensor for t in tree])):
         return None
-    leaves, spec = tree_flatten(tree, _is_container)
+    leaves, spec = tree_flatten(tree, walk.is_node)
     if not any([isinstance(leaf, Node) for leaf in leaves]):
         return None
     flat = [dims] * len(leaves) if type(dims) is int else _broadcast_to_and_flatten(dims, spec)

@@ -44,6 +44,11 @@ def show_key(key: str | KeyPath) -> str:
     return repr(key[0] if isinstance(key, tuple) and len(key) == 1 else key)
 
 
+def show_place(path: KeyPath) -> str:
+    """Where in a tree something is, for a message. At the root, nothing."""
+    return f" at key {show_key(path)}" if path else ""
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Return a sentence that offers the closest known name, or nothing if none is close."""
     close = difflib.get_close_matches(name, list(known), n=1)

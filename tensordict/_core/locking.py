@@ -17,6 +17,15 @@ def children(node: Node) -> list[Node]:
     return [child for child in described if isinstance(child, Node) and not child._is_non_tensor_]
 
 
+def stores(node: Node) -> list[Node]:
+    """Every container of a tree, without its wrappers."""
+    store = bare(node)
+    found = [store]
+    for child in children(store):
+        found += stores(child)
+    return found
+
+
 def lock(node: N, holder: Node | None = None) -> N:
     """Lock a container and all below it. `holder` is the parent that locks it."""
     store = bare(node)
@@ -42,7 +51,7 @@ def locked_like(result: N, origin: Node) -> N:
 
 def unlock(node: N) -> N:
     """Unlock a container and all below it, unless another locked container holds any of them."""
-    tree = _descendants(bare(node))
+    tree = stores(node)
     if not is_compiling():
         _check_holders(tree)
     for store in tree:
@@ -50,13 +59,6 @@ def unlock(node: N) -> N:
         if store._backing_ is not None:
             store._backing_ = None
     return node
-
-
-def _descendants(store: Node) -> list[Node]:
-    found = [store]
-    for child in children(store):
-        found += _descendants(bare(child))
-    return found
 
 
 def _check_holders(tree: list[Node]) -> None:

@@ -241,7 +241,7 @@ def _folders(names: Iterable[str]) -> list[str]:
 
 
 def _check_room(target: Path, incoming: list[str], old: set[str]) -> None:
-    folders = _folders(incoming)
+    folders = dict.fromkeys(_folders(incoming))  # In order, and quick to search.
     for name in [*folders, *incoming]:
         path = target / name
         if name in old or not os.path.lexists(path):

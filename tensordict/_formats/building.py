@@ -166,21 +166,14 @@ def _rebuilt(source: Node, store: Node) -> Node:
     """Wrap a store whose tensors must go on viewing their storage, whatever is assigned to them."""
     stored = [
         (level, {key: e for key, e in level._read_all_().items() if isinstance(e, Tensor)})
-        for level in _dense_levels(store)
+        for level in locking.stores(store)
+        if level._members_ is None
     ]
     result = source._wrap_(store)
     for level, tensors in stored:
         for key, tensor in tensors.items():
             level._bind_(key, tensor)
     return result
-
-
-def _dense_levels(node: Node) -> Iterator[Node]:
-    store = bare(node)
-    if store._members_ is None:
-        yield store
-    for child in locking.children(store):
-        yield from _dense_levels(child)
 
 
 def levels(outline: Outline, node: Node) -> Iterator[tuple[Outline, Node]]:

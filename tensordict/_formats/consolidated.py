@@ -75,7 +75,7 @@ class Consolidated(Backing):
         data = self.data.to(device, non_blocking=non_blocking)
         built = Builder(viewer(data), device=device, rebuilds=True).run(outline)
         result = _backed(built, data, self.was_locked)
-        return locking.lock(result) if node._locked_ else result
+        return locking.locked_like(result, node)
 
     def reduce(self, node: Node) -> tuple[object, ...] | None:
         """Pickle the block once, and each tensor as a place in it."""

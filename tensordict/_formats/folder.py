@@ -93,9 +93,10 @@ def token_of(fields: Json) -> Json:
 def owned_files(target: Path, incoming: Collection[str]) -> Iterator[str]:
     """The files that a save may remove: those of the old data, and strays that it overwrites."""
     source = Folder(target)
-    for name in _listed(source, "", 0):
-        yield from filter(source.has, (name, name + GROWING))
-    for name in incoming:
+    names = [name + suffix for name in _listed(source, "", 0) for suffix in ("", GROWING)]
+    listed = set(filter(source.has, names))
+    yield from listed
+    for name in set(incoming) - listed:
         is_data = name.endswith(".memmap") or name.rpartition("/")[2] in PICKLES.values()
         if os.path.isfile(source.where(name)) and (is_data or _is_manifest(source, name)):
             yield name

@@ -13,7 +13,7 @@ from torch import Tensor
 from tensordict._algo import coerce, walk
 from tensordict._core import build, locking
 from tensordict._core.cells import interchangeable, same_value
-from tensordict._core.errors import show_key
+from tensordict._core.errors import show_place
 from tensordict._core.node import Entry, Node, Reason, Route, bare
 from tensordict._core.types import KeyPath, PathLike, Value
 from tensordict._formats import atomic, directory, manifests, mapped, sharing
@@ -213,5 +213,5 @@ def _extend_values(saved: Values, new: Values, path: KeyPath) -> None:
 
 
 def _mismatch(path: KeyPath, expected: str, found: Value) -> ValueError:
-    place = f" at key {show_key(path)}" if path else ""
+    place = show_place(path)
     return ValueError(f"Cannot append these rows{place}: expected {expected}, but found {found}.")

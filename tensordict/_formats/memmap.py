@@ -140,7 +140,7 @@ def load_into(out: N, loaded: Node) -> N:
         raise errors.locked(loaded._keys_())
     steps: list[tuple[Node, Node, Changes]] = []
     _plan(out, loaded, steps)
-    locked = [store for store in sharing.stores(out) if store._locked_]
+    locked = [store for store in locking.stores(out) if store._locked_]
     try:
         # Not `unlock`, which a locked parent would refuse.
         for store in locked:
@@ -158,7 +158,7 @@ def load_into(out: N, loaded: Node) -> N:
             target._set_layout_(source._shape_, target._device_, source._names_)
         target._change_(changes)
         bare(target)._backing_ = source._backing_
-    for store in sharing.stores(out) if stays_mapped else ():
+    for store in locking.stores(out) if stays_mapped else ():
         if isinstance(store._backing_, Shared):
             store._backing_.is_memmap = True
     return locking.lock(out) if stays_mapped else out

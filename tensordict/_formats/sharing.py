@@ -12,7 +12,7 @@ import torch
 from tensordict._algo import walk
 from tensordict._core import build, locking
 from tensordict._core.backing import Backing
-from tensordict._core.node import N, Node, bare
+from tensordict._core.node import N, Node
 from tensordict._core.nontensor import NonTensorNode
 from tensordict._formats import building, mapping
 from tensordict._formats.mirror import Guard, Link, Mirror, Scratch, nothing
@@ -49,7 +49,7 @@ class Shared(Backing):
         """A view lies in the same memory, so it is locked too. It has no directory of its own."""
         if self.is_shared or self.is_memmap:
             backing = Shared(self.is_shared, self.is_memmap)
-            for store in stores(locking.lock(view)):
+            for store in locking.stores(locking.lock(view)):
                 store._backing_ = store._backing_ or backing
 
     def reduce(self, node: Node) -> tuple[object, ...] | None:
@@ -90,12 +90,6 @@ def _restore(node: Node, backing: Shared | None, links: dict[str, Link | None], 
 
 ForkingPickler.register(Shared, _send)
 torch.serialization.add_safe_globals([_restore])
-
-
-def stores(node: Node) -> list[Node]:
-    """Every container of a tree, without its wrappers."""
-    store = bare(node)
-    return [store, *(below for child in locking.children(store) for below in stores(child))]
 
 
 def has_backing(node: Node, flag: str) -> bool:

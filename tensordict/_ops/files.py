@@ -394,4 +394,4 @@ class FileOps(Node):
     def as_tensor(self) -> Self:
         """Return a shallow copy, with `as_tensor()` called on each leaf that has that method."""
         result = self._map_(lambda leaf: getattr(leaf, "as_tensor", lambda: leaf)(), True)
-        return locking.lock(result) if self._locked_ else result
+        return locking.locked_like(result, self)

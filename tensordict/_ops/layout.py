@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tensordict._algo import coerce, resize, walk
+from tensordict._algo.gradients import grad_of
 from tensordict._core import build
 from tensordict._core.errors import DimensionError, suggestion
 from tensordict._core.layout import as_dim, as_names, as_shape, numel, padded_names
@@ -249,7 +250,7 @@ def is_contiguous(node: Node) -> bool:
 def _nbytes(tensor: Tensor | EntryInfo) -> int:
     if not isinstance(tensor, Tensor):
         return numel(tensor.shape) * (0 if tensor.dtype is None else tensor.dtype.itemsize)
-    grad = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+    grad = grad_of(tensor)
     return tensor.numel() * tensor.dtype.itemsize + (0 if grad is None else _nbytes(grad))
 
 

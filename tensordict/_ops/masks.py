@@ -9,7 +9,7 @@ from torch import Tensor
 from tensordict._algo import assign, choose, inplace
 from tensordict._algo.operands import Operand, OperandLike, Scalar, plain, row_mask
 from tensordict._core.keys import NestedKey, as_path
-from tensordict._core.locking import lock
+from tensordict._core.locking import locked_like
 from tensordict._core.node import Node
 
 
@@ -37,7 +37,7 @@ class MaskOps(Node):
         """
         result = choose.where(self, condition, other, pad)
         if out is None:
-            return lock(result) if self._locked_ else result
+            return locked_like(result, self)
         assign.Update(resizes=update_batch_size).run(out, result)
         return out
 

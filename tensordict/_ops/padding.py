@@ -77,10 +77,7 @@ class PaddingOps(Node):
                 copies = pool.map(lambda tensor: tensor.pin_memory(), tensors)
                 pinned = dict(zip(map(id, tensors), copies, strict=True))
         result = self._map_(lambda t: pinned[id(t)] if id(t) in pinned else t.pin_memory())
-        if not inplace:
-            return result
-        assign.overwrite(self, result)
-        return self
+        return assign.taken(self, result, inplace)
 
     def pin_memory_(self, num_threads: int = 0) -> Self:
         """An older spelling of `pin_memory(inplace=True)`."""

@@ -101,7 +101,7 @@ class ReorderOps(Node):
             repeats, output_size=output_size
         )
         result = node._index_(along(dim, picked, node._shape_))
-        return _taken(self, result, True) if inplace else locked_like(result, self)
+        return assign.taken(self, result, True) if inplace else locked_like(result, self)
 
     def gather(
         self, dim: int, index: Tensor, out: Self | None = None, *, inplace: bool = False
@@ -117,7 +117,7 @@ class ReorderOps(Node):
         """Keep the rows where a mask over the leading batch dimensions is true."""
         while mask.ndim > len(self._shape_) and mask.shape[-1] == 1:
             mask = mask.squeeze(-1)
-        return _taken(self, self._index_(normalize(mask.bool(), self._shape_)), inplace)
+        return assign.taken(self, self._index_(normalize(mask.bool(), self._shape_)), inplace)
 
 
 def _copy(node: N, op: BatchOp) -> N:
@@ -128,9 +128,3 @@ def _flipped(node: N, dims: Sequence[int]) -> N:
     result = _copy(node, shapes.flip(node._shape_, dims))
     reversible(result, node, _flipped, dims)
     return result
-
-
-def _taken(node: N, result: N, inplace: bool) -> N:
-    if inplace:
-        assign.overwrite(node, result)
-    return node if inplace else result

@@ -167,11 +167,7 @@ class ShapeOps(Node):
 
 def applied(node: N, op: BatchOp, inplace: bool) -> N:
     """Run an operation. With `inplace`, the container itself becomes the result."""
-    result = node._transform_(op)
-    if not inplace:
-        return result
-    assign.overwrite(node, result)
-    return node
+    return assign.taken(node, node._transform_(op), inplace)
 
 
 def _view(node: N, op: BatchOp) -> N:

@@ -179,8 +179,9 @@ def _rekeyed(
 
 def _remove(node: Node, paths: list[KeyPath]) -> None:
     plan: Plan = []
+    removed = set(paths)
     for path in paths:
-        if not any(path[:length] in paths for length in range(1, len(path))):
+        if not any(path[:length] in removed for length in range(1, len(path))):
             assign.plan_delete(plan, node, path)
     node._commit_(plan)
 

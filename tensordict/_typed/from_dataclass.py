@@ -135,7 +135,7 @@ def _instance(
 ) -> C:
     source = build.dense({}, as_shape(batch_size), as_device(device), None)
     shell, schema = cls._shell_(source), cls._schema_
-    values = {field.name: getattr(obj, field.name) for field in dataclasses.fields(obj)}
+    values = objects.dataclass_fields_of(obj)
     for name, field in schema.fields.items():
         if name not in values and not field.optional:
             raise TypeError(
@@ -168,7 +168,7 @@ def _nested(shell: TensorClassBase, name: str, value: Value) -> Value:
 def _holds_tensors(value: Value) -> bool:
     if not dataclasses.is_dataclass(value):
         return False
-    values = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    values = objects.dataclass_fields_of(value).values()
     return any(
         isinstance(v, (Tensor, Node)) or (not isinstance(v, type) and _holds_tensors(v))
         for v in values

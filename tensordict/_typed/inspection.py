@@ -9,7 +9,6 @@ from typing_extensions import TypeIs
 from tensordict._algo import walk
 from tensordict._core.node import N, Node
 from tensordict._typed.base import Typed
-from tensordict._typed.hints import Annotation
 from tensordict._typed.schema import settle
 
 if TYPE_CHECKING:
@@ -23,14 +22,6 @@ def is_tensorclass(obj: object) -> TypeIs[TensorClass]: ...
 def is_tensorclass(obj: object) -> bool:
     """Say whether an object is a tensorclass, or an instance of one."""
     return getattr(obj if isinstance(obj, type) else type(obj), "_is_tensorclass_", False) is True
-
-
-def field_types(cls: type) -> dict[str, Annotation]:
-    """The resolved annotation of each field of a typed class. One that names nothing is `Any`."""
-    if not issubclass(cls, Typed):
-        return {}
-    settle(cls)
-    return {name: field.hint.annotation for name, field in cls._schema_.fields.items()}
 
 
 def validate(obj: N) -> N:

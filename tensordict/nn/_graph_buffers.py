@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from tensordict._algo import assign, structure, walk
-from tensordict._core.errors import show_key
+from tensordict._core.errors import show_place
 from tensordict._core.keys import NestedKey, key_tree
 from tensordict._core.node import Node
 from tensordict._core.nontensor import NonTensorNode, clone_tensor
@@ -42,7 +42,7 @@ class Buffers:
         """Each tensor or other value among the arguments, by its place."""
         values: dict[KeyPath, Value] = {}
         named = dict([*enumerate(call[0]), *call[1].items()])
-        for route, argument in _pytree.tree_flatten_with_path(named, _is_container)[0]:
+        for route, argument in _pytree.tree_flatten_with_path(named, walk.is_node)[0]:
             place = _pytree.keystr(route)
             if not isinstance(argument, Node):
                 values[place,] = argument
@@ -91,12 +91,8 @@ class Buffers:
         return _map(_copied, self.output)
 
 
-def _is_container(value: object) -> bool:
-    return isinstance(value, Node)
-
-
 def _map(function: Callable[[Value], Value], tree: Value) -> Value:
-    return _pytree.tree_map(function, tree, is_leaf=_is_container)
+    return _pytree.tree_map(function, tree, is_leaf=walk.is_node)
 
 
 def _copied(value: Value) -> Value:
@@ -111,4 +107,4 @@ def _signature(value: Value) -> object:
 
 
 def _name(place: KeyPath) -> str:
-    return f"argument {place[0]}" + (f" at key {show_key(place[1:])}" if place[1:] else "")
+    return f"argument {place[0]}{show_place(place[1:])}"

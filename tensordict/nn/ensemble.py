@@ -76,18 +76,14 @@ def functional_vmap(
         results = [
             call(_row(rows, i), {k: _row(v, i) for k, v in varying.items()}) for i in range(count)
         ]
-        stacked = _pytree.tree_map(_stack, *results, is_leaf=_is_container)
+        stacked = _pytree.tree_map(_stack, *results, is_leaf=walk.is_node)
     else:
         stacked = torch.vmap(call, randomness=randomness, chunk_size=chunk_size)(rows, varying)
     if len(shape) == 1:
         return stacked
     return _pytree.tree_map(
-        lambda value: _ops(value).unflatten(value, 0, shape), stacked, is_leaf=_is_container
+        lambda value: _ops(value).unflatten(value, 0, shape), stacked, is_leaf=walk.is_node
     )
-
-
-def _is_container(value: object) -> bool:
-    return isinstance(value, Node)
 
 
 def _ops(value: object) -> Value:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from torch import Tensor, nn
 
-from tensordict._algo import assign, coerce, structure, walk
+from tensordict._algo import assign, coerce, convert, structure, walk
 from tensordict._containers.dense import TensorDict
 from tensordict._core.keys import NestedKey, as_key
 from tensordict._core.node import Entry, Node
@@ -109,7 +109,7 @@ class TensorClassModuleWrapper(TensorDictModuleBase):
         if missing:
             name = _entries.describe(self.tc_module, self.in_keys, self.out_keys)
             raise KeyError(_entries.missing_inputs(name, tensordict, missing))
-        result = _plain(self.tc_module(inputs))
+        result = convert.to_tensordict(self.tc_module(inputs), copies=False)
         if tensordict_out is None:
             return result
         assign.Update().run(tensordict_out, result)
@@ -164,12 +164,3 @@ def _as_instance(
         if default is not None:
             fields._bind_(name, coerce.admit(fields, name, default))
     return cls._ingest_(fields)
-
-
-def _plain(node: Node) -> Node:
-    """The same entries, in tensordicts at every level."""
-    entries: dict[str, Entry] = {}
-    for key, entry in node._read_all_().items():
-        child = walk.as_child(entry)
-        entries[key] = entry if child is None else _plain(child)
-    return structure.like(node, entries)
