@@ -217,9 +217,9 @@ class Normalization(Scan):
         result = super().run(node, dims, path)
         if node._members_ is None or result._members_ is not None:
             return result
-        dim, names = node._stack_dim_, node._names_
+        dim = node._stack_dim_
         members = list(split.unbind(bare(result), dim))
-        return node._wrap_(build.lazy(members, dim, names[dim] if names else None), Reason.SHELL)
+        return node._wrap_(build.lazy(members, dim, walk.stack_name(node)), Reason.SHELL)
 
     def values(self, entry: NonTensorNode, dims: Shape, shape: Shape) -> Entry | None:
         return entry._copy_()

@@ -30,13 +30,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with contextlib.ExitStack() as stack:
             kind = survey.format_of(options.path)
             store = _open_store(kind, options.path, stack)
-            outline = survey.survey(options.path).outline if store is None else _outline(store, ())
+            found: survey.Survey | None = None
+            if store is None:
+                found = survey.survey(options.path)
+                outline = found.outline
+            else:
+                outline = _outline(store, ())
             if options.command == "schema":
                 print(schema_source(outline, options.name), end="")
                 return 0
             print("\n".join(tree_lines(outline, kind)))
-            if options.verify and store is None:
-                print(_verdict(survey.verify_saved(options.path, progress=options.progress)))
+            if options.verify and found is not None:
+                print(_verdict(survey.verify(options.path, found, options.progress)))
             elif options.verify:
                 _read_everything(outline, options.progress)
                 print("No damage found: every entry was read.")

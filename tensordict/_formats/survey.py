@@ -94,7 +94,12 @@ def verify_saved(path: PathLike, *, progress: bool = False) -> int:
         DamagedDataError: It names the damaged file.
         FileNotFoundError: A file is missing.
     """
-    outline, fetch = survey(path)
+    return verify(path, survey(path), progress)
+
+
+def verify(path: PathLike, found: Survey, progress: bool) -> int:
+    """The work of `verify_saved`, on data that has been surveyed."""
+    outline, fetch = found
     leaves = {key: item for key, item in items_in(outline) if isinstance(item, Leaf)}
     if format_of(path) == "archive":
         with archive.reading(path) as source:

@@ -78,8 +78,7 @@ def _flatten(node: PytreeOps) -> tuple[list[Value], Context]:
     if source is None:
         source = node
     if source._members_:
-        dim, names = source._stack_dim_, source._names_
-        return walk.members_of(node), (dim, names[dim] if names else None)
+        return walk.members_of(node), (source._stack_dim_, walk.stack_name(source))
     if source._is_non_tensor_:
         source = build.dense({_ITSELF: source}, source._shape_, None, None)
     if is_dynamo_compiling() and is_exporting():

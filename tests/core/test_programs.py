@@ -46,6 +46,7 @@ def random_operation(rng, shape, kind):
         lambda t: t.unsqueeze(new),
         lambda t: t.squeeze(),
         lambda t: t.clone(),
+        # It copies a lazy child and shares the other tensors, which one model tensor cannot show.
         lambda t: t.contiguous() if kind != "lazy_child" else t,
         lambda t: t.reshape(shape.numel()),
         lambda t: t.reshape(shape[::-1]),

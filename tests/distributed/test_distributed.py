@@ -447,6 +447,18 @@ def test_without_a_process_group():
         sample(ROWS).all_reduce()
 
 
+def run_example(rank, source):
+    scope = {}
+    exec(source, scope)
+    if rank < 2:
+        scope["exchange"]()
+
+
+def test_the_example_of_the_docs(cluster):
+    page = (Path(__file__).parents[2] / "docs" / "distributed.md").read_text(encoding="utf-8")
+    cluster(run_example, page.split("```python\n")[1].split("```")[0])
+
+
 def abandon_transfers(rank):
     if rank:
         sample(ROWS).irecv(0, return_premature=True)
@@ -457,15 +469,3 @@ def test_ranks_exit_cleanly_with_transfers_under_way(cluster):
     """It comes last, since it ends the processes."""
     cluster(abandon_transfers)
     assert cluster.stop() == [0] * WORLD
-
-
-def case_example(rank, source):
-    scope = {}
-    exec(source, scope)
-    if rank < 2:
-        scope["exchange"]()
-
-
-def test_the_example_of_the_docs(cluster):
-    page = (Path(__file__).parents[2] / "docs" / "distributed.md").read_text(encoding="utf-8")
-    cluster(case_example, page.split("```python\n")[1].split("```")[0])

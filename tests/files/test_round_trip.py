@@ -182,8 +182,10 @@ def test_roots(saved, make):
     found, expected = saved.load(), make()
     if isinstance(expected, Reading) and expected.batch_size == (2,) and expected[0].x.ndim:
         assert type(found) is Reading
-        found, expected = found[1], expected[1]
-    assert_same(found, expected)
+        for member, wanted in zip(found, expected, strict=True):  # They differ in shape.
+            assert_same(member, wanted)
+    else:
+        assert_same(found, expected)
 
 
 def test_the_deepest_tree(saved):

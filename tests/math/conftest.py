@@ -1,15 +1,9 @@
 import pytest
-import torch
 
 from tests.containers import KINDS
 from tests.math.samples import Copying, batch
 
 MAKERS = {**KINDS, "copying": Copying}
-
-
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
 
 
 @pytest.fixture(params=MAKERS)

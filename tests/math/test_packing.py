@@ -8,7 +8,7 @@ from tests.math.samples import agree, batch, jagged, pair, ragged, unbatched
 
 @pytest.mark.parametrize("dim", [-1, 0, 1])
 def test_pack_and_unpack(make, dim):
-    td = make().filter_non_tensor_data() if dim else batch().exclude("label")
+    td = make().filter_non_tensor_data()
     flat, layout = td.pack(dim)
     columns = [td.get("id")[..., None], td.get(("inner", "y"))[..., None], td.get("x")]
     assert torch.equal(flat, torch.cat(columns, -1).movedim(-1, dim))

@@ -20,7 +20,6 @@ X = torch.arange(6.0).reshape(3, 2)
 
 @pytest.fixture(autouse=True)
 def fresh():
-    torch.manual_seed(0)
     torch.compiler.reset()
 
 

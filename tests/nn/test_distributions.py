@@ -21,11 +21,6 @@ from tensordict.nn import (
 from tensordict.nn.distributions import Delta
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def test_mappings():
     zero = torch.zeros(())
     at_zero = {"biased_softplus": 1, "biased_softplus_2_0.5": 2, "expln": 1, "none": 0, "exp": 1}

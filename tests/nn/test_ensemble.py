@@ -12,11 +12,6 @@ from tensordict.nn import EnsembleModule, TensorDictModule, TensorDictSequential
 X = torch.arange(8.0).reshape(4, 2)
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def layers(count):
     return [nn.Linear(2, 2) for _ in range(count)]
 

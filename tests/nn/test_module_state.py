@@ -10,11 +10,6 @@ from tensordict import TensorDict, TensorDictParams, from_module, from_modules
 X = torch.arange(8.0).reshape(4, 2)
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 def network():
     return nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.BatchNorm1d(2)).eval()
 

@@ -76,6 +76,8 @@ def test_stored_data_is_checked_without_being_read(tmp_path, monkeypatch):
 def test_a_wrapped_file_can_be_closed(tmp_path):
     track = Track.from_tensordict(plain().to_h5(tmp_path / "track.h5"))
     track.close()
+    with pytest.raises(KeyError, match="was closed"):
+        _ = track.x
     assert plain().to_h5(tmp_path / "track.h5").batch_size == (2,)
     assert not hasattr(Track.from_tensordict(plain()), "close")
 
