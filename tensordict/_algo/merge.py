@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from tensordict._algo import coerce, pairwise, structure, walk
-from tensordict._core import build
 from tensordict._core.keys import as_path
 from tensordict._core.node import Entry, N, Node, Route
 from tensordict._core.types import KeyPath, Value
@@ -38,12 +37,13 @@ def merge_tensordicts(*tensordicts: N, callback_exist: Callbacks = None) -> N:
 
 def _merged(first: N, others: list[Node], callbacks: Callbacks, path: KeyPath) -> N:
     if first._members_ is not None:
-        fitted = [coerce.fit_child(first, "other", other) for other in others]
+        layout = structure.like(first, {})  # Not `first`, which one of the others may be.
+        fitted = [coerce.fit_child(layout, "other", other) for other in others]
         members = [
             _merged(member, [walk.member_part(o, first, i) for o in fitted], callbacks, path)
             for i, member in enumerate(first._members_)
         ]
-        return first._wrap_(build.lazy(members, first._stack_dim_, walk.stack_name(first)))
+        return first._wrap_(structure.restacked(first, members))
     columns: dict[str, list[Entry]] = {}
     nodes: list[Node] = [first, *others]
     for node in nodes:

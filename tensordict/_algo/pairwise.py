@@ -132,7 +132,7 @@ class Pairing:
                 self.run(member, [operand.member(node, i) for operand in operands], path)
                 for i, member in enumerate(node._members_)
             ]
-            return node._wrap_(build.lazy(members, node._stack_dim_, walk.stack_name(node)))
+            return node._wrap_(structure.restacked(node, members))
         ours = node._read_all_()
         tables = _tables(node, operands)
         entries: dict[str, Entry] = {}

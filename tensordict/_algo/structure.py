@@ -22,7 +22,11 @@ def like(node: Node, entries: dict[str, Entry]) -> Node:
 
 def each_member(node: Node, change: Callable[[Node], Node]) -> Node:
     """A lazy stack of what `change` makes of each member of one."""
-    members = [change(member) for member in node._members_ or ()]
+    return restacked(node, [change(member) for member in node._members_ or ()])
+
+
+def restacked(node: Node, members: list[Node]) -> Node:
+    """A lazy stack like `node`, with one new member for each of its own."""
     stack = build.lazy(members, node._stack_dim_, walk.stack_name(node))
     if not members:
         stack._set_layout_(node._shape_, node._device_, node._names_)

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, overload
 
 import torch
 
-from tensordict._algo import assign, coerce, ragged, rows, walk
+from tensordict._algo import assign, coerce, pairwise, ragged, rows, walk
 from tensordict._algo.linked import unwrap
 from tensordict._algo.views import TensorDictItems, TensorDictKeys, TensorDictValues
 from tensordict._core import nontensor
@@ -170,8 +170,7 @@ class AccessOps(Node):
     def clear(self) -> Self:
         """Remove every entry."""
         plan: Plan = []
-        holders = self._members_ or [self]
-        for key in dict.fromkeys([key for holder in holders for key in holder._keys_()]):
+        for key in pairwise.every_key(self):
             assign.plan_delete(plan, self, (key,))
         self._commit_(plan)
         return self

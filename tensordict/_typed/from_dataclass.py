@@ -137,11 +137,13 @@ def _instance(
     shell, schema = cls._shell_(source), cls._schema_
     values = objects.dataclass_fields_of(obj)
     for name, field in schema.fields.items():
-        if name not in values and not field.optional:
+        if name in values:
+            continue
+        if not field.optional:
             raise TypeError(
                 f"{type(obj).__name__} lacks the field {name!r}, which {schema.name} requires."
             )
-        values.setdefault(name, field.initial(schema.options.strict))
+        values[name] = field.initial(schema.options.strict)
     for name, value in values.items():
         entry = shell._admit_(name, _nested(shell, name, value), Route.SET)
         if entry is not None:

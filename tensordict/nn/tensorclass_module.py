@@ -14,6 +14,7 @@ from tensordict._core.keys import NestedKey, as_key
 from tensordict._core.node import Entry, Node
 from tensordict._core.types import KeyPath, Value
 from tensordict._ops.collection import TensorCollection
+from tensordict._typed.schema import settle
 from tensordict._typed.tensorclass import TensorClassBase
 from tensordict.nn import _entries
 from tensordict.nn._base import C, TensorDictModuleBase
@@ -133,6 +134,7 @@ def _nested_class(cls: type[TensorClassBase], name: str) -> type[TensorClassBase
 
 
 def _leaf_fields(cls: type[TensorClassBase], above: tuple[type, ...] = ()) -> list[KeyPath]:
+    settle(cls)
     paths: list[KeyPath] = []
     for name in cls._schema_.fields:
         nested = _nested_class(cls, name)

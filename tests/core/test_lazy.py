@@ -141,3 +141,27 @@ def test_block_on_a_child_reaches_the_members():
     with stack[1:].to(torch.float64) as wide:
         wide["new"] = wide["x"]
     assert torch.equal(stack["inner", "z"], ids(2, 3)) and "new" in stack[1]
+
+
+def test_clear_reaches_the_members_of_a_stack_of_stacks(ragged):
+    stack = lazy_stack([ragged, ragged.clone()])
+    assert stack.clear().is_empty() and list(stack[0][1].keys()) == []
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda t: t + t,
+        lambda t: t == t,
+        lambda t: t + torch.tensor(1.0),
+        lambda t: tensordict.merge_tensordicts(t, t),
+    ],
+)
+def test_a_stack_without_members_keeps_its_layout(operation):
+    result = operation(LazyStackedTensorDict(batch_size=[3], device="cpu"))
+    assert (result.batch_size, result.device) == ((0, 3), torch.device("cpu"))
+
+
+def test_a_stack_merges_with_itself():
+    stack = lazy(sample(ids(2, 3)))
+    check(tensordict.merge_tensordicts(stack, stack), ids(2, 3))

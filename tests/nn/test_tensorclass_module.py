@@ -74,3 +74,19 @@ def test_mistakes():
         Move().as_td_module()(TensorDict(point={"y": X}))
     with pytest.raises(TypeError, match="more arguments"):
         Move().as_td_module()(point_x=X, typo=X)
+
+
+class Early(TensorClass):
+    inner: "Later"
+
+
+class Later(TensorClass):
+    x: Tensor
+
+
+def test_keys_reach_into_a_class_that_is_defined_later():
+    class Unwrap(TensorClassModuleBase[Early, Point]):
+        def forward(self, early):
+            return Point(early.inner.x)
+
+    assert Unwrap().as_td_module().in_keys == [("inner", "x")]

@@ -236,3 +236,11 @@ def test_a_class_that_beartype_has_decorated_can_be_converted():
 
     with pytest.raises(BeartypeCallHintParamViolation):
         Checked(torch.ones(2)).scaled("twice")
+
+
+def test_from_dataclass_makes_no_default_for_a_field_that_has_a_value():
+    @dataclass
+    class Noisy:
+        x: Tensor = field(default_factory=lambda: pytest.fail("The default was made."))
+
+    assert from_dataclass(Noisy(torch.ones(2))).x.tolist() == [1, 1]
