@@ -12,12 +12,19 @@ _was_collecting = _gc.isenabled()
 _gc.disable()
 try:
     from tensordict import _install, base, functional, nn, tensordict, utils  # noqa: F401
-    from tensordict._algo.equality import assert_close
-    from tensordict._algo.grouping import group_by
-    from tensordict._algo.merge import merge_tensordicts
-    from tensordict._algo.outline import get_printoptions, set_printoptions
-    from tensordict._algo.packing import PackLayout
-    from tensordict._algo.walk import default_is_leaf, is_leaf_nontensor
+    from tensordict._api.collection import TensorCollection, is_tensor_collection
+    from tensordict._api.combine import (
+        cat,
+        dense_stack_tds,
+        lazy_stack,
+        maybe_dense_stack,
+        pad,
+        pad_sequence,
+        stack,
+        unpad_sequence,
+    )
+    from tensordict._api.dtypes import is_bool, is_floating, is_inexact, is_integer
+    from tensordict._api.modules import from_module, from_modules
     from tensordict._containers.base import TensorDictBase
     from tensordict._containers.conversions import (
         from_any,
@@ -45,6 +52,7 @@ try:
         NonTensorStack,
         is_non_tensor,
     )
+    from tensordict._core.entries.unbatched import UnbatchedTensor
     from tensordict._core.keys import (
         KEY_SEPARATOR,
         NestedKey,
@@ -60,22 +68,22 @@ try:
         set_lazy_legacy,
         set_list_to_stack,
     )
-    from tensordict._core.unbatched import UnbatchedTensor
-    from tensordict._formats.archive import (
+    from tensordict._io.memmap.archive import (
         is_memmap_archive,
         pack_memmap,
         refresh_archive_checksums,
         unpack_memmap,
     )
-    from tensordict._formats.mapped import MemoryMappedTensor
-    from tensordict._formats.safetensors import from_safetensors, to_safetensors
-    from tensordict._formats.survey import verify_saved
-    from tensordict._formats.values import DamagedDataError
-    from tensordict._ops.collection import TensorCollection, is_tensor_collection
-    from tensordict._ops.combine import cat, dense_stack_tds, lazy_stack, maybe_dense_stack, stack
-    from tensordict._ops.dtypes import is_bool, is_floating, is_inexact, is_integer
-    from tensordict._ops.modules import from_module, from_modules
-    from tensordict._ops.padding import pad, pad_sequence, unpad_sequence
+    from tensordict._io.memmap.mapped import MemoryMappedTensor
+    from tensordict._io.safetensors import from_safetensors, to_safetensors
+    from tensordict._io.survey import verify_saved
+    from tensordict._io.values import DamagedDataError
+    from tensordict._math.equality import assert_close
+    from tensordict._math.merge import merge_tensordicts
+    from tensordict._math.packing import PackLayout
+    from tensordict._printing.summary import get_printoptions, set_printoptions
+    from tensordict._tree.grouping import group_by
+    from tensordict._tree.walk import default_is_leaf, is_leaf_nontensor
     from tensordict._typed.inspection import validate
     from tensordict._typed.key_of import key_of
     from tensordict._typed.per_row import PerRow
@@ -92,7 +100,7 @@ try:
     # `memmap` and `tensorclass` are each a module and a function. Importing a module binds its
     # name here, so the functions come last.
     _import_module("tensordict.memmap")
-    from tensordict._ops.file_functions import (
+    from tensordict._api.file_functions import (
         append_memmap,
         from_consolidated,
         load,
@@ -115,17 +123,17 @@ assert_allclose_td = assert_close
 
 if TYPE_CHECKING:
     from tensordict import backend, persistent, store  # noqa: F401
-    from tensordict._backends.entry_points import from_h5, from_zarr
-    from tensordict._backends.lazy_store import LazyStackedTensorDictStore
-    from tensordict._backends.persistent import PersistentTensorDict
-    from tensordict._backends.store import TensorDictStore
+    from tensordict._containers.stores.entry_points import from_h5, from_zarr
+    from tensordict._containers.stores.lazy_store import LazyStackedTensorDictStore
+    from tensordict._containers.stores.persistent import PersistentTensorDict
+    from tensordict._containers.stores.store import TensorDictStore
 else:
     _ON_FIRST_USE = {
-        "from_h5": "tensordict._backends.entry_points",
-        "from_zarr": "tensordict._backends.entry_points",
-        "LazyStackedTensorDictStore": "tensordict._backends.lazy_store",
-        "PersistentTensorDict": "tensordict._backends.persistent",
-        "TensorDictStore": "tensordict._backends.store",
+        "from_h5": "tensordict._containers.stores.entry_points",
+        "from_zarr": "tensordict._containers.stores.entry_points",
+        "LazyStackedTensorDictStore": "tensordict._containers.stores.lazy_store",
+        "PersistentTensorDict": "tensordict._containers.stores.persistent",
+        "TensorDictStore": "tensordict._containers.stores.store",
     }
 
     def __getattr__(name: str) -> object:

@@ -1,5 +1,5 @@
 """An import path that TorchRL uses."""
 
-from tensordict._ops.collection import TensorCollection
+from tensordict._api.collection import TensorCollection
 
 __all__ = ["TensorCollection"]

@@ -2,11 +2,11 @@
 
 from tensordict._backends.catalog import Group, Leaf
 from tensordict._backends.driver import Block, ConflictError, Contents, Driver, Region
-from tensordict._backends.entry_points import storage_of
-from tensordict._backends.external import ExternalTensorDict
+from tensordict._containers.stores.entry_points import storage_of
+from tensordict._containers.stores.external import ExternalTensorDict
 from tensordict._containers.view import RowView
 from tensordict._core.types import KeyPath
-from tensordict._formats.values import DamagedDataError
+from tensordict._io.values import DamagedDataError
 
 __all__ = [
     "Block",

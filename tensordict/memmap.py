@@ -1,5 +1,5 @@
 """The public import path of `MemoryMappedTensor`."""
 
-from tensordict._formats.mapped import MemoryMappedTensor
+from tensordict._io.memmap.mapped import MemoryMappedTensor
 
 __all__ = ["MemoryMappedTensor"]

@@ -1,5 +1,5 @@
 """Containers over HDF5 files and Zarr stores."""
 
-from tensordict._backends.persistent import PersistentTensorDict
+from tensordict._containers.stores.persistent import PersistentTensorDict
 
 __all__ = ["PersistentTensorDict"]

@@ -2,8 +2,8 @@
 
 from typing import Literal, TypeAlias
 
-from tensordict._backends.lazy_store import LazyStackedTensorDictStore
-from tensordict._backends.store import TensorDictStore
+from tensordict._containers.stores.lazy_store import LazyStackedTensorDictStore
+from tensordict._containers.stores.store import TensorDictStore
 
 __all__ = ["STORE_BACKENDS", "LazyStackedTensorDictStore", "TensorDictStore"]
 

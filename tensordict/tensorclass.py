@@ -8,7 +8,7 @@ from tensordict._containers.non_tensor import (
     is_non_tensor,
 )
 from tensordict._typed.attrs import TensorAttrs
-from tensordict._typed.from_dataclass import from_dataclass
+from tensordict._typed.define.from_dataclass import from_dataclass
 from tensordict._typed.inspection import is_tensorclass
 from tensordict._typed.public import TensorClass, tensorclass
 

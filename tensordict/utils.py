@@ -4,10 +4,6 @@ import logging
 
 from torch.nn import Buffer
 
-from tensordict._algo.equality import assert_close
-from tensordict._algo.expand import expand_as_right, expand_right
-from tensordict._algo.grouping import isin, remove_duplicates
-from tensordict._algo.linked import LinkedList
 from tensordict._compat.functions import (  # noqa: F401  Other libraries import these.
     _getitem_batch_size,
     _is_non_tensor,
@@ -18,8 +14,12 @@ from tensordict._compat.functions import (  # noqa: F401  Other libraries import
 from tensordict._containers.non_tensor import is_non_tensor
 from tensordict._core.keys import NestedKey, unravel_key, unravel_key_list
 from tensordict._core.options import set_lazy_legacy
-from tensordict._formats.progress import TensorDictFuture
-from tensordict._formats.survey import print_directory_tree
+from tensordict._io.progress import TensorDictFuture
+from tensordict._io.survey import print_directory_tree
+from tensordict._math.equality import assert_close
+from tensordict._math.expand import expand_as_right, expand_right
+from tensordict._tree.grouping import isin, remove_duplicates
+from tensordict._tree.linked import LinkedList
 from tensordict.tensorclass import is_tensorclass
 
 logger: logging.Logger = logging.getLogger("tensordict")

@@ -4,11 +4,11 @@ from typing import Final
 
 TENSOR_CLASS: Final = "_tensordict_stubs.tensor_class.TensorClass"
 TYPED_TENSORDICT: Final = "_tensordict_stubs.typed_tensordict.TypedTensorDict"
-DECORATOR: Final = "tensordict._typed.decorator.tensorclass"
+DECORATOR: Final = "tensordict._typed.define.decorator.tensorclass"
 REPLACEABLE_MEMBERS: Final = "_tensordict_stubs.tensor_class.ReplaceableMembers"
 DATA: Final = REPLACEABLE_MEMBERS + ".data"
-COLLECTION: Final = "tensordict._ops.collection.TensorCollection"
-NON_TENSOR: Final = "tensordict._core.nontensor.NonTensorNode"
+COLLECTION: Final = "tensordict._api.collection.TensorCollection"
+NON_TENSOR: Final = "tensordict._core.entries.non_tensor.NonTensorNode"
 DISPATCH: Final = "tensordict.nn._dispatch.dispatch"
 
 # How the names end of the classes that define the methods of a container.

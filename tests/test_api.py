@@ -100,6 +100,7 @@ def test_import_is_light():
         "pyarrow",
         "safetensors",
         "tensordict._backends",
+        "tensordict._containers.stores",
     ]
     program = (
         "import gc, sys, torch; before = set(sys.modules); import tensordict\n"

@@ -12,7 +12,7 @@ import torch
 
 from tensordict._core.layout import as_names, padded_names, tidy_names
 from tensordict._core.types import KeyPath, Names, Shape, Value
-from tensordict._formats.values import Json, damaged, dtype_named, parse_json
+from tensordict._io.values import Json, damaged, dtype_named, parse_json
 
 MAX_NDIM = 32
 MAX_ENTRIES = 1_000_000

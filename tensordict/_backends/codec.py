@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tensordict._core.layout import numel
 from tensordict._core.types import Shape, Value
-from tensordict._formats import values as forms
+from tensordict._io import values as forms
 
 Values: TypeAlias = NDArray[np.object_]
 

@@ -17,7 +17,7 @@ from tensordict._backends.codec import Codec, Values, tensor_from
 from tensordict._core.errors import show_key
 from tensordict._core.layout import numel
 from tensordict._core.types import KeyPath, Shape
-from tensordict._formats.blocks import bytes_of
+from tensordict._io.blocks import bytes_of
 
 BLOCK_BYTES = 32 * 2**20
 """About how much of one tensor is in memory at a time while it is saved."""

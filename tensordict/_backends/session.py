@@ -16,15 +16,15 @@ from tensordict._backends.codec import as_values
 from tensordict._backends.driver import Block, ConflictError, Driver, Request, region_shape
 from tensordict._backends.selection import Selection
 from tensordict._backends.staging import Stage
-from tensordict._core import transitions
+from tensordict._core import deprecations
 from tensordict._core.index import BatchIndex
 from tensordict._core.layout import numel
 from tensordict._core.node import Node
 from tensordict._core.types import KeyPath, Names, Shape
-from tensordict._formats.classes import find_class
-from tensordict._formats.mapping import memory_size
-from tensordict._formats.outline import check_loadable
-from tensordict._formats.progress import progress_bar
+from tensordict._io.classes import find_class
+from tensordict._io.outline import check_loadable
+from tensordict._io.progress import progress_bar
+from tensordict._io.storages import memory_size
 
 T = TypeVar("T")
 
@@ -196,7 +196,7 @@ def check_room(shape: Shape, dtype: torch.dtype | None, driver: Driver, path: Ke
 def _class_named(kind: str) -> type[Node] | None:
     found = find_class(kind)
     if found is None or not hasattr(found, "_schema_"):
-        transitions.warn(
+        deprecations.warn(
             UserWarning,
             f"The stored data has the class {kind!r:.200}, which is not a typed container known "
             "here, so it reads without it. Import or define that class first.",

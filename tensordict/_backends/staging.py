@@ -10,22 +10,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensordict._algo import coerce, stacked
 from tensordict._backends.catalog import Group, Leaf, follows_rows
 from tensordict._backends.codec import Values, as_values
 from tensordict._backends.driver import Block, Contents, Driver, Region
 from tensordict._backends.selection import Selection
-from tensordict._core.cells import interchangeable
+from tensordict._core.entries.cells import interchangeable
+from tensordict._core.entries.non_tensor import NonTensorNode
+from tensordict._core.entries.unbatched import UnbatchedTensor
 from tensordict._core.errors import KeyMismatchError, show_key
 from tensordict._core.index import BatchIndex, normalize
 from tensordict._core.layout import numel
-from tensordict._core.node import Entry, EntryInfo, Node, bare
-from tensordict._core.nontensor import NonTensorNode
+from tensordict._core.node import Entry, EntryInfo, Node, unwrapped
 from tensordict._core.types import KeyPath, Names, Shape
-from tensordict._core.unbatched import UnbatchedTensor
-from tensordict._formats.blocks import bytes_of
-from tensordict._formats.classes import class_name
-from tensordict._formats.values import NotEncodableError
+from tensordict._io.blocks import bytes_of
+from tensordict._io.classes import class_name
+from tensordict._io.values import NotEncodableError
+from tensordict._tree import stacked
+from tensordict._tree.write import coerce
 
 
 class ReadOnlyError(PermissionError, ValueError, RuntimeError):
@@ -70,7 +71,7 @@ class Stage:
             self.put(path, zeros if _is_blank(entry) else Contents.of(entry))
 
     def _bind_group(self, path: KeyPath, node: Node, stream: bool) -> None:
-        source = bare(node)
+        source = unwrapped(node)
         if source._members_ is not None and not stacked.is_regular(source):
             raise KeyMismatchError(
                 f"{self.driver.place(path)} cannot hold a lazy stack whose members differ in their "

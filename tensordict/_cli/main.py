@@ -7,20 +7,20 @@ import contextlib
 import sys
 from collections.abc import Sequence
 
-from tensordict._algo import walk
-from tensordict._backends.persistent import PersistentTensorDict
 from tensordict._cli.schema import schema_source
 from tensordict._cli.tree import tree_lines
+from tensordict._containers.stores.persistent import PersistentTensorDict
+from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.index import BatchIndex, along
 from tensordict._core.node import Node
-from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import KeyPath
-from tensordict._formats import survey
-from tensordict._formats.blocks import checksum_of, leaf_of
-from tensordict._formats.outline import Group, Outline, Values, blocks_in, items_in, values_of
-from tensordict._formats.progress import progress_bar
-from tensordict._formats.reader import Pickled
-from tensordict._formats.values import PickleRefusedError
+from tensordict._io import survey
+from tensordict._io.blocks import checksum_of, leaf_of
+from tensordict._io.memmap.reader import Pickled
+from tensordict._io.outline import Group, Outline, Values, blocks_in, items_in, values_of
+from tensordict._io.progress import progress_bar
+from tensordict._io.values import PickleRefusedError
+from tensordict._tree import walk
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

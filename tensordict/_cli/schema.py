@@ -12,8 +12,8 @@ import torch
 
 from tensordict._core.leaves import common_shape
 from tensordict._core.types import KeyPath
-from tensordict._formats.blocks import Leaf
-from tensordict._formats.outline import Group, Item, Outline, Values, items_in
+from tensordict._io.blocks import Leaf
+from tensordict._io.outline import Group, Item, Outline, Values, items_in
 from tensordict._typed.public import TensorClass
 
 _DTYPES = ["Bool", "BFloat16", "Float16", "Float32", "Float64", "Complex64", "Complex128"]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tensordict._formats.blocks import Leaf
-from tensordict._formats.outline import Group, Item, Outline, Values, blocks_in
-from tensordict._formats.reader import Pickled
-from tensordict._formats.survey import readable_size
+from tensordict._io.blocks import Leaf
+from tensordict._io.memmap.reader import Pickled
+from tensordict._io.outline import Group, Item, Outline, Values, blocks_in
+from tensordict._io.survey import readable_size
 
 _MAX_MEMBERS = 4
 

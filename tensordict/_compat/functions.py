@@ -7,13 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tensordict._algo.walk import MemberLeaves, entry_shape
+from tensordict._api.collection import TensorCollection
 from tensordict._core.index import normalize
 from tensordict._core.keys import unravel_key_to_tuple
 from tensordict._core.layout import as_dim
 from tensordict._core.node import Entry, Node
 from tensordict._core.types import Index
-from tensordict._ops.collection import TensorCollection
+from tensordict._tree.walk import MemberLeaves, entry_shape
 
 _ACCEPTED_CLASSES = (Tensor, TensorCollection)
 _NESTED_TENSORS_AS_LISTS = MemberLeaves()

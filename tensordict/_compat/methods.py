@@ -7,19 +7,21 @@ from typing import Any
 
 from torch import Tensor
 
-from tensordict._algo import assign, outline, rows
+from tensordict._api.apply import ApplyOps
+from tensordict._api.collection import TensorCollection
 from tensordict._containers.dense import TensorDict
 from tensordict._containers.lazy import LazyStackedTensorDict
 from tensordict._containers.view import view_of
-from tensordict._core import context, nontensor
+from tensordict._core import context
+from tensordict._core.entries import non_tensor
 from tensordict._core.index import along, normalize
 from tensordict._core.node import Node, Plan
 from tensordict._core.types import NO_DEFAULT, DeviceLike, Index, NamesLike, ShapeLike, Value
-from tensordict._ops.apply import ApplyOps
-from tensordict._ops.collection import TensorCollection
+from tensordict._printing import summary
+from tensordict._tree.write import assign, rows
 from tensordict._typed import tensorclass
 from tensordict._typed.base import Typed
-from tensordict._typed.builder import exempt_from_type_checks
+from tensordict._typed.define.builder import exempt_from_type_checks
 from tensordict._typed.public import TensorClass, TypedTensorDict
 
 _define_tensorclass = vars(tensorclass.TensorClass)["_define_"].__func__
@@ -99,7 +101,7 @@ def _from_tensordict(
 ) -> Typed:
     for key, value in (non_tensordict or {}).items():
         if value is not None:
-            assign.set_entry(tensordict, (key,), nontensor.single(value, ()))
+            assign.set_entry(tensordict, (key,), non_tensor.single(value, ()))
     return cls._take_in_(tensordict, complete=False)
 
 
@@ -130,7 +132,7 @@ def install() -> None:
         },
         TensorDict: {"_new_unsafe": classmethod(_new_unsafe)},
         LazyStackedTensorDict: {
-            "_has_exclusive_keys": property(lambda self: bool(outline.exclusive_keys(self)))
+            "_has_exclusive_keys": property(lambda self: bool(summary.exclusive_keys(self)))
         },
         Typed: {
             "_from_tensordict": classmethod(_from_tensordict),

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import torch
 from torch.distributions import Distribution
 
-from tensordict._algo import assign
+from tensordict._api.protocols import containers_as_leaves
 from tensordict._core.node import Node
 from tensordict._core.options import Switch
 from tensordict._core.types import Value
-from tensordict._ops.pytree import containers_as_leaves
+from tensordict._tree.write import assign
 from tensordict.nn import _sampling, functional_modules, probabilistic, utils
 from tensordict.nn._entries import new_destination, write
 from tensordict.nn._probabilistic_module import AGGREGATION_CHANGED

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import torch
 
-from tensordict._algo import assign, walk
-from tensordict._algo.linked import unwrap
+from tensordict._api.collection import TensorCollection
+from tensordict._api.update import Source, read_rows, write_rows
 from tensordict._core.keys import NestedKey, unravel_key_to_tuple
 from tensordict._core.types import Index, IsLeaf, Value
-from tensordict._ops.collection import TensorCollection
-from tensordict._ops.indexing import read_rows, write_rows
-from tensordict._ops.update import Source
+from tensordict._tree import walk
+from tensordict._tree.linked import unwrap
+from tensordict._tree.write import assign
 
 # Checkers see the mapping as a base. At run time it is only registered, which keeps the slow
 # ABCMeta out of every isinstance check.

@@ -8,15 +8,15 @@ from typing import Any, cast, overload
 import torch
 from numpy.typing import NDArray
 
-from tensordict._algo.ingest import Wanted
+from tensordict._api.collection import TensorCollection
 from tensordict._containers.dense import TensorDict
+from tensordict._convert import arrow
+from tensordict._convert.frames import DataFrame
 from tensordict._core.keys import NestedKey, as_path
 from tensordict._core.node import Node
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
-from tensordict._formats import arrow
-from tensordict._formats.frames import DataFrame
-from tensordict._formats.tabular import File
-from tensordict._ops.collection import TensorCollection
+from tensordict._io.tables.tabular import File
+from tensordict._tree.ingest import Wanted
 
 # The keys of a dict are Any because `Mapping` is invariant in them.
 

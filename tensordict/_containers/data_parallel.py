@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable
 from torch import Tensor
 from torch.nn.parallel import distributed
 
-from tensordict._algo import walk
 from tensordict._core.node import Node
+from tensordict._tree import walk
 
 _search_of_torch: Callable[[object], Iterable[Tensor]] = distributed._find_tensors
 

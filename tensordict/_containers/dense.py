@@ -11,19 +11,19 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tensordict._algo import coerce
+from tensordict._api.collection import TensorCollection
 from tensordict._containers.base import TensorDictBase
 from tensordict._containers.shortcuts import Shortcuts
 from tensordict._core import build, locking
 from tensordict._core.batchop import BatchOp
+from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.errors import ArgumentError
 from tensordict._core.index import BatchIndex
 from tensordict._core.layout import as_device, as_names, as_shape
 from tensordict._core.leaves import write_leaf
-from tensordict._core.node import Changes, Entry, Node, Reason, bare, index_entry
-from tensordict._core.nontensor import NonTensorNode
+from tensordict._core.node import Changes, Entry, Node, Reason, index_entry, unwrapped
 from tensordict._core.types import DeviceLike, Names, NamesLike, Shape, ShapeLike, Value
-from tensordict._ops.collection import TensorCollection
+from tensordict._tree.write import coerce
 
 if TYPE_CHECKING:
 
@@ -114,7 +114,7 @@ class TensorDict(_Shortcuts, TensorDictBase):
             if entry._names_ is not None:
                 coerce.adopt_names(self, entry)
             if not is_compiling():
-                object.__setattr__(bare(entry), "_parent_", weakref.ref(self))
+                object.__setattr__(unwrapped(entry), "_parent_", weakref.ref(self))
 
     def _change_(self, changes: Changes) -> None:
         entries = self._entries_

@@ -8,18 +8,19 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor
 
-from tensordict._algo import assign, combine, resize, rows, split, stacked, structure, walk
+from tensordict._api.collection import TensorCollection
 from tensordict._containers.base import TensorDictBase
 from tensordict._core import build, errors
 from tensordict._core.batchop import BatchOp
+from tensordict._core.entries.unbatched import UnbatchedTensor
 from tensordict._core.errors import DimensionError, KeyMismatchError
 from tensordict._core.index import BatchIndex
 from tensordict._core.layout import as_device, as_dim, as_names, as_shape, padded_names, tidy_names
 from tensordict._core.leaves import common_shape
-from tensordict._core.node import Entry, EntryInfo, Node, Plan, Route, bare
+from tensordict._core.node import Entry, EntryInfo, Node, Plan, Route, unwrapped
 from tensordict._core.types import DeviceLike, Names, NamesLike, Shape, ShapeLike, Value
-from tensordict._core.unbatched import UnbatchedTensor
-from tensordict._ops.collection import TensorCollection
+from tensordict._tree import combine, resize, split, stacked, structure, walk
+from tensordict._tree.write import assign, rows
 
 
 class LazyStackedTensorDict(TensorDictBase):
@@ -191,7 +192,7 @@ class LazyStackedTensorDict(TensorDictBase):
         if all([isinstance(entry, Node) for entry in column]):
             child: Node = combine.lazy_stack(column, self._stack_dim_, self._stack_name_)
             if self._locked_ and not child._is_non_tensor_:
-                bare(child)._locked_ = True
+                unwrapped(child)._locked_ = True
             return child
         if not all([isinstance(entry, Tensor) and entry.shape == first.shape for entry in column]):
             found = list(

@@ -8,11 +8,11 @@ from typing import Any, TypeVar, overload
 
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from tensordict._algo.collation import Collator, stack_samples
+from tensordict._api.collection import TensorCollection
 from tensordict._core.keys import NestedKey, as_path
 from tensordict._core.node import Node
 from tensordict._core.types import Value
-from tensordict._ops.collection import TensorCollection
+from tensordict._padding.collation import Collator, stack_samples
 
 C = TypeVar("C", bound=TensorCollection)
 

@@ -12,15 +12,16 @@ import torch
 from torch import Tensor
 from typing_extensions import TypeIs
 
-from tensordict._algo import combine_values, shapes, split
-from tensordict._algo.linked import unwrap
-from tensordict._core import build, nontensor
-from tensordict._core.cells import all_alike, nest, same_value, unnest
+from tensordict._api.collection import TensorCollection
+from tensordict._core import build
+from tensordict._core.entries import non_tensor
+from tensordict._core.entries.cells import all_alike, nest, same_value, unnest
+from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.layout import as_device, as_dim, as_names, as_shape, broadcasts_to
 from tensordict._core.node import Entry, Route
-from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
-from tensordict._ops.collection import TensorCollection
+from tensordict._tree import combine_values, shapes, split
+from tensordict._tree.linked import unwrap
 
 
 class NonTensorBase(NonTensorNode, TensorCollection):
@@ -49,7 +50,7 @@ class NonTensorBase(NonTensorNode, TensorCollection):
 
     @data.setter
     def data(self, value: Value) -> None:
-        self._assign_(None, nontensor.single(value, ()))
+        self._assign_(None, non_tensor.single(value, ()))
 
     def tolist(
         self,
@@ -82,7 +83,7 @@ class NonTensorBase(NonTensorNode, TensorCollection):
         if self._is_per_row_ or not self._shape_:
             return self
         stack = NonTensorStack()
-        stack._take_over_(nontensor.per_row(self._flat_(), self._shape_))
+        stack._take_over_(non_tensor.per_row(self._flat_(), self._shape_))
         return stack
 
     def to_dict(
@@ -140,7 +141,7 @@ class NonTensorDataBase(NonTensorBase):
         names: NamesLike = None,
     ) -> None:
         value = data._plain_() if isinstance(data, NonTensorNode) else data
-        self._take_over_(nontensor.single(value, as_shape(batch_size)))
+        self._take_over_(non_tensor.single(value, as_shape(batch_size)))
         self._device_, self._names_ = as_device(device), as_names(names, len(self._shape_))
 
     def __class_getitem__(cls, item: object) -> GenericAlias:
@@ -186,15 +187,15 @@ class NonTensorStack(NonTensorBase):
     def __init__(self, *args: Value, stack_dim: int = 0) -> None:
         if not any(isinstance(row, NonTensorNode) for row in args):
             as_dim(stack_dim, (), 1)
-            self._take_over_(nontensor.per_row(list(args), (len(args),)))
+            self._take_over_(non_tensor.per_row(list(args), (len(args),)))
             return
         rows = [
-            row if isinstance(row, NonTensorNode) else nontensor.single(row, ()) for row in args
+            row if isinstance(row, NonTensorNode) else non_tensor.single(row, ()) for row in args
         ]
         stacked = combine_values.stack(rows, as_dim(stack_dim, rows[0]._shape_, 1))
         self._take_over_(stacked)
         if stacked._is_single_():
-            self._take_over_(nontensor.per_row(stacked._flat_(), stacked._shape_))
+            self._take_over_(non_tensor.per_row(stacked._flat_(), stacked._shape_))
 
     @classmethod
     def from_list(cls, input: Sequence[Value], **kwargs: Value) -> Self:

@@ -12,14 +12,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tensordict._algo import assign
+from tensordict._api.casting import CastOps
 from tensordict._containers.base import TensorDictBase
 from tensordict._core import build
 from tensordict._core.index import EVERYTHING, BatchIndex, normalize
 from tensordict._core.keys import NestedKey, as_path
 from tensordict._core.node import Entry, Node, Route, index_entry
 from tensordict._core.types import Value
-from tensordict._ops.casting import CastOps
+from tensordict._tree.write import assign
 
 # A key or an index. The kinds are told apart by exact type, which a checker cannot follow.
 Subscript = Any

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tensordict._algo import combine, equality, gradients, pairwise, reduce
-from tensordict._algo.operands import is_operand
+from tensordict._api.collection import TORCH_FUNCTIONS, TensorCollection
+from tensordict._api.combine import C, cat, lazy_stack, stack
 from tensordict._containers.tensor_operators import OPERATORS
 from tensordict._core.layout import as_device
 from tensordict._core.node import Node
 from tensordict._core.options import LAZY_LEGACY
 from tensordict._core.types import Value
-from tensordict._ops.collection import TORCH_FUNCTIONS, TensorCollection
-from tensordict._ops.combine import C, cat, lazy_stack, stack
+from tensordict._math import equality, gradients, pairwise, reduce
+from tensordict._math.operands import is_operand
+from tensordict._tree import combine
 
 # Each handler takes what its torch function takes.
 Handler: TypeAlias = Callable[..., Value]

@@ -8,13 +8,14 @@ from typing import Self, SupportsIndex, cast
 import torch
 from torch import Tensor
 
-from tensordict._algo import coerce, rows, walk
 from tensordict._containers.base import TensorDictBase
 from tensordict._core import errors
 from tensordict._core.batchop import follow_names
 from tensordict._core.index import BatchIndex, check_bounds, normalize
-from tensordict._core.node import Changes, Entry, EntryInfo, N, Node, Plan, Reason, bare
+from tensordict._core.node import Changes, Entry, EntryInfo, N, Node, Plan, Reason, unwrapped
 from tensordict._core.types import Index, Names, Shape, Value
+from tensordict._tree import walk
+from tensordict._tree.write import coerce, rows
 
 
 class RowView(TensorDictBase):
@@ -54,7 +55,7 @@ class RowView(TensorDictBase):
 
     def _child_(self, key: str, child: Node) -> Node:
         known = self._children_.get(key)
-        if known is None or cast("RowView", bare(known))._whole_ is not bare(child):
+        if known is None or cast("RowView", unwrapped(known))._whole_ is not unwrapped(child):
             known = self._children_[key] = view_of(child, self._rows_)
         return known
 
@@ -143,7 +144,7 @@ def view_of(node: N, index: BatchIndex) -> N:
     """A row view in the class of a typed container."""
     if node._source_ is None:
         return cast("N", RowView(node, index))
-    return node._wrap_(RowView(bare(node), index), Reason.SHELL)
+    return node._wrap_(RowView(unwrapped(node), index), Reason.SHELL)
 
 
 def compose(outer: BatchIndex, inner: BatchIndex, shape: Shape) -> BatchIndex:

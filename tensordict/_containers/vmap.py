@@ -18,10 +18,10 @@ from torch._functorch.vmap import _get_name, vmap_impl
 from torch.compiler import is_compiling
 from torch.utils._pytree import TreeSpec, _broadcast_to_and_flatten, tree_flatten
 
-from tensordict._algo import walk
-from tensordict._algo.crossing import Crossing
 from tensordict._core.layout import as_dim
 from tensordict._core.node import Node
+from tensordict._transforms.crossing import Crossing
+from tensordict._tree import walk
 
 # Arguments, results and their dimensions, nested in any way that torch knows.
 Tree: TypeAlias = Any

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
     from tensordict._containers.dense import TensorDict
     from tensordict._containers.lazy import LazyStackedTensorDict
+    from tensordict._core.entries.non_tensor import NonTensorNode
     from tensordict._core.node import Entry, Node
-    from tensordict._core.nontensor import NonTensorNode
     from tensordict._core.types import Names, Shape
 
 dense: Callable[[dict[str, Entry], Shape, torch.device | None, Names], TensorDict]

@@ -10,10 +10,10 @@ from torch._C import _autograd
 from torch.compiler import is_compiling
 
 from tensordict._core.batchop import BatchOp
+from tensordict._core.entries.unbatched import UnbatchedTensor
 from tensordict._core.index import BatchIndex
 from tensordict._core.layout import numel
 from tensordict._core.types import Shape
-from tensordict._core.unbatched import UnbatchedTensor
 
 
 def shape_of(tensor: Tensor) -> Shape:

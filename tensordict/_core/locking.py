@@ -6,7 +6,7 @@ import weakref
 
 from torch.compiler import is_compiling
 
-from tensordict._core.node import N, Node, bare
+from tensordict._core.node import N, Node, unwrapped
 
 
 def children(node: Node) -> list[Node]:
@@ -19,7 +19,7 @@ def children(node: Node) -> list[Node]:
 
 def stores(node: Node) -> list[Node]:
     """Every container of a tree, without its wrappers."""
-    store = bare(node)
+    store = unwrapped(node)
     found = [store]
     for child in children(store):
         found += stores(child)
@@ -28,7 +28,7 @@ def stores(node: Node) -> list[Node]:
 
 def lock(node: N, holder: Node | None = None) -> N:
     """Lock a container and all below it. `holder` is the parent that locks it."""
-    store = bare(node)
+    store = unwrapped(node)
     store._locked_ = True
     if holder is not None and not is_compiling():
         others = [ref for ref in store._lock_holders_ if ref() is not None and ref() is not holder]
@@ -68,7 +68,7 @@ def _check_holders(tree: list[Node]) -> None:
             holder = ref()
             if holder is None or not holder._locked_ or id(holder) in inside:
                 continue
-            if any(bare(child) is store for child in children(holder)):
+            if any(unwrapped(child) is store for child in children(holder)):
                 raise RuntimeError(
                     "Cannot unlock a tensordict that is part of a locked graph: a locked "
                     f"container with keys {list(holder._keys_())} holds it, or one of its "

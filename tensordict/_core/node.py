@@ -15,10 +15,10 @@ from torch import Tensor
 
 from tensordict._core import build, errors
 from tensordict._core.batchop import BatchOp, follow_names
+from tensordict._core.entries.unbatched import UnbatchedTensor
 from tensordict._core.index import BatchIndex
 from tensordict._core.leaves import transform_leaf
 from tensordict._core.types import CastFilter, Names, Shape, Value
-from tensordict._core.unbatched import UnbatchedTensor
 
 if TYPE_CHECKING:
     import weakref
@@ -312,7 +312,7 @@ def index_entry(entry: Entry, index: BatchIndex) -> Entry:
     return entry[index.at if index.basic else index.on(entry.device)]
 
 
-def bare(node: Node) -> Node:
+def unwrapped(node: Node) -> Node:
     """The container that holds the entries, below any wrappers."""
     while node._source_ is not None:
         node = node._source_

@@ -7,12 +7,12 @@ import typing
 
 from torch import Tensor
 
-from tensordict._algo import assign
-from tensordict._algo.coerce import starts_with
 from tensordict._containers.dense import TensorDict
 from tensordict._core import errors
-from tensordict._core.node import bare
+from tensordict._core.node import unwrapped
 from tensordict._core.types import Value
+from tensordict._tree.write import assign
+from tensordict._tree.write.coerce import starts_with
 from tensordict._typed.base import Typed
 
 # Members of a file, a server or a lazy stack, which programs use on the class that wraps it.
@@ -86,8 +86,8 @@ def missing_attribute(instance: Typed, name: str) -> Value:
     cls = type(instance)
     if hasattr(cls, name):  # A property raised AttributeError. Let it say why.
         return object.__getattribute__(instance, name)
-    if name in _OF_STORAGE and instance._source_ is not None and hasattr(bare(instance), name):
-        return getattr(bare(instance), name)
+    if name in _OF_STORAGE and instance._source_ is not None and hasattr(unwrapped(instance), name):
+        return getattr(unwrapped(instance), name)
     if name in ("append", "insert") and instance._members_ is not None:
         return functools.partial(_add_member, instance, name)
     if name[:1] == "_":
@@ -100,7 +100,7 @@ def missing_attribute(instance: Typed, name: str) -> Value:
 def _add_member(stack: Typed, method: str, *arguments: Value) -> None:
     """Call a method of the lazy stack behind an instance, whose members have no class."""
     *position, member = arguments
-    getattr(bare(stack), method)(*position, bare(stack._ingest_(member)))
+    getattr(unwrapped(stack), method)(*position, unwrapped(stack._ingest_(member)))
 
 
 class _Misspelt:

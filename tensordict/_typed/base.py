@@ -8,19 +8,22 @@ from typing import Any, ClassVar, Self
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tensordict._algo import assign, coerce, structure, walk
-from tensordict._algo.ingest import Wanted
 from tensordict._containers.wrapper import Wrapper
-from tensordict._core import build, errors, locking, nontensor
+from tensordict._convert import objects
+from tensordict._core import build, errors, locking
+from tensordict._core.entries import non_tensor
+from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.index import BatchIndex
 from tensordict._core.layout import numel
-from tensordict._core.node import Changes, Entry, EntryInfo, Node, Reason, Route, bare
-from tensordict._core.nontensor import NonTensorNode
+from tensordict._core.node import Changes, Entry, EntryInfo, Node, Reason, Route, unwrapped
 from tensordict._core.types import Value
-from tensordict._formats import objects
-from tensordict._typed import per_row, strict
-from tensordict._typed.options import Options
-from tensordict._typed.post_init import PostInit
+from tensordict._tree import structure, walk
+from tensordict._tree.ingest import Wanted
+from tensordict._tree.write import assign, coerce
+from tensordict._typed import per_row
+from tensordict._typed.check import strict
+from tensordict._typed.define.options import Options
+from tensordict._typed.define.post_init import PostInit
 from tensordict._typed.schema import Field, Schema, settle
 
 _new = object.__new__
@@ -100,7 +103,7 @@ class Typed(Wrapper):
                 return None
             return per_row.column(field.hint.rows(entry, self._shape_), (self, name))
         if name in schema.uniform:
-            return strict.one_value(schema, name, nontensor.folded(entry, len(self._shape_)))
+            return strict.one_value(schema, name, non_tensor.folded(entry, len(self._shape_)))
         return self._plain_value_(field, entry)
 
     def _describe_(self, key: str) -> Entry | EntryInfo:
@@ -183,7 +186,7 @@ class Typed(Wrapper):
             return value
         if route is not Route.SET and field.hint.batched and not isinstance(value, coerce.NUMBERS):
             return value
-        return nontensor.single(value, self._shape_)
+        return non_tensor.single(value, self._shape_)
 
     def _check_changes_(self, changes: Changes) -> None:
         self._source_._check_changes_(changes)
@@ -268,13 +271,13 @@ class Typed(Wrapper):
                 continue
             entry = entries.get(name)
             if isinstance(entry, NonTensorNode) and entry._is_per_row_ and numel(entry._shape_):
-                value = strict.one_value(schema, name, nontensor.folded(entry, len(self._shape_)))
+                value = strict.one_value(schema, name, non_tensor.folded(entry, len(self._shape_)))
                 if dense:
-                    source._bind_(name, nontensor.single(value, source._shape_))
+                    source._bind_(name, non_tensor.single(value, source._shape_))
 
     def _post_init_each_(self) -> None:
         """Call `__post_init__`: on each member, if this is a lazy stack."""
-        store, post_init = bare(self), self._post_init_
+        store, post_init = unwrapped(self), self._post_init_
         assert post_init is not None
         if store._members_ is not None:
             for member in walk.members_of(self):
@@ -347,7 +350,7 @@ class Typed(Wrapper):
     @classmethod
     def _from_items_(cls, items: Mapping[Any, Value] | Node, wanted: Wanted) -> Node:
         if isinstance(items, Node):
-            return coerce.shallow_copy(bare(wanted.impose(items)))
+            return coerce.shallow_copy(unwrapped(wanted.impose(items)))
         if not isinstance(items, Mapping):
             raise TypeError(f"Expected a dict or a container, but got a {type(items).__name__}.")
         layout = build.dense({}, wanted.shape or (), wanted.device, None)
@@ -383,7 +386,7 @@ class Typed(Wrapper):
                 return kind._staged_(items, self, depth + 1)
             value = items
         if self._shape_ and isinstance(value, coerce.NUMBERS):
-            value = nontensor.single(value, self._shape_)  # No tensor without dimensions fits.
+            value = non_tensor.single(value, self._shape_)  # No tensor without dimensions fits.
         return self._admit_(key, value, Route.MERGE)
 
     # Checks of a whole instance.

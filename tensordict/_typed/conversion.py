@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensordict._algo import coerce
-from tensordict._core import nontensor, transitions
-from tensordict._core.node import Node, Route, bare
+from tensordict._core import deprecations
+from tensordict._core.entries import non_tensor
+from tensordict._core.node import Node, Route, unwrapped
 from tensordict._core.types import Value
+from tensordict._tree.write import coerce
 from tensordict._typed.base import Typed
 from tensordict._typed.hints import show
 from tensordict._typed.schema import Field
@@ -26,24 +27,24 @@ def by_default(holder: Typed, field: Field, value: Value, route: Route) -> Value
         is_cast = options.autocast and hint.exact is not None
         stays = options.nocast or (hint.number and (is_cast or len(shape) > 0))
         if hint.number and not (stays or options.autocast):
-            transitions.number_becomes_tensor(holder._schema_.name, field.name)
+            deprecations.number_becomes_tensor(holder._schema_.name, field.name)
     elif isinstance(value, Mapping):
         stays = route is Route.SET or hint.mapping
     elif isinstance(value, np.ndarray):
         stays = options.nocast
     else:
         stays = not (isinstance(value, list) or (route is not Route.SET and hint.tensor))
-    return nontensor.single(value, shape) if stays else value
+    return non_tensor.single(value, shape) if stays else value
 
 
 def autocast(holder: Typed, field: Field, value: Value) -> Value:
     """Convert a value to the class that its field is annotated with."""
     schema, kind = holder._schema_, field.hint.exact
     if schema.unresolved:
-        transitions.unresolved_hints(schema.name, schema.unresolved[0].problem)
+        deprecations.unresolved_hints(schema.name, schema.unresolved[0].problem)
         return value
     if field.hint.anything and isinstance(value, list):
-        return nontensor.single(value, holder._shape_)
+        return non_tensor.single(value, holder._shape_)
     if kind is None or field.hint.anything or field.hint.per_row:
         return value
     if isinstance(value, Node) and value._is_non_tensor_:
@@ -60,7 +61,7 @@ def autocast(holder: Typed, field: Field, value: Value) -> Value:
             f"Cannot cast a {type(value).__name__} to {show(field.hint.annotation)} for "
             f"{schema.name}.{field.name}: {error}"
         ) from error
-    return value if isinstance(value, (Tensor, Node)) else nontensor.single(value, holder._shape_)
+    return value if isinstance(value, (Tensor, Node)) else non_tensor.single(value, holder._shape_)
 
 
 class CastError(TypeError, ValueError):
@@ -84,7 +85,7 @@ def _to_container(holder: Typed, field: Field, kind: type[Node], value: Value) -
     if isinstance(value, kind):
         return value
     if isinstance(value, Node) and not issubclass(kind, Typed):
-        return coerce.shallow_copy(bare(value)) if value._is_tensorclass_ else value
+        return coerce.shallow_copy(unwrapped(value)) if value._is_tensorclass_ else value
     if not isinstance(value, (Mapping, Node)):
         raise CastError(
             f"Cannot cast a {type(value).__name__} to {kind.__name__} for {holder._schema_.name}."

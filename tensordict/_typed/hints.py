@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 from typing_extensions import TypeAliasType
 
-from tensordict._core import nontensor
+from tensordict._core.entries import non_tensor
+from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.node import Node
-from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import Shape
 from tensordict._typed.per_row import PerRow
 
@@ -178,7 +178,7 @@ class Hint:
 
     def rows(self, entry: NonTensorNode, shape: Shape) -> NonTensorNode:
         """An entry with one object of the annotated type in each element."""
-        return nontensor.folded(entry, len(shape)) if self.holds_lists else entry
+        return non_tensor.folded(entry, len(shape)) if self.holds_lists else entry
 
 
 ANYTHING = Hint(Any)

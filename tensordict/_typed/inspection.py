@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, overload
 
 from typing_extensions import TypeIs
 
-from tensordict._algo import walk
 from tensordict._core.node import N, Node
+from tensordict._tree import walk
 from tensordict._typed.base import Typed
 from tensordict._typed.schema import settle
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Generic, Self, TypeVar
 import numpy as np
 import torch
 
-from tensordict._algo import coerce, rows
-from tensordict._core import nontensor
-from tensordict._core.cells import nest, same_value, unnest
+from tensordict._core.entries import non_tensor
+from tensordict._core.entries.cells import nest, same_value, unnest
+from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.index import normalize
 from tensordict._core.layout import numel
 from tensordict._core.node import Node
-from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import Index, Shape, Value
+from tensordict._tree.write import coerce, rows
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class PerRow(Generic[T]):
     def __init__(self, values: Sequence[T]) -> None:
         if isinstance(values, (str, bytes)):
             raise TypeError(f"PerRow takes a list with one value for each row, but got {values!r}.")
-        self._entry_: NonTensorNode = nontensor.per_row(list(values), (len(values),))
+        self._entry_: NonTensorNode = non_tensor.per_row(list(values), (len(values),))
         # The container and field that it was read from, which assignments go through.
         self._home_: tuple[Node, str] | None = None
 
@@ -157,16 +157,16 @@ def as_entry(key: str, value: Value, shape: Shape, holds_lists: bool = True) -> 
     if isinstance(value, NonTensorNode):
         return coerce.fit_non_tensor(key, value, shape)
     if not shape and not holds_lists and isinstance(value, list):
-        return nontensor.per_row(*unnest(value))
+        return non_tensor.per_row(*unnest(value))
     if not shape or not isinstance(value, (list, tuple, range, np.ndarray)):
-        return nontensor.single(value, shape)
+        return non_tensor.single(value, shape)
     values, found = unnest(_as_lists(value, len(shape)), len(shape))
     if found != shape and (values or found != shape[: len(found)]):
         raise RuntimeError(
             f"batch dimension mismatch for key {key!r}: the lists have shape {list(found)}, but "
             f"the batch size is {list(shape)}. Give one value for each row, or one for all."
         )
-    return nontensor.per_row(values, shape)
+    return non_tensor.per_row(values, shape)
 
 
 def _as_lists(value: Value, depth: int) -> Value:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from tensordict._typed.decorator import tensorclass
+from tensordict._typed.define.decorator import tensorclass
 
 if TYPE_CHECKING:
     from _tensordict_stubs import TensorClass, TypedTensorDict

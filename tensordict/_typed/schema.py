@@ -13,14 +13,15 @@ from typing import Any, NotRequired
 from torch import Tensor
 
 from tensordict._core import errors
+from tensordict._core.entries.non_tensor import clone_tensor
 from tensordict._core.node import Node
-from tensordict._core.nontensor import clone_tensor
 from tensordict._core.types import Value
-from tensordict._typed import declarations, hints
-from tensordict._typed.contract import Contract
-from tensordict._typed.declarations import Declaration
+from tensordict._typed import hints
+from tensordict._typed.check.contract import Contract
+from tensordict._typed.define import declarations
+from tensordict._typed.define.declarations import Declaration
+from tensordict._typed.define.options import Options
 from tensordict._typed.hints import Annotation, Hint, Namespace
-from tensordict._typed.options import Options
 
 
 class Field:

@@ -7,16 +7,19 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from tensordict._algo import assign, resize
-from tensordict._algo.ingest import Wanted
-from tensordict._algo.linked import unwrap
-from tensordict._core import build, errors, nontensor, transitions
-from tensordict._core.node import Entry, Node, Route, bare
-from tensordict._core.nontensor import NonTensorNode
+from tensordict._api.collection import TensorCollection
+from tensordict._core import build, deprecations, errors
+from tensordict._core.entries import non_tensor
+from tensordict._core.entries.non_tensor import NonTensorNode
+from tensordict._core.node import Entry, Node, Route, unwrapped
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
-from tensordict._ops.collection import TensorCollection
-from tensordict._typed import attributes, builder, conversion, options
+from tensordict._tree import resize
+from tensordict._tree.ingest import Wanted
+from tensordict._tree.linked import unwrap
+from tensordict._tree.write import assign
+from tensordict._typed import attributes, conversion
 from tensordict._typed.base import Typed, check_source
+from tensordict._typed.define import builder, options
 from tensordict._typed.schema import Field, Schema, settle
 
 
@@ -50,7 +53,7 @@ class TensorClassBase(Typed, TensorCollection):  # pyright: ignore[reportIncompa
         if extra:
             shell = cls._shell_(source)
             shell._check_declared_()
-            assign.Update().run(shell, {k: nontensor.single(v, ()) for k, v in extra.items()})
+            assign.Update().run(shell, {k: non_tensor.single(v, ()) for k, v in extra.items()})
         return cls._take_in_(source)
 
     @classmethod
@@ -85,7 +88,7 @@ class TensorClassBase(Typed, TensorCollection):  # pyright: ignore[reportIncompa
             if name not in source._keys_() and name not in input_dict
         ]
         if left_out:
-            transitions.warn(
+            deprecations.warn(
                 FutureWarning,
                 f"{cls.__name__}.from_dict() leaves {left_out} as None and does not use their "
                 "defaults. Put them in the dict, or set strict=True on the class.",
@@ -104,7 +107,7 @@ class TensorClassBase(Typed, TensorCollection):  # pyright: ignore[reportIncompa
             if isinstance(tensordict, Sequence)
             else TensorCollection.unbind(tensordict, self._stack_dim_)
         )
-        stack.extend([bare(self._ingest_(row)) for row in rows])
+        stack.extend([unwrapped(self._ingest_(row)) for row in rows])
 
     def __replace__(self, /, **changes: Value) -> Self:
         """Serve `copy.replace`: build a copy with `__init__`, keeping the layout where it fits."""
@@ -163,7 +166,7 @@ class TensorClassBase(Typed, TensorCollection):  # pyright: ignore[reportIncompa
         if route is not Route.ADOPT or schema.options.strict:
             raise schema.unknown(key)
         if key not in self._keys_():
-            transitions.undeclared_key(schema.name, key, errors.suggestion(key, schema.fields))
+            deprecations.undeclared_key(schema.name, key, errors.suggestion(key, schema.fields))
 
     @classmethod
     def _may_lack_(cls, field: Field) -> builtins.bool:
@@ -189,7 +192,7 @@ def _detached(value: Value) -> Value:
     """Copy a non-tensor entry. A single value is to take the batch size of its new home."""
     if not isinstance(value, NonTensorNode):
         return value
-    return nontensor.resized(value, ()) if value._is_single_() else value._copy_()
+    return non_tensor.resized(value, ()) if value._is_single_() else value._copy_()
 
 
 class TensorClass(TensorClassBase):
@@ -256,7 +259,7 @@ class TensorClass(TensorClassBase):
 def _hash_fields(self: Node) -> int:
     """Equal for instances that hold the same tensors, as a tensor's hash is its identity."""
     entries = self._entries_
-    held = entries.items() if type(entries) is dict else [("", bare(self))]
+    held = entries.items() if type(entries) is dict else [("", unwrapped(self))]
     return hash(frozenset([(key, id(entry)) for key, entry in held]))
 
 

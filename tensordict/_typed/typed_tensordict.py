@@ -8,17 +8,19 @@ from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
-from tensordict._algo.ingest import Wanted
-from tensordict._algo.linked import unwrap
+from tensordict._api.collection import TensorCollection
 from tensordict._containers.base import TensorDictBase
-from tensordict._core import nontensor, transitions
+from tensordict._core import deprecations
+from tensordict._core.entries import non_tensor
+from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.index import normalize
 from tensordict._core.node import Entry, Node, Route
-from tensordict._core.nontensor import NonTensorNode
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
-from tensordict._ops.collection import TensorCollection
-from tensordict._typed import attributes, builder, options
+from tensordict._tree.ingest import Wanted
+from tensordict._tree.linked import unwrap
+from tensordict._typed import attributes
 from tensordict._typed.base import Typed, check_source
+from tensordict._typed.define import builder, options
 from tensordict._typed.schema import Field, Schema
 
 _FLAGS = ("frozen", "shadow", "strict", *options.CASTING)
@@ -87,14 +89,14 @@ class TypedTensorDictBase(Typed, TensorDictBase):  # pyright: ignore[reportIncom
     def _warn_of_missing_(cls, source: Node) -> None:
         missing = cls._missing_in_(source)
         if missing and not cls._schema_.options.strict:
-            transitions.missing_fields(cls.__name__, missing)
+            deprecations.missing_fields(cls.__name__, missing)
 
     def _set_attribute_(self, name: str, value: Value) -> None:
         attributes.set_member(self, name, value, private=name[:1] == "_")
 
     def _convert_(self, field: Field, value: Value, route: Route) -> Value:
         if value is None:
-            return None if field.default is None else nontensor.single(None, self._shape_)
+            return None if field.default is None else non_tensor.single(None, self._shape_)
         value = self._convert_annotated_(field, value, route)
         return (
             self._convert_strictly_(field, value, route) if self._schema_.options.strict else value
@@ -154,7 +156,7 @@ class TypedTensorDict(TypedTensorDictBase):
         super().__init_subclass__(**keywords)
         for option in options.CASTING:
             if given.pop(option, False):
-                transitions.option_without_effect(option)
+                deprecations.option_without_effect(option)
         builder.define(cls, TypedTensorDict, {**given, "kw_only": True})
         fields = cls._schema_.fields
         cls.__expected_keys__ = frozenset(fields)
@@ -165,7 +167,7 @@ class TypedTensorDict(TypedTensorDictBase):
         items = item if isinstance(item, tuple) else (item,)
         idle = [flag for flag in items if isinstance(flag, str) and flag in options.CASTING]
         for flag in idle:
-            transitions.option_without_effect(flag)
+            deprecations.option_without_effect(flag)
         rest = tuple([flag for flag in items if flag not in idle])
         return builder.with_flags(cls, TypedTensorDict, rest, _FLAGS) if rest else cls
 

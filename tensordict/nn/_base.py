@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 import torch
 from torch import Tensor, nn
 
-from tensordict._algo import assign, swapping, walk
-from tensordict._algo.parameters import collect
-from tensordict._core import transitions
+from tensordict._core import deprecations
 from tensordict._core.keys import NestedKey, as_path, unravel_key_list
 from tensordict._core.node import Node
 from tensordict._core.types import Value
+from tensordict._modules import swapping
+from tensordict._modules.parameters import collect
+from tensordict._tree import walk
+from tensordict._tree.write import assign
 from tensordict.nn._entries import IGNORED
 
 if TYPE_CHECKING:
@@ -134,7 +136,7 @@ class TensorDictModuleBase(nn.Module):
         """
         if parameters is None:
             if not reset_children(self):
-                transitions.warn(
+                deprecations.warn(
                     UserWarning,
                     f"Nothing was reset: no submodule of {type(self).__name__} has a "
                     "reset_parameters() method.",

@@ -9,11 +9,12 @@ from typing import Any, ClassVar, Self, TypeVar, overload
 
 from torch import Tensor
 
-from tensordict._algo import coerce, resize
-from tensordict._core import build, transitions
+from tensordict._core import build, deprecations
 from tensordict._core.keys import NestedKey, as_path
 from tensordict._core.node import Node
 from tensordict._core.types import KeyPath, Shape, Value
+from tensordict._tree import resize
+from tensordict._tree.write import coerce
 from tensordict.nn._entries import IGNORED, read_all
 from tensordict.nn._switches import DISPATCH
 
@@ -98,7 +99,7 @@ class dispatch:
 
     def get_source(self, func: object, self_func: object) -> Sequence[NestedKey]:
         """Return the input keys for the module `self_func`. Deprecated."""
-        transitions.warn(
+        deprecations.warn(
             DeprecationWarning, "dispatch.get_source() is deprecated. Read the module's in_keys."
         )
         return _resolve(self.source, (self_func,))

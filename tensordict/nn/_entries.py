@@ -7,13 +7,14 @@ from typing import Literal, TypeAlias
 
 from torch import Tensor
 
-from tensordict._algo import assign, linked, walk
 from tensordict._containers.dense import TensorDict
 from tensordict._core import build
 from tensordict._core.errors import listing, show_key, suggestion
 from tensordict._core.keys import NestedKey, as_key, as_path, unravel_key_to_tuple
 from tensordict._core.node import Node, Plan, Reason, Route
 from tensordict._core.types import NO_DEFAULT, Value
+from tensordict._tree import linked, walk
+from tensordict._tree.write import assign
 
 Keys: TypeAlias = "NestedKey | Sequence[NestedKey]"
 """A list of keys, or one key. A tuple is one nested key."""

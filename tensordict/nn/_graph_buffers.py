@@ -7,12 +7,13 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.utils import _pytree
 
-from tensordict._algo import assign, structure, walk
+from tensordict._core.entries.non_tensor import NonTensorNode, clone_tensor
 from tensordict._core.errors import show_place
 from tensordict._core.keys import NestedKey, key_tree
 from tensordict._core.node import Node
-from tensordict._core.nontensor import NonTensorNode, clone_tensor
 from tensordict._core.types import KeyPath, Value
+from tensordict._tree import structure, walk
+from tensordict._tree.write import assign
 
 Call = tuple[tuple[Value, ...], dict[str, Value]]
 """Positional and keyword arguments."""

@@ -11,13 +11,15 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.distributions import Distribution
 
-from tensordict._algo import assign, shapes, structure, walk
-from tensordict._core import nontensor, transitions
+from tensordict._api.collection import TensorCollection
+from tensordict._core import deprecations
+from tensordict._core.entries import non_tensor
 from tensordict._core.errors import show_key
 from tensordict._core.keys import NestedKey, as_path, key_tree
 from tensordict._core.node import Node
 from tensordict._core.types import ShapeLike, Value
-from tensordict._ops.collection import TensorCollection
+from tensordict._tree import shapes, structure, walk
+from tensordict._tree.write import assign
 from tensordict.nn import _entries, _sampling
 from tensordict.nn._base import TensorDictModuleBase
 from tensordict.nn._dispatch import dispatched
@@ -93,7 +95,7 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
     ) -> None:
         super().__init__()
         if cache_dist:
-            transitions.warn(DeprecationWarning, "cache_dist has no effect. Call get_dist().")
+            deprecations.warn(DeprecationWarning, "cache_dist has no effect. Call get_dist().")
         if isinstance(in_keys, Mapping):
             self.in_keys = key_list(list(in_keys.values()), "in_keys")
             self.dist_keys = list(in_keys)
@@ -378,7 +380,7 @@ def _write_seed(tensordict: Node, key: NestedKey, old: Tensor | int, seed: Tenso
     if isinstance(old, Tensor):
         write(tensordict, [key], [seed.to(old.device).reshape(old.shape)])
     else:
-        write(tensordict, [key], [nontensor.single(int(seed), tensordict._shape_)])
+        write(tensordict, [key], [non_tensor.single(int(seed), tensordict._shape_)])
 
 
 def _factory(distribution_class: Callable[..., Distribution] | str) -> Callable[..., Distribution]:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.distributions import Distribution
 
-from tensordict._algo import assign, coerce
+from tensordict._api.collection import TensorCollection
 from tensordict._core.keys import NestedKey, key_tree
 from tensordict._core.node import Node
 from tensordict._core.types import Value
-from tensordict._ops.collection import TensorCollection
+from tensordict._tree.write import assign, coerce
 from tensordict.nn import _entries
 from tensordict.nn._base import C
 from tensordict.nn._entries import Inplace, Keys, key_list

@@ -10,7 +10,7 @@ import torch
 from torch.compiler import is_compiling
 from torch.distributions import Independent, constraints
 
-from tensordict._core import transitions
+from tensordict._core import deprecations
 from tensordict._core.types import Value
 from tensordict.nn._switches import InteractionType
 
@@ -71,7 +71,7 @@ def _deterministic_kind(dist: AnyDistribution) -> InteractionType:
     except (AttributeError, NotImplementedError):
         unbounded = True
     kind = InteractionType.MEAN if unbounded else InteractionType.MODE
-    transitions.warn(
+    deprecations.warn(
         UserWarning,
         f"{type(dist).__name__} does not say which value is its deterministic one, so its "
         f"{kind.value} is used. Give it a deterministic_sample property.",

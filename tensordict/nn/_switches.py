@@ -10,10 +10,10 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, Self, TypeVar
 
-from tensordict._algo import walk
 from tensordict._core.keys import NestedKey, as_path, unravel_key_list
 from tensordict._core.node import Node
 from tensordict._core.options import Setting
+from tensordict._tree import walk
 
 T = TypeVar("T")
 P = ParamSpec("P")

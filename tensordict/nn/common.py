@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from tensordict._algo import assign
-from tensordict._core import transitions
+from tensordict._api.collection import TensorCollection
+from tensordict._core import deprecations
 from tensordict._core.keys import NestedKey
 from tensordict._core.node import Node
 from tensordict._core.types import NO_DEFAULT, Value
-from tensordict._ops.collection import TensorCollection
+from tensordict._tree.write import assign
 from tensordict.nn import _entries
 from tensordict.nn._base import C, TensorDictModuleBase
 from tensordict.nn._dispatch import dispatch, dispatched
@@ -185,10 +185,10 @@ def _parse_in_keys(
             raise ValueError(f"Keywords must be strings, but got {names}. Check out_to_in_map.")
         keywords, in_keys = names, keys
     elif out_to_in_map is not None:
-        transitions.warn(UserWarning, "out_to_in_map needs a dict as in_keys. Remove it.")
+        deprecations.warn(UserWarning, "out_to_in_map needs a dict as in_keys. Remove it.")
     parsed = key_list(in_keys, "in_keys")
     if IGNORED in parsed:
-        transitions.warn(UserWarning, "No module writes the key '_'. Give this input another key.")
+        deprecations.warn(UserWarning, "No module writes the key '_'. Give this input another key.")
     return keywords, parsed
 
 

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 import torch
 
-from tensordict._core import transitions
+from tensordict._core import deprecations
 from tensordict._core.keys import NestedKey
 from tensordict._core.types import DeviceLike, Value
 from tensordict.nn._entries import Keys, key_list
@@ -59,7 +59,7 @@ class CudaGraphModule(Generic[R]):
             self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]  # In torch.
             self._graph = torch.cuda.CUDAGraph()
         else:
-            transitions.warn(UserWarning, "CUDA is not available, so no graph will be recorded.")
+            deprecations.warn(UserWarning, "CUDA is not available, so no graph will be recorded.")
 
     def __call__(self, *args: Value, **kwargs: Value) -> R:
         """Run, record or replay, as the number of calls so far says."""
@@ -73,7 +73,7 @@ class CudaGraphModule(Generic[R]):
             if self._buffers is None:
                 self._buffers, self._recorded_type = self._record(call), interaction_type()
             elif interaction_type() is not self._recorded_type:
-                transitions.warn(
+                deprecations.warn(
                     UserWarning,
                     f"The graph repeats the interaction type {self._recorded_type} that it was "
                     "recorded with. Make one CudaGraphModule for each type.",
@@ -119,5 +119,5 @@ def _keys_of(module: object, name: str, given: Keys | None) -> list[NestedKey] |
     own: Keys | None = getattr(module, name, None)
     keys = [None if found is None else key_list(found, name) for found in (own, given)]
     if keys[0] is not None and keys[1] and keys[0] != keys[1]:
-        transitions.warn(UserWarning, f"The module's own {name} apply. Leave the argument out.")
+        deprecations.warn(UserWarning, f"The module's own {name} apply. Leave the argument out.")
     return keys[1] if keys[0] is None else keys[0]

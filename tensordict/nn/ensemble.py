@@ -10,13 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
-from tensordict._algo import coerce, combine, parameters, swapping, walk
+from tensordict._api.collection import TensorCollection
 from tensordict._containers.base import TensorDictBase
 from tensordict._core.keys import NestedKey
 from tensordict._core.layout import numel
 from tensordict._core.node import Node
 from tensordict._core.types import Shape, Value
-from tensordict._ops.collection import TensorCollection
+from tensordict._modules import parameters, swapping
+from tensordict._tree import combine, walk
+from tensordict._tree.write import coerce
 from tensordict.nn._base import C, TensorDictModuleBase, reset_children
 from tensordict.nn.params import TensorDictParams
 

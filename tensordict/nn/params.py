@@ -12,17 +12,19 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from tensordict._algo import checkpoint, coerce, parameters, resize, walk
+from tensordict._api import protocols
+from tensordict._api.collection import TensorCollection
 from tensordict._containers.base import TensorDictBase
 from tensordict._containers.dense import TensorDict
 from tensordict._containers.wrapper import Wrapper
 from tensordict._core import locking
 from tensordict._core.errors import show_key
-from tensordict._core.node import Node, Plan, Reason, bare
+from tensordict._core.node import Node, Plan, Reason, unwrapped
 from tensordict._core.types import KeyPath, Value
-from tensordict._ops import pickling
-from tensordict._ops.collection import TensorCollection
-from tensordict.nn._registry import Registry
+from tensordict._modules import parameters, state_dicts
+from tensordict._modules.registry import Registry
+from tensordict._tree import resize, walk
+from tensordict._tree.write import coerce
 
 __all__ = ["TensorDictParams"]
 
@@ -104,7 +106,9 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
             )
         source = parameters if isinstance(parameters, Node) else TensorDict(kwargs or parameters)
         _check_in_memory(source, ())
-        self._attach_(bare(source) if isinstance(source, TensorDictParams) else source, no_convert)
+        self._attach_(
+            unwrapped(source) if isinstance(source, TensorDictParams) else source, no_convert
+        )
         self._convert_({})
         if lock:
             locking.lock(source)
@@ -244,7 +248,7 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
     def __reduce_ex__(
         self, protocol: SupportsIndex
     ) -> tuple[Callable[..., Value], tuple[Value, ...]]:
-        return _restore, (pickling._named(type(self), int(protocol)), self._state_())
+        return _restore, (protocols._named(type(self), int(protocol)), self._state_())
 
     def _state_(self) -> dict[str, Value]:
         derived = ("_parameters", "_buffers", "_undo_", "_open_blocks_")
@@ -278,7 +282,7 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
         )
         known = {prefix + name for name in (*self._parameters, *self._buffers)}
         unexpected_keys += [name for name in doubted if name not in known]
-        loader = checkpoint.Loader(self, None)
+        loader = state_dicts.Loader(self, None)
         loader.read_record({k: v for k, v in local_metadata.items() if k != "batch_size"}, ())
         loader.write(in_place=True)
 
@@ -304,11 +308,11 @@ def _as_buffer(tensor: Tensor) -> Tensor:
 
 
 def _check_in_memory(node: Node, path: KeyPath) -> None:
-    if not isinstance(bare(node), TensorDict):
+    if not isinstance(unwrapped(node), TensorDict):
         place = f" at {show_key(path)}" if path else ""
         raise RuntimeError(
             f"Parameters must be in a dense container in memory, but found a "
-            f"{type(bare(node)).__name__}{place}. Convert it with to_tensordict()."
+            f"{type(unwrapped(node)).__name__}{place}. Convert it with to_tensordict()."
         )
     for key in node._keys_():
         child = walk.child_of(node, key)

@@ -8,10 +8,11 @@ from typing import Any, Self, TypeAlias, overload
 
 from torch import nn
 
-from tensordict._algo import assign, coerce, walk
 from tensordict._core.keys import NestedKey, key_tree, unravel_key_list
 from tensordict._core.node import Node
 from tensordict._core.types import Value
+from tensordict._tree import walk
+from tensordict._tree.write import assign, coerce
 from tensordict.nn import _entries
 from tensordict.nn._base import TensorDictModuleBase
 from tensordict.nn._dispatch import dispatched

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from torch import Tensor, nn
 
-from tensordict._algo import assign, coerce, convert, structure, walk
+from tensordict._api.collection import TensorCollection
 from tensordict._containers.dense import TensorDict
+from tensordict._convert import plain
 from tensordict._core.keys import NestedKey, as_key
 from tensordict._core.node import Entry, Node
 from tensordict._core.types import KeyPath, Value
-from tensordict._ops.collection import TensorCollection
+from tensordict._tree import structure, walk
+from tensordict._tree.write import assign, coerce
 from tensordict._typed.schema import settle
 from tensordict._typed.tensorclass import TensorClassBase
 from tensordict.nn import _entries
@@ -110,7 +112,7 @@ class TensorClassModuleWrapper(TensorDictModuleBase):
         if missing:
             name = _entries.describe(self.tc_module, self.in_keys, self.out_keys)
             raise KeyError(_entries.missing_inputs(name, tensordict, missing))
-        result = convert.to_tensordict(self.tc_module(inputs), copies=False)
+        result = plain.to_tensordict(self.tc_module(inputs), copies=False)
         if tensordict_out is None:
             return result
         assign.Update().run(tensordict_out, result)

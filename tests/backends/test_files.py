@@ -22,7 +22,7 @@ import zarr
 
 import tensordict
 from tensordict import PersistentTensorDict, TensorDict
-from tensordict._backends import zarr_files
+from tensordict._backends.files import zarr_files
 from tensordict.backend import DamagedDataError
 from tests.backends.conftest import File
 from tests.containers import check, ids, sample

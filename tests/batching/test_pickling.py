@@ -18,7 +18,7 @@ from tensordict import (
     UnbatchedTensor,
     lazy_stack,
 )
-from tensordict._algo import restore
+from tensordict._transforms import restore
 from tests.batching.helpers import Card, hand, jagged, rows_of
 from tests.containers import check, ids, sample
 

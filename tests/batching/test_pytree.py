@@ -5,7 +5,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tensordict import NonTensorData, TensorDict, UnbatchedTensor, lazy_stack
-from tensordict._ops.pytree import containers_as_leaves
+from tensordict._api.protocols import containers_as_leaves
 from tests.batching.helpers import LINE_CLASSES, Card, hand, jagged, rows_of
 from tests.containers import KINDS, check, ids, sample
 

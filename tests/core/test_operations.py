@@ -7,8 +7,8 @@ import torch
 
 import tensordict
 from tensordict import TensorClass, TensorDict, is_leaf_nontensor
+from tensordict._api.collection import TensorCollection
 from tensordict._core.index import normalize, normalize_general
-from tensordict._ops.collection import TensorCollection
 from tests.containers import KINDS, check, ids, labels, sample
 from tests.contract import OPERATIONS, ROWS, random_index
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tensordict import TensorCollection, TensorDict, is_leaf_nontensor
-from tensordict._algo import assign, fitting
 from tensordict._core.index import normalize
 from tensordict._core.node import Node
+from tensordict._tree.write import assign, fitting
 from tests.containers import KINDS, ids, sample
 from tests.contract import INDICES, ROWS
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tensordict import TensorDict, is_bool, is_floating, is_inexact, is_integer, lazy_stack
-from tensordict._algo.casting import Transfer
+from tensordict._tree.casting import Transfer
 
 Z = torch.zeros
 META = torch.device("meta")

@@ -265,7 +265,7 @@ def test_inflating_beyond_the_limits(tmp_path, monkeypatch):
     path = tmp_path / "a.tdz"
     TensorDict(a=torch.zeros(10_000)).save(path, compression="deflate")
     with monkeypatch.context() as patch:
-        patch.setattr("tensordict._formats.mapping.memory_size", lambda: 1000)
+        patch.setattr("tensordict._io.storages.memory_size", lambda: 1000)
         with pytest.raises(DamagedDataError, match="memory"):
             tensordict.load(path)
         assert tensordict.load(path, "meta")["a"].shape == (10_000,)

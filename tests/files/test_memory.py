@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from tensordict import NonTensorData, TensorDict, lazy_stack, load_memmap
-from tensordict._formats import consolidated
+from tensordict._io import consolidated
 from tests.files.data import Reading, assert_same, exit_code, ramp, rich, small, start_child
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -12,7 +12,7 @@ import torch
 
 import tensordict
 from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack
-from tensordict._formats import blocks
+from tensordict._io import blocks
 from tests.files.data import (
     FORMATS,
     Reading,
@@ -132,7 +132,7 @@ def test_dtypes(saved):
 
 def test_tensors_that_are_not_plain_in_memory(saved, monkeypatch):
     monkeypatch.setattr(blocks, "CHUNK", 16)
-    monkeypatch.setattr("tensordict._formats.safetensors.CHUNK", 16)
+    monkeypatch.setattr("tensordict._io.safetensors.CHUNK", 16)
     base = ramp(6, 6)
     td = TensorDict(
         base=base,
@@ -196,7 +196,7 @@ def test_the_deepest_tree(saved):
 
 def test_a_large_tensor_is_streamed(saved, monkeypatch):
     monkeypatch.setattr(blocks, "CHUNK", 1 << 16)
-    monkeypatch.setattr("tensordict._formats.safetensors.CHUNK", 1 << 16)
+    monkeypatch.setattr("tensordict._io.safetensors.CHUNK", 1 << 16)
     sizes, original = [], blocks.bytes_of
     monkeypatch.setattr(
         blocks, "bytes_of", lambda piece: sizes.append(piece.nbytes) or original(piece)

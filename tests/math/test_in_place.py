@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tensordict import TensorDict, lazy_stack
-from tensordict._algo import inplace
+from tensordict._math import inplace
 from tests.math.samples import (
     LABELS,
     Copying,

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tensordict import NonTensorData, TensorClass, TensorDict, UnbatchedTensor, lazy_stack
-from tensordict._algo import pairwise
+from tensordict._math import pairwise
 from tests.math.samples import (
     LABELS,
     agree,

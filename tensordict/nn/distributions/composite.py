@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from tensordict._algo import coerce, walk
-from tensordict._core import build, transitions
+from tensordict._core import build, deprecations
 from tensordict._core.errors import show_key
 from tensordict._core.keys import NestedKey, as_path, unravel_key
 from tensordict._core.node import Node
 from tensordict._core.types import Shape, Value
+from tensordict._tree import walk
+from tensordict._tree.write import coerce
 from tensordict.nn import _sampling
 from tensordict.nn._entries import read, suffixed, write
 from tensordict.nn._switches import InteractionType, composite_lp_aggregate
@@ -207,7 +208,7 @@ class CompositeDistribution(Distribution, Mapping[NestedKey, Distribution]):
             include_sum: Whether the entries come with their sum.
         """
         if aggregate_probabilities is not None:
-            transitions.warn(
+            deprecations.warn(
                 DeprecationWarning,
                 "aggregate_probabilities has no effect. Use set_composite_lp_aggregate().",
             )

@@ -1,0 +1,318 @@
+"""Moving data to and from HDF5, Zarr and Redis."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal, Self, TypeAlias, overload
+
+from tensordict._api import backend_slots
+from tensordict._api.backend_slots import FileLike, Mode, Opening, Schema
+from tensordict._core.node import Node
+from tensordict._core.types import DeviceLike, ShapeLike, Value
+
+if TYPE_CHECKING:
+    from tensordict._containers.dense import TensorDict
+    from tensordict._containers.lazy import LazyStackedTensorDict
+    from tensordict._containers.stores.external import ExternalTensorDict
+    from tensordict._containers.stores.lazy_store import LazyStackedTensorDictStore
+    from tensordict._containers.stores.persistent import PersistentTensorDict
+    from tensordict._containers.stores.store import TensorDictStore
+
+# The containers without a class of their own to keep. A typed one stays in its class.
+# They are subclasses of the mixin below, which mypy reports in an overload and still follows.
+Plain: TypeAlias = "TensorDict | LazyStackedTensorDict | ExternalTensorDict"
+
+
+class BackendOps(Node):
+    """Moving data to and from HDF5, Zarr and Redis."""
+
+    @overload
+    def to_h5(  # type: ignore[misc]  # See `Plain`.
+        self: Plain,
+        filename: FileLike,
+        *,
+        allow_pickle: bool | None = None,
+        checksums: bool = False,
+        progress: bool = False,
+        **kwargs: Value,
+    ) -> PersistentTensorDict: ...
+    @overload
+    def to_h5(
+        self,
+        filename: FileLike,
+        *,
+        allow_pickle: bool | None = None,
+        checksums: bool = False,
+        progress: bool = False,
+        **kwargs: Value,
+    ) -> Self: ...
+    def to_h5(
+        self,
+        filename: FileLike,
+        *,
+        allow_pickle: bool | None = None,
+        checksums: bool = False,
+        progress: bool = False,
+        **kwargs: Value,
+    ) -> Node:
+        """Save as an HDF5 file, and return a container over that file, open for writing.
+
+        An existing file is replaced in one step. Data larger than the memory is streamed.
+
+        Args:
+            filename: A path, or a binary file object.
+            allow_pickle: Whether the result loads pickles. By default only those just saved.
+            checksums: Store checksums, which each later read verifies.
+            progress: Show a progress bar.
+            **kwargs: Options of h5py's `create_dataset`, such as `compression="gzip"`, and the
+                `batch_size` and `device` of the result.
+        """
+        kwargs.update(checksums=checksums, progress=progress)
+        return backend_slots.save_file(self, "h5", filename, allow_pickle, kwargs)
+
+    @overload
+    def to_zarr(  # type: ignore[misc]  # See `Plain`.
+        self: Plain,
+        filename: FileLike,
+        *,
+        allow_pickle: bool | None = None,
+        checksums: bool = False,
+        progress: bool = False,
+        **kwargs: Value,
+    ) -> PersistentTensorDict: ...
+    @overload
+    def to_zarr(
+        self,
+        filename: FileLike,
+        *,
+        allow_pickle: bool | None = None,
+        checksums: bool = False,
+        progress: bool = False,
+        **kwargs: Value,
+    ) -> Self: ...
+    def to_zarr(
+        self,
+        filename: FileLike,
+        *,
+        allow_pickle: bool | None = None,
+        checksums: bool = False,
+        progress: bool = False,
+        **kwargs: Value,
+    ) -> Node:
+        """Save as a Zarr store, and return a container over it. See `to_h5`.
+
+        `filename` may also be a URL or a store of zarr, and `kwargs` are options of its
+        `create_array`. `chunks=(16,)` applies to the leading dimensions of every array.
+        """
+        kwargs.update(checksums=checksums, progress=progress)
+        return backend_slots.save_file(self, "zarr", filename, allow_pickle, kwargs)
+
+    @overload
+    @classmethod
+    def from_h5(  # type: ignore[misc]  # See `Plain`.
+        cls: type[Plain],
+        filename: FileLike,
+        *,
+        mode: Mode = "r",
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        batch_size: ShapeLike | None = None,
+        non_tensor_as_stack: bool = False,
+        allow_pickle: bool | None = None,
+    ) -> PersistentTensorDict: ...
+    @overload
+    @classmethod
+    def from_h5(
+        cls,
+        filename: FileLike,
+        *,
+        mode: Mode = "r",
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        batch_size: ShapeLike | None = None,
+        non_tensor_as_stack: bool = False,
+        allow_pickle: bool | None = None,
+    ) -> Self: ...
+    @classmethod
+    def from_h5(
+        cls,
+        filename: FileLike,
+        *,
+        mode: Mode = "r",
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        batch_size: ShapeLike | None = None,
+        non_tensor_as_stack: bool = False,
+        allow_pickle: bool | None = None,
+    ) -> Node:
+        """Open an HDF5 file, whose entries are then read on demand.
+
+        A typed class wraps the file in itself. `TensorDict` gives the typed class that was saved,
+        if any, and `PersistentTensorDict` always the file as it is.
+
+        Args:
+            filename: A path, or a binary file object.
+            mode: "r" to read, "r+" to write too. `PersistentTensorDict` lists the others.
+            auto_batch_size: Infer the batch size even if the file records one.
+            batch_dims: Infer a batch size of at most this many dimensions.
+            batch_size: Use this one. By default it is the recorded one, or else inferred.
+            non_tensor_as_stack: Insist that each column of strings has one for every row.
+            allow_pickle: Load values that only a pickle can hold. Loading one can run any code.
+        """
+        opening = Opening(
+            mode, auto_batch_size, batch_dims, batch_size, non_tensor_as_stack, allow_pickle
+        )
+        return backend_slots.open_file(cls, "h5", filename, opening)
+
+    @overload
+    @classmethod
+    def from_zarr(  # type: ignore[misc]  # See `Plain`.
+        cls: type[Plain],
+        filename: FileLike,
+        *,
+        mode: Mode = "r",
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        batch_size: ShapeLike | None = None,
+        non_tensor_as_stack: bool = False,
+        allow_pickle: bool | None = None,
+    ) -> PersistentTensorDict: ...
+    @overload
+    @classmethod
+    def from_zarr(
+        cls,
+        filename: FileLike,
+        *,
+        mode: Mode = "r",
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        batch_size: ShapeLike | None = None,
+        non_tensor_as_stack: bool = False,
+        allow_pickle: bool | None = None,
+    ) -> Self: ...
+    @classmethod
+    def from_zarr(
+        cls,
+        filename: FileLike,
+        *,
+        mode: Mode = "r",
+        auto_batch_size: bool = False,
+        batch_dims: int | None = None,
+        batch_size: ShapeLike | None = None,
+        non_tensor_as_stack: bool = False,
+        allow_pickle: bool | None = None,
+    ) -> Node:
+        """Open a Zarr store of format 2 or 3, given as a path, a URL or a store. See `from_h5`."""
+        opening = Opening(
+            mode, auto_batch_size, batch_dims, batch_size, non_tensor_as_stack, allow_pickle
+        )
+        return backend_slots.open_file(cls, "zarr", filename, opening)
+
+    @overload
+    def to_store(  # type: ignore[misc]  # See `Plain`.
+        self: LazyStackedTensorDict,
+        *,
+        backend: str = "redis",
+        host: str = "localhost",
+        port: int = 6379,
+        db: int = 0,
+        unix_socket_path: str | None = None,
+        prefix: str = "tensordict",
+        device: DeviceLike | None = None,
+        **kwargs: Value,
+    ) -> LazyStackedTensorDictStore: ...
+    @overload
+    def to_store(  # type: ignore[misc]  # See `Plain`.
+        self: Plain,
+        *,
+        backend: str = "redis",
+        host: str = "localhost",
+        port: int = 6379,
+        db: int = 0,
+        unix_socket_path: str | None = None,
+        prefix: str = "tensordict",
+        device: DeviceLike | None = None,
+        **kwargs: Value,
+    ) -> TensorDictStore: ...
+    @overload
+    def to_store(
+        self,
+        *,
+        backend: str = "redis",
+        host: str = "localhost",
+        port: int = 6379,
+        db: int = 0,
+        unix_socket_path: str | None = None,
+        prefix: str = "tensordict",
+        device: DeviceLike | None = None,
+        **kwargs: Value,
+    ) -> Self: ...
+    def to_store(
+        self,
+        *,
+        backend: str = "redis",
+        host: str = "localhost",
+        port: int = 6379,
+        db: int = 0,
+        unix_socket_path: str | None = None,
+        prefix: str = "tensordict",
+        device: DeviceLike | None = None,
+        **kwargs: Value,
+    ) -> Node:
+        """Copy to a Redis server, and return a container over that copy. See `TensorDictStore`."""
+        kwargs.update(backend=backend, host=host, port=port, db=db, prefix=prefix, device=device)
+        return backend_slots.upload(self, {**kwargs, "unix_socket_path": unix_socket_path})
+
+    @overload
+    @classmethod
+    def from_schema(  # type: ignore[misc]  # See `Plain`.
+        cls: type[Plain],
+        schema: Schema,
+        *,
+        batch_size: ShapeLike | None = None,
+        storage: Literal["h5", "zarr"],
+        device: DeviceLike | None = None,
+        **kwargs: Value,
+    ) -> PersistentTensorDict: ...
+    @overload
+    @classmethod
+    def from_schema(  # type: ignore[misc]  # See `Plain`.
+        cls: type[Plain],
+        schema: Schema,
+        *,
+        batch_size: ShapeLike | None = None,
+        storage: Literal["redis", "dragonfly"],
+        device: DeviceLike | None = None,
+        **kwargs: Value,
+    ) -> TensorDictStore: ...
+    @overload
+    @classmethod
+    def from_schema(
+        cls,
+        schema: Schema,
+        *,
+        batch_size: ShapeLike | None = None,
+        storage: str | None = None,
+        device: DeviceLike | None = None,
+        **kwargs: Value,
+    ) -> Self: ...
+    @classmethod
+    def from_schema(
+        cls,
+        schema: Schema,
+        *,
+        batch_size: ShapeLike | None = None,
+        storage: str | None = None,
+        device: DeviceLike | None = None,
+        **kwargs: Value,
+    ) -> Node:
+        """Allocate zeros where they are to lie, without building them in memory first.
+
+        Args:
+            schema: For each key, its shape after the batch dimensions and its dtype.
+            batch_size: The batch size.
+            storage: None for plain tensors, "shared", "memmap", "h5", "zarr", "redis" or
+                "dragonfly".
+            device: The device of the result.
+            **kwargs: The arguments of `memmap_like`, `to_h5`, `to_zarr` or `to_store`.
+        """
+        return backend_slots.allocate(cls, schema, batch_size, storage, device, kwargs)

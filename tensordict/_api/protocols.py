@@ -1,0 +1,303 @@
+"""Pickling and copying, by Python's own protocols."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import json
+import sys
+from collections.abc import Iterator
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, ClassVar, Self, SupportsIndex, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.multiprocessing.reductions import reduce_tensor
+from torch.utils import _pytree
+
+from tensordict._core import build
+from tensordict._core.entries import non_tensor
+from tensordict._core.entries.non_tensor import NonTensorNode
+from tensordict._core.node import Entry, Node, Reason, unwrapped
+from tensordict._core.types import Value
+from tensordict._io import values
+from tensordict._transforms import restore, treespec
+from tensordict._transforms.treespec import Structure
+from tensordict._tree import structure, walk
+from tensordict._tree.write import coerce
+
+# Any: a function, and whatever it takes.
+Recipe: TypeAlias = tuple[Any, ...]
+Memo: TypeAlias = dict[int, Any]
+
+# torch.save writes this protocol, and its safe mode reads no later one.
+_TORCH_PROTOCOL = 2
+
+
+# A tuple holds the dimension of a lazy stack and its name, or is a structure `_as_constants`.
+Context: TypeAlias = Structure | tuple[Value, ...]
+
+_ITSELF = "data"  # The key under which a non-tensor entry lies in its own context.
+
+
+class ProtocolOps(Node):
+    """Pickling and copying, by Python's own protocols."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | Recipe:
+        cls, version = type(self), int(protocol)
+        customised = (
+            cls.__reduce__ is not object.__reduce__ or cls.__getstate__ is not object.__getstate__
+        )
+        if isinstance(self, NonTensorNode) and not customised:
+            return _values_recipe(self, version)
+        source = self._source_
+        if customised or (source is None and not _in_memory(self)):
+            return super().__reduce_ex__(protocol)
+        attributes = restore.own_attributes(vars(self))
+        if source is not None:
+            return restore.instance, (_named(cls, version), source, attributes)
+        recipe = _recipe(self)
+        if attributes or not cls.__module__.startswith("tensordict._containers."):
+            return restore.instance, (_named(cls, version), _Call(recipe), attributes)
+        return recipe
+
+    def __copy__(self) -> Self:
+        result = self._copy_() if isinstance(self, NonTensorNode) else coerce.shallow_copy(self)
+        if type(result) is type(self):
+            vars(result).update(restore.own_attributes(vars(self)))
+        return result
+
+    def __deepcopy__(self, memo: Memo) -> Self:
+        if isinstance(self, NonTensorNode):
+            return self._copy_(deep=True)
+        result = memo[id(self)] = self._wrap_(_deep_copy(self, memo))
+        if type(result) is type(self):
+            vars(result).update(copy.deepcopy(restore.own_attributes(vars(self)), memo))
+        return result
+
+    # The declared fields, so that the structure does not depend on the order they were set in.
+    _field_order_: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, **kwargs: Value) -> None:
+        super().__init_subclass__(**kwargs)
+        _register(cls)
+
+
+class _Call:
+    """Is pickled as the result of a call."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+
+    def __reduce__(self) -> Recipe:
+        return self.recipe
+
+
+class _View:
+    """Part of a larger storage. torch would write all of it, once for each such tensor."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Value:
+        return self.tensor.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]  # torch has no annotations here.
+
+
+# Another process gets the view itself, so that writes to shared memory still reach both.
+ForkingPickler.register(_View, lambda view: reduce_tensor(view.tensor))  # type: ignore[no-untyped-call]  # As above.
+
+
+def _in_memory(node: Node) -> bool:
+    return node._members_ is not None or type(node._entries_) is dict
+
+
+def _recipe(node: Node) -> Recipe:
+    recipe = None if node._backing_ is None else node._backing_.reduce(node)
+    if recipe is not None:
+        return recipe
+    shape, device, names, lock = node._shape_, node._device_, node._names_, node._locked_
+    if node._members_ is not None:
+        dim = node._stack_dim_
+        return restore.lazy, (node._members_, dim, names and names[dim], shape, device, lock)
+    entries = {key: _portable(entry) for key, entry in node._read_all_().items()}
+    return restore.dense, (entries, shape, device, names, lock)
+
+
+def _values_recipe(entry: NonTensorNode, protocol: int) -> Recipe:
+    """Only the values that it shows are pickled, and not all that it shares with other views."""
+    items = [entry._first_()] if entry._cells_.uniform or entry._is_single_() else entry._flat_()
+    layout = entry._shape_, entry._varying_, entry._device_, entry._names_
+    return restore.values, (_named(type(entry), protocol), items, *layout)
+
+
+def _portable(entry: object) -> object:
+    if not isinstance(entry, Tensor):
+        return entry
+    if entry.layout is torch.jagged:
+        jagged: Value = entry  # torch does not annotate these members.
+        data = jagged.values().detach().requires_grad_(entry.requires_grad)
+        return _Call(
+            (restore.jagged, (data, jagged.offsets(), jagged.lengths(), jagged._ragged_idx))
+        )
+    plain = type(entry) is Tensor and entry.layout is torch.strided
+    if not plain or entry.is_nested or entry.requires_grad:
+        return entry
+    return _View(entry) if entry.untyped_storage().nbytes() > entry.nbytes else entry
+
+
+def _named(cls: type[Node], protocol: int) -> type[Node] | _Call:
+    """Refer to a class so that the safe mode can find it, without being allowed to call it."""
+    found: object = sys.modules.get(cls.__module__)
+    for part in cls.__qualname__.split("."):
+        found = getattr(found, part, None)
+    if protocol > _TORCH_PROTOCOL or found is not cls:
+        return cls
+    return _Call((restore.imported_class, (cls.__module__, cls.__qualname__)))
+
+
+def _deep_copy(node: Node, memo: Memo) -> Node:
+    if node._source_ is not None:
+        return (
+            copy.deepcopy(node._source_, memo)
+            if _in_memory(node)
+            else _deep_copy(node._source_, memo)
+        )
+    if node._members_:
+        return structure.each_member(node, lambda member: copy.deepcopy(member, memo))
+    if node._members_ is not None:
+        return coerce.shallow_copy(node)
+    entries = {key: _deep_entry(entry, memo) for key, entry in node._read_all_().items()}
+    return build.dense(entries, node._shape_, node._device_, node._names_)
+
+
+def _deep_entry(entry: Entry, memo: Memo) -> Entry:
+    """Clone plain data: torch refuses a tensor in a graph, and copies all that is behind a view."""
+    if isinstance(entry, (Node, torch.nn.Parameter, torch.nn.Buffer)) or (
+        entry.requires_grad and entry.is_leaf and not entry.is_nested
+    ):
+        return copy.deepcopy(entry, memo)
+    if id(entry) not in memo:
+        memo[id(entry)] = entry.clone()
+        memo.setdefault(id(memo), []).append(entry)  # Its id must not be used again.
+    clone: Tensor = memo[id(entry)]
+    return clone
+
+
+class FieldKey(_pytree.MappingKey[str, Value]):
+    """A step of a key path into a tensorclass, whose brackets take no keys."""
+
+    def get(self, mapping: Value) -> Value:
+        """Read the field."""
+        return mapping._read_(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _pytree.MappingKey) and other.key == self.key
+
+    def __hash__(self) -> int:
+        return hash((self.key,))
+
+
+def _register(cls: type[Node]) -> None:
+    def unflatten(children: Value, context: Context) -> Node:
+        if type(context) is Structure:
+            source = treespec.unflatten(children, context)
+        else:
+            source = _unflatten_other(cls, children, context)
+        if type(source) is cls:
+            return source
+        if cls._is_non_tensor_:
+            return source._read_(_ITSELF)  # type: ignore[return-value]  # It is a non-tensor entry.
+        # The leaves may be gradients or placeholders, which __post_init__ must not take for data.
+        return object.__new__(cls)._wrap_(source, Reason.EXACT)
+
+    _pytree.register_pytree_node(
+        cls,
+        _flatten,
+        unflatten,
+        serialized_type_name=f"{cls.__module__}.{cls.__qualname__}",
+        to_dumpable_context=_dump,
+        from_dumpable_context=_load,
+        flatten_with_keys_fn=_flatten_with_keys,
+    )
+
+
+def _flatten(node: ProtocolOps) -> tuple[list[Value], Context]:
+    source = node._source_
+    if source is None:
+        source = node
+    if source._members_:
+        return walk.members_of(node), (source._stack_dim_, walk.stack_name(source))
+    if source._is_non_tensor_:
+        source = build.dense({_ITSELF: source}, source._shape_, None, None)
+    if is_dynamo_compiling() and is_exporting():
+        children, found = treespec.flatten(source, node._field_order_)
+        return children, _as_constants(found)
+    return treespec.flatten(source, node._field_order_)
+
+
+def _flatten_with_keys(node: ProtocolOps) -> tuple[list[tuple[Value, Value]], Context]:
+    children, context = _flatten(node)
+    if node._members_:
+        return [(_pytree.SequenceKey(at), child) for at, child in enumerate(children)], context
+    found = context if isinstance(context, Structure) else _from_constants(context)
+    step = FieldKey if node._is_tensorclass_ else _pytree.MappingKey
+    steps: list[Value] = [step(key) for key in found.child_keys()]
+    return list(zip(steps, children, strict=True)), context
+
+
+def _unflatten_other(cls: type[Node], children: list[Value], context: Value) -> Node:
+    if len(context) == 2:
+        return _restack(cls, children, *context)
+    return treespec.unflatten(children, _from_constants(context))
+
+
+def _restack(cls: type[Node], members: list[Value], dim: int, name: str | None) -> Node:
+    for member in members:
+        if not isinstance(member, Node):
+            raise TypeError(f"A lazy stack holds containers, but got a {type(member).__name__}.")
+    members = [unwrapped(member) if type(member) is cls else member for member in members]
+    return build.lazy(members, min(dim, len(members[0]._shape_)), name)
+
+
+def _as_constants(found: Structure) -> tuple[Value, ...]:
+    """A structure in built-in types, which is all that Dynamo can export or a file can hold."""
+    entries = {
+        key: (None, e._first_()) if e._is_single_() else (e._shape_, e._flat_())
+        for key, e in (found.values or {}).items()
+    }
+    sizes = [None if size is None else tuple(size) for size in found.sizes]
+    layout = found.shape, found.device and str(found.device), found.names
+    return (found.keys, sizes, *layout, entries, found.unbatched)
+
+
+def _from_constants(parts: tuple[Value, ...]) -> Structure:
+    keys, sizes, shape, device, names, saved, unbatched = parts
+    entries = {
+        key: non_tensor.single(value, shape) if rows is None else non_tensor.per_row(value, rows)
+        for key, (rows, value) in saved.items()
+    }
+    return Structure(keys, sizes, shape, device and torch.device(device), names, entries, unbatched)
+
+
+def _dump(context: Context) -> str:
+    """The context as JSON, for `torch.export.save`."""
+    parts = _as_constants(context) if isinstance(context, Structure) else context
+    return json.dumps(values.encode(parts))
+
+
+def _load(dumped: str) -> Context:
+    parts: tuple[Value, ...] = values.decode(values.parse_json(dumped, "the pytree"), "the pytree")
+    return parts if len(parts) == 2 else _from_constants(parts)
+
+
+@contextlib.contextmanager
+def containers_as_leaves() -> Iterator[None]:
+    """Make every container a pytree leaf for the length of a block, in all threads."""
+    registry = _pytree.SUPPORTED_NODES
+    classes = [cls for cls in registry if isinstance(cls, type) and issubclass(cls, Node)]
+    hidden = {cls: registry.pop(cls) for cls in classes}
+    try:
+        yield
+    finally:
+        registry.update(hidden)

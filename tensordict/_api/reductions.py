@@ -1,0 +1,342 @@
+"""Sums, means and other statistics of the leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar, overload
+
+import torch
+from torch import Tensor
+
+from tensordict._core.layout import as_dim
+from tensordict._core.node import Node
+from tensordict._core.types import Shape, ShapeLike, Value
+from tensordict._math import pairwise
+from tensordict._math import reduce as reduction
+from tensordict._math.reduce import Dim, Rename, over_one_dim
+
+DType: TypeAlias = torch.dtype | None
+Interpolation: TypeAlias = Literal["linear", "lower", "higher", "midpoint", "nearest"]
+
+
+T = TypeVar("T")
+Apart: TypeAlias = Literal[False] | None
+OneDim: TypeAlias = int | Literal["feature"]
+# Any: torch has one class of result for each of these functions.
+_Search: TypeAlias = Callable[..., Any]
+
+
+class Extremes(NamedTuple, Generic[T]):
+    """How a checker sees the named tuples of torch, when they hold containers."""
+
+    values: T
+    indices: T
+
+
+class ReductionOps(Node):
+    """Statistics of each leaf, or of all together. `sum` explains the shared arguments."""
+
+    # With one parameter on a line, these signatures would take 400 more of them.
+    # fmt: off
+
+    @overload
+    def sum(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ...,
+            reduce: Literal[False] | None = ..., key_transform: None = ...) -> Self: ...
+    @overload
+    def sum(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ..., reduce: Literal[True],
+            key_transform: Rename | None = ...) -> Tensor: ...
+    @overload
+    def sum(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ...,
+            reduce: bool | None = ..., key_transform: Rename | None = ...) -> Value: ...
+    def sum(self, dim: Dim = None, keepdim: bool = False, *, dtype: DType = None,
+            reduce: bool | None = None, key_transform: Rename | None = None) -> Value:
+        """Add up the elements of each leaf.
+
+        A single non-tensor value stays. Per-row values along a reduced dimension belong to no
+        row of the result, and are left out.
+
+        Args:
+            dim: The batch dimensions to reduce. `"feature"` reduces all others, and None all.
+            keepdim: Keep the reduced dimensions, with size 1.
+            dtype: The dtype to compute in.
+            reduce: Reduce all leaves together, and return one tensor. With an int `dim`, the
+                leaves are concatenated along it first.
+            key_transform: Renames each key of a resulting container, which is then untyped.
+        """
+        fn = partial(torch.sum, dtype=dtype)
+        return reduction.run(self, fn, dim, keepdim, reduce, key_transform)
+
+    @overload
+    def nansum(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ...,
+               reduce: Literal[False] | None = ...) -> Self: ...
+    @overload
+    def nansum(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ...,
+               reduce: Literal[True]) -> Tensor: ...
+    @overload
+    def nansum(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ...,
+               reduce: bool | None = ...) -> Value: ...
+    def nansum(self, dim: Dim = None, keepdim: bool = False, *, dtype: DType = None,
+               reduce: bool | None = None) -> Value:
+        """Like `sum`, but count NaN as zero."""
+        fn = partial(torch.nansum, dtype=dtype)
+        return reduction.run(self, fn, dim, keepdim, reduce)
+
+    @overload
+    def mean(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ...,
+             reduce: Literal[False] | None = ..., key_transform: None = ...) -> Self: ...
+    @overload
+    def mean(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ...,
+             reduce: Literal[True], key_transform: Rename | None = ...) -> Tensor: ...
+    @overload
+    def mean(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ...,
+             reduce: bool | None = ..., key_transform: Rename | None = ...) -> Value: ...
+    def mean(self, dim: Dim = None, keepdim: bool = False, *, dtype: DType = None,
+             reduce: bool | None = None, key_transform: Rename | None = None) -> Value:
+        """Average the elements of each leaf. The arguments are those of `sum`."""
+        fn = partial(torch.mean, dtype=dtype)
+        return reduction.run(self, fn, dim, keepdim, reduce, key_transform)
+
+    @overload
+    def nanmean(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ...,
+                reduce: Literal[False] | None = ...) -> Self: ...
+    @overload
+    def nanmean(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ...,
+                reduce: Literal[True]) -> Tensor: ...
+    @overload
+    def nanmean(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ...,
+                reduce: bool | None = ...) -> Value: ...
+    def nanmean(self, dim: Dim = None, keepdim: bool = False, *, dtype: DType = None,
+                reduce: bool | None = None) -> Value:
+        """Like `mean`, but leave NaN out."""
+        fn = partial(torch.nanmean, dtype=dtype)
+        return reduction.run(self, fn, dim, keepdim, reduce)
+
+    @overload
+    def prod(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ...,
+             reduce: Literal[False] | None = ...) -> Self: ...
+    @overload
+    def prod(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ...,
+             reduce: Literal[True]) -> Tensor: ...
+    @overload
+    def prod(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ...,
+             reduce: bool | None = ...) -> Value: ...
+    def prod(self, dim: Dim = None, keepdim: bool = False, *, dtype: DType = None,
+             reduce: bool | None = None) -> Value:
+        """Multiply the elements of each leaf. The arguments are those of `sum`."""
+        fn = over_one_dim(partial(torch.prod, dtype=dtype))
+        return reduction.run(self, fn, dim, keepdim, reduce)
+
+    @overload
+    def std(self, dim: Dim = ..., keepdim: bool = ..., *, correction: float = ...,
+            reduce: Literal[False] | None = ..., key_transform: None = ...) -> Self: ...
+    @overload
+    def std(self, dim: Dim = ..., keepdim: bool = ..., *, correction: float = ...,
+            reduce: Literal[True], key_transform: Rename | None = ...) -> Tensor: ...
+    @overload
+    def std(self, dim: Dim = ..., keepdim: bool = ..., *, correction: float = ...,
+            reduce: bool | None = ..., key_transform: Rename | None = ...) -> Value: ...
+    def std(self, dim: Dim = None, keepdim: bool = False, *, correction: float = 1,
+            reduce: bool | None = None, key_transform: Rename | None = None) -> Value:
+        """Return the standard deviation of each leaf, over `n - correction`. Otherwise as `sum`."""
+        fn = partial(torch.std, correction=correction)
+        return reduction.run(self, fn, dim, keepdim, reduce, key_transform)
+
+    @overload
+    def var(self, dim: Dim = ..., keepdim: bool = ..., *, correction: float = ...,
+            reduce: Literal[False] | None = ..., key_transform: None = ...) -> Self: ...
+    @overload
+    def var(self, dim: Dim = ..., keepdim: bool = ..., *, correction: float = ...,
+            reduce: Literal[True], key_transform: Rename | None = ...) -> Tensor: ...
+    @overload
+    def var(self, dim: Dim = ..., keepdim: bool = ..., *, correction: float = ...,
+            reduce: bool | None = ..., key_transform: Rename | None = ...) -> Value: ...
+    def var(self, dim: Dim = None, keepdim: bool = False, *, correction: float = 1,
+            reduce: bool | None = None, key_transform: Rename | None = None) -> Value:
+        """Return the variance of each leaf, over `n - correction`. Otherwise as `sum`."""
+        fn = partial(torch.var, correction=correction)
+        return reduction.run(self, fn, dim, keepdim, reduce, key_transform)
+
+    @overload
+    def quantile(self, q: float | Tensor, dim: Dim = ..., keepdim: bool = ..., *,
+                 interpolation: Interpolation = ..., reduce: Literal[False] | None = ...,
+                 key_transform: None = ...) -> Self: ...
+    @overload
+    def quantile(self, q: float | Tensor, dim: Dim = ..., keepdim: bool = ..., *,
+                 interpolation: Interpolation = ..., reduce: Literal[True],
+                 key_transform: Rename | None = ...) -> Tensor: ...
+    @overload
+    def quantile(self, q: float | Tensor, dim: Dim = ..., keepdim: bool = ..., *,
+                 interpolation: Interpolation = ..., reduce: bool | None = ...,
+                 key_transform: Rename | None = ...) -> Value: ...
+    def quantile(self, q: float | Tensor, dim: Dim = None, keepdim: bool = False, *,
+                 interpolation: Interpolation = "linear", reduce: bool | None = None,
+                 key_transform: Rename | None = None) -> Value:
+        """Return the quantile `q` of each leaf. The other arguments are as in torch and `sum`.
+
+        A tensor of several quantiles adds a first dimension to each leaf, and to the batch
+        size too if `dim` is given.
+        """
+        fn = over_one_dim(lambda leaf, at: torch.quantile(leaf, q, at, interpolation=interpolation))
+        lead = tuple(q.shape) if isinstance(q, Tensor) else ()
+        return reduction.run(self, fn, dim, keepdim, reduce, key_transform, lead)
+
+    @overload
+    def norm(self, *, out: Self | None = ..., dtype: DType = ...,
+             key_transform: None = ...) -> Self: ...
+    @overload
+    def norm(self, *, out: Node | None = ..., dtype: DType = ...,
+             key_transform: Rename | None = ...) -> Value: ...
+    def norm(self, *, out: Node | None = None, dtype: DType = None,
+             key_transform: Rename | None = None) -> Value:
+        """Return the 2-norm of each whole leaf. `out` takes a copy; the rest is as in `sum`."""
+        fn = partial(_norm, dtype=dtype)
+        result: Node = reduction.Norm(fn).run(self)
+        return pairwise.into(out, reduction.renamed(result, key_transform))
+
+    # fmt: on
+
+    def logsumexp(
+        self, dim: ShapeLike | None = None, keepdim: bool = False, *, out: Self | None = None
+    ) -> Self:
+        """Return `log(sum(exp(x)))` along batch dimensions, by default all of them, stably."""
+        asked = tuple(range(len(self._shape_))) if dim is None else reduction.as_tuple(dim)
+        dims = reduction.batch_dims(self, asked or (0,))
+        return pairwise.into(out, reduction.Along(torch.logsumexp, (), keepdim).run(self, dims))
+
+    def softmax(self, dim: int, dtype: DType = None) -> Self:
+        """Apply the softmax along a batch dimension, computing in `dtype` if there is one."""
+        fn = over_one_dim(partial(torch.softmax, dtype=dtype))
+        return reduction.Normalization(fn).run(self, (as_dim(dim, self._shape_),))
+
+    # With one parameter on a line, these signatures would take 300 more of them.
+    # fmt: off
+
+    @overload
+    def max(self, dim: None = ..., keepdim: bool = ..., *, reduce: Apart = ...,
+            return_indices: bool = ...) -> Self: ...
+    @overload
+    def max(self, dim: None = ..., keepdim: bool = ..., *, reduce: Literal[True],
+            return_indices: bool = ...) -> Tensor: ...
+    @overload
+    def max(self, dim: OneDim, keepdim: bool = ..., *, reduce: Apart = ...,
+            return_indices: Literal[True] = ...) -> Extremes[Self]: ...
+    @overload
+    def max(self, dim: OneDim, keepdim: bool = ..., *, reduce: Apart = ...,
+            return_indices: Literal[False]) -> Self: ...
+    @overload
+    def max(self, dim: OneDim | None = ..., keepdim: bool = ..., *, reduce: bool | None = ...,
+            return_indices: bool = ...) -> Value: ...
+    def max(self, dim: OneDim | None = None, keepdim: bool = False, *, reduce: bool | None = None,
+            return_indices: bool = True) -> Value:
+        """Return the largest element of each leaf, or `(values, indices)` along one `dim`."""
+        if dim is None:
+            return reduction.run(self, torch.amax, None, keepdim, reduce)
+        found = _search(self, torch.max, dim, keepdim, reduce, return_indices)
+        return torch.return_types.max(found) if return_indices else found[0]
+
+    @overload
+    def amax(self, dim: Dim = ..., keepdim: bool = ..., *,
+             reduce: Literal[False] | None = ...) -> Self: ...
+    @overload
+    def amax(self, dim: Dim = ..., keepdim: bool = ..., *, reduce: Literal[True]) -> Tensor: ...
+    @overload
+    def amax(self, dim: Dim = ..., keepdim: bool = ..., *, reduce: bool | None = ...) -> Value: ...
+    def amax(self, dim: Dim = None, keepdim: bool = False, *, reduce: bool | None = None) -> Value:
+        """Return the largest elements along any dimensions, without their indices."""
+        return reduction.run(self, torch.amax, dim, keepdim, reduce)
+
+    @overload
+    def cummax(self, dim: int, *, reduce: Apart = ...,
+               return_indices: Literal[True] = ...) -> Extremes[Self]: ...
+    @overload
+    def cummax(self, dim: int, *, reduce: Apart = ..., return_indices: Literal[False]) -> Self: ...
+    @overload
+    def cummax(self, dim: int, *, reduce: bool | None = ...,
+               return_indices: bool = ...) -> Value: ...
+    def cummax(self, dim: int, *, reduce: bool | None = None, return_indices: bool = True) -> Value:
+        """Return `(values, indices)` of the largest elements so far along a batch dimension."""
+        found = _scan(self, torch.cummax, dim, reduce, return_indices)
+        return torch.return_types.cummax(found) if return_indices else found[0]
+
+    @overload
+    def min(self, dim: None = ..., keepdim: bool = ..., *, reduce: Apart = ...,
+            return_indices: bool = ...) -> Self: ...
+    @overload
+    def min(self, dim: None = ..., keepdim: bool = ..., *, reduce: Literal[True],
+            return_indices: bool = ...) -> Tensor: ...
+    @overload
+    def min(self, dim: OneDim, keepdim: bool = ..., *, reduce: Apart = ...,
+            return_indices: Literal[True] = ...) -> Extremes[Self]: ...
+    @overload
+    def min(self, dim: OneDim, keepdim: bool = ..., *, reduce: Apart = ...,
+            return_indices: Literal[False]) -> Self: ...
+    @overload
+    def min(self, dim: OneDim | None = ..., keepdim: bool = ..., *, reduce: bool | None = ...,
+            return_indices: bool = ...) -> Value: ...
+    def min(self, dim: OneDim | None = None, keepdim: bool = False, *, reduce: bool | None = None,
+            return_indices: bool = True) -> Value:
+        """Return the smallest element of each leaf, or `(values, indices)` along one `dim`."""
+        if dim is None:
+            return reduction.run(self, torch.amin, None, keepdim, reduce)
+        found = _search(self, torch.min, dim, keepdim, reduce, return_indices)
+        return torch.return_types.min(found) if return_indices else found[0]
+
+    @overload
+    def amin(self, dim: Dim = ..., keepdim: bool = ..., *,
+             reduce: Literal[False] | None = ...) -> Self: ...
+    @overload
+    def amin(self, dim: Dim = ..., keepdim: bool = ..., *, reduce: Literal[True]) -> Tensor: ...
+    @overload
+    def amin(self, dim: Dim = ..., keepdim: bool = ..., *, reduce: bool | None = ...) -> Value: ...
+    def amin(self, dim: Dim = None, keepdim: bool = False, *, reduce: bool | None = None) -> Value:
+        """Return the smallest elements along any dimensions, without their indices."""
+        return reduction.run(self, torch.amin, dim, keepdim, reduce)
+
+    @overload
+    def cummin(self, dim: int, *, reduce: Apart = ...,
+               return_indices: Literal[True] = ...) -> Extremes[Self]: ...
+    @overload
+    def cummin(self, dim: int, *, reduce: Apart = ..., return_indices: Literal[False]) -> Self: ...
+    @overload
+    def cummin(self, dim: int, *, reduce: bool | None = ...,
+               return_indices: bool = ...) -> Value: ...
+    def cummin(self, dim: int, *, reduce: bool | None = None, return_indices: bool = True) -> Value:
+        """Return `(values, indices)` of the smallest elements so far along a batch dimension."""
+        found = _scan(self, torch.cummin, dim, reduce, return_indices)
+        return torch.return_types.cummin(found) if return_indices else found[0]
+
+
+def _norm(leaf: Tensor, dims: Shape, dtype: DType) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(leaf, dim=dims, dtype=dtype)
+    return norm
+
+    # fmt: on
+
+
+def _search(
+    node: Node, fn: _Search, dim: OneDim, keepdim: bool, together: bool | None, indices: bool
+) -> Value:
+    """A list of the values and, if they are wanted, the indices."""
+    _check_one(dim)
+    return [reduction.run(node, part, dim, keepdim, together) for part in _parts(fn, indices)]
+
+
+def _scan(node: Node, fn: _Search, dim: int, together: bool | None, indices: bool) -> Value:
+    _check_one(dim)
+    if together:
+        joined, dims = reduction.side_by_side(node, (dim,))
+        return list(fn(joined, dims[0]))
+    dims = (as_dim(dim, node._shape_),)
+    return [reduction.Scan(part).run(node, dims) for part in _parts(fn, indices)]
+
+
+def _parts(fn: _Search, indices: bool) -> list[reduction.Reducer]:
+    """One function for the values, and one for the indices if they are wanted."""
+    values = over_one_dim(lambda leaf, dim: fn(leaf, dim)[0])
+    return [values, over_one_dim(lambda leaf, dim: fn(leaf, dim)[1])] if indices else [values]
+
+
+def _check_one(dim: object) -> None:
+    if isinstance(dim, (tuple, list)):
+        raise TypeError(f"Expected one dimension, but got {dim}. amax() and amin() take several.")

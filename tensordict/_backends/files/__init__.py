@@ -1,0 +1,1 @@
+"""The drivers of HDF5 and Zarr."""

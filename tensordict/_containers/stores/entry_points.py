@@ -1,0 +1,150 @@
+"""What the methods of `BackendOps` and their module-level forms do."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import cast
+
+import torch
+
+from tensordict._api import backend_slots
+from tensordict._api.backend_slots import FileLike, Mode, Opening, Schema
+from tensordict._api.collection import TensorCollection
+from tensordict._containers.stores import persistent
+from tensordict._containers.stores.external import ExternalTensorDict, as_stored, handle
+from tensordict._containers.stores.persistent import PersistentTensorDict
+from tensordict._containers.stores.schema import blank
+from tensordict._containers.stores.store import TensorDictStore
+from tensordict._core.layout import as_device
+from tensordict._core.node import Node, Reason, unwrapped
+from tensordict._core.types import DeviceLike, ShapeLike, Value
+
+_STORAGES = (None, "memmap", "shared", "h5", "zarr", "redis", "dragonfly")
+
+
+def from_h5(
+    h5_file: FileLike,
+    *,
+    mode: Mode = "r",
+    auto_batch_size: bool = False,
+    batch_dims: int | None = None,
+    batch_size: ShapeLike | None = None,
+    non_tensor_as_stack: bool = False,
+    allow_pickle: bool | None = None,
+) -> PersistentTensorDict:
+    """Open an HDF5 file. See `TensorDict.from_h5`."""
+    opening = Opening(
+        mode, auto_batch_size, batch_dims, batch_size, non_tensor_as_stack, allow_pickle
+    )
+    return cast("PersistentTensorDict", _open_file(None, "h5", h5_file, opening))
+
+
+def from_zarr(
+    zarr_file: FileLike,
+    *,
+    mode: Mode = "r",
+    auto_batch_size: bool = False,
+    batch_dims: int | None = None,
+    batch_size: ShapeLike | None = None,
+    non_tensor_as_stack: bool = False,
+    allow_pickle: bool | None = None,
+) -> PersistentTensorDict:
+    """Open a Zarr store. See `TensorDict.from_zarr`."""
+    opening = Opening(
+        mode, auto_batch_size, batch_dims, batch_size, non_tensor_as_stack, allow_pickle
+    )
+    return cast("PersistentTensorDict", _open_file(None, "zarr", zarr_file, opening))
+
+
+def storage_of(container: TensorCollection) -> ExternalTensorDict:
+    """The file or the store behind a typed container, to `close()` it for example."""
+    source = unwrapped(container)
+    if not hasattr(source, "_session_"):
+        raise TypeError(f"This {type(container).__name__} is not over a file or a server.")
+    return cast("ExternalTensorDict", source)
+
+
+def _open_file(cls: type[Node] | None, backend: str, filename: FileLike, opening: Opening) -> Node:
+    session = persistent.load(backend, filename, opening)
+    if cls is not None and issubclass(cls, PersistentTensorDict):
+        return handle(cls, session, (), None)
+    return as_stored(handle(PersistentTensorDict, session, (), None), session, cls)
+
+
+def _save_file(
+    node: Node,
+    backend: str,
+    filename: FileLike,
+    allow_pickle: bool | None,
+    options: Mapping[str, Value],
+) -> Node:
+    options = dict(options)
+    device = as_device(options.pop("device", node._device_))
+    source = persistent.sized(
+        cast("TensorCollection", node), False, options.pop("batch_size", None), None
+    )
+    if (mode := options.pop("mode", "w")) != "w":
+        raise ValueError(f"A save replaces the file, so mode must be 'w', but got {mode!r}.")
+    session = persistent.save(source, filename, backend, allow_pickle, options)
+    return _like(node, handle(PersistentTensorDict, session, (), device))
+
+
+def _upload(node: Node, options: Mapping[str, Value]) -> Node:
+    return _like(node, TensorDictStore.from_tensordict(cast("TensorCollection", node), **options))
+
+
+def _like(model: Node, stored: Node) -> Node:
+    return model._wrap_(stored, Reason.SHELL) if hasattr(model, "_schema_") else stored
+
+
+def _allocate(
+    cls: type[Node],
+    schema: Schema,
+    batch_size: ShapeLike | None,
+    storage: str | None,
+    device: DeviceLike | None,
+    options: dict[str, Value],
+) -> Node:
+    zeros = _zeros(schema, batch_size, storage, device, options)
+    return cls._ingest_(zeros) if hasattr(cls, "_schema_") else zeros
+
+
+def _zeros(
+    schema: Schema,
+    batch_size: ShapeLike | None,
+    storage: str | None,
+    device: DeviceLike | None,
+    options: dict[str, Value],
+) -> Node:
+    if storage not in _STORAGES:
+        raise ValueError(f"storage must be one of {list(_STORAGES)}, but got {storage!r}.")
+    zeros, target = blank(schema, batch_size), as_device(device)
+    if storage in ("redis", "dragonfly"):
+        return TensorDictStore.from_tensordict(
+            zeros, **{"backend": storage, **options}, device=device
+        )
+    if storage in ("h5", "zarr"):
+        if "filename" not in options:
+            raise MissingFilenameError(f"from_schema(storage={storage!r}) needs filename=...")
+        filename, allow_pickle = options.pop("filename"), options.pop("allow_pickle", None)
+        session = persistent.save(zeros, filename, storage, allow_pickle, options)
+        return handle(PersistentTensorDict, session, (), target)
+    if storage == "memmap":
+        if target is not None and target.type != "cpu":
+            raise ValueError(f"Memory-mapped tensors lie on the CPU, but got device={device!r}.")
+        mapped = zeros.memmap_like(**options)
+        return mapped if isinstance(mapped, Node) else mapped.result()
+    if options:
+        raise TypeError(f"from_schema(storage={storage!r}) does not take {sorted(options)}.")
+    dense = zeros._map_(lambda t: torch.zeros(t.shape, dtype=t.dtype, device=target), False, target)
+    return dense if storage is None else dense.share_memory_()
+
+
+class MissingFilenameError(TypeError, KeyError):
+    """A file format was asked for without a file."""
+
+
+backend_slots.open_file = _open_file
+backend_slots.save_file = _save_file
+backend_slots.upload = _upload
+backend_slots.allocate = _allocate

@@ -1,0 +1,201 @@
+"""Arrow tables in both directions, without copying where the layouts agree."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensordict._convert import frames
+from tensordict._core.entries import non_tensor
+from tensordict._core.entries.non_tensor import NonTensorNode
+from tensordict._core.entries.unbatched import UnbatchedTensor
+from tensordict._core.errors import show_key
+from tensordict._core.extras import require
+from tensordict._core.node import Entry, Node
+from tensordict._core.types import KeyPath, Value
+from tensordict._tree import walk
+from tensordict._tree.ingest import Wanted
+
+# pyarrow is optional and ships no annotations.
+Table: TypeAlias = Any
+Array: TypeAlias = Any
+DataType: TypeAlias = Any
+
+Nulls: TypeAlias = Literal["raise", "fill", "mask"]
+
+
+def from_table(
+    table: Table, copy: bool | None, nulls: Nulls, mask_key: KeyPath | None, wanted: Wanted
+) -> Node:
+    """One entry for each column, and the masks if `nulls` asks for them."""
+    if nulls not in ("raise", "fill", "mask"):
+        raise ValueError(f"nulls must be 'raise', 'fill' or 'mask', but got {nulls!r}.")
+    if mask_key is not None and nulls != "mask":
+        raise ValueError(f"mask_key needs nulls='mask', but got nulls={nulls!r}.")
+    reader, mask_key = ColumnReader(copy, nulls), mask_key or ("_mask",)
+    if not isinstance(table, (reader.arrow.Table, reader.arrow.RecordBatch)):
+        table = reader.arrow.table(table)
+    columns: list[tuple[Value, Entry]] = [
+        (name, reader.entry(column, (name,)))
+        for name, column in zip(table.column_names, table.columns, strict=True)
+    ]
+    if reader.masks and mask_key[0] in table.column_names:
+        raise ValueError(f"A column is called {mask_key[0]!r}. Pass another mask_key.")
+    columns += [((*mask_key, *path), mask) for path, mask in reader.masks.items()]
+    return frames.from_columns(columns, table.num_rows, wanted, None)
+
+
+def to_table(node: Node) -> Table:
+    """One column for each entry of a container with one batch dimension."""
+    if len(node._shape_) != 1:
+        raise ValueError(
+            f"A table needs one batch dimension, but the batch size is {list(node._shape_)}. Call "
+            "reshape(-1) first."
+        )
+    entries = node._read_all_().items()
+    columns = {key: _array_of(entry, node._shape_[0], (key,)) for key, entry in entries}
+    return require("pyarrow", "tables").table(columns)
+
+
+class ColumnReader:
+    """Turns Arrow columns into entries, and collects the masks of their null rows."""
+
+    def __init__(self, copy: bool | None, nulls: Nulls) -> None:
+        self.arrow = require("pyarrow", "tables")
+        self.types = self.arrow.types
+        self.copy = copy
+        self.nulls = nulls
+        self.masks: dict[KeyPath, Tensor] = {}
+
+    def entry(self, array: Array, path: KeyPath) -> Entry:
+        """Convert a column, or a field of a struct column."""
+        if isinstance(array, self.arrow.ChunkedArray):
+            array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+        kind, types = array.type, self.types
+        if types.is_struct(kind):
+            fields = zip(kind, array.flatten(), strict=True)
+            columns = [(field.name, self.entry(a, (*path, field.name))) for field, a in fields]
+            return frames.from_columns(columns, len(array), Wanted(), None)
+        if self.nulls == "raise" and self.has_nulls(array):
+            raise ValueError(
+                f"Column {show_key(path)} holds null values. Pass nulls='fill' to fill them in, or "
+                "nulls='mask' to also record the null rows."
+            )
+        if array.null_count and self.nulls == "mask":
+            self.masks[path] = self._numbers(array.is_valid())
+        if self._is_dense(kind):
+            return self._dense(array)
+        if (types.is_list(kind) or types.is_large_list(kind)) and self._is_dense(kind.value_type):
+            return self._jagged(array)
+        return self.objects(array)
+
+    def objects(self, array: Array) -> Entry:
+        """One Python value for each row."""
+        return non_tensor.per_row(array.to_pylist(), (len(array),))
+
+    def has_nulls(self, array: Array) -> bool:
+        """Say whether there is a null at any depth."""
+        kind = array.type
+        if isinstance(array, self.arrow.ExtensionArray):
+            return self.has_nulls(array.storage)
+        if self.types.is_dictionary(kind):
+            return self.has_nulls(array.dictionary_decode())
+        return array.null_count > 0 or any(map(self.has_nulls, self._inside(array)))
+
+    def _inside(self, array: Array) -> Iterator[Array]:
+        kind = array.type
+        if self.types.is_map(kind):
+            start, stop = array.offsets[0].as_py(), array.offsets[-1].as_py()
+            yield array.items[start:stop]
+        elif self.types.is_struct(kind):
+            yield from array.flatten()
+        elif hasattr(array, "flatten"):  # Any kind of list.
+            yield array.flatten()
+
+    def _is_dense(self, kind: DataType) -> bool:
+        types = self.types
+        if isinstance(kind, self.arrow.FixedShapeTensorType) or types.is_fixed_size_list(kind):
+            return self._is_dense(kind.value_type)
+        return bool(types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind))
+
+    def _dense(self, array: Array) -> Tensor:
+        kind = array.type
+        if isinstance(kind, self.arrow.FixedShapeTensorType):
+            # `shape` is the order in memory, and `permutation` leads from there to the real one.
+            tensor = self._dense(array.storage).view(len(array), *kind.shape)
+            return tensor.permute(
+                0, *[dim + 1 for dim in kind.permutation or range(len(kind.shape))]
+            )
+        if not self.types.is_fixed_size_list(kind):
+            return self._numbers(array)
+        size = kind.list_size
+        items = self._dense(array.values.slice(array.offset * size, len(array) * size))
+        tensor = items.view(len(array), size, *items.shape[1:])
+        if array.null_count:  # What lies under a null row is arbitrary.
+            filled = np.array(tensor.numpy())
+            filled[array.is_null().to_numpy(False)] = np.nan if tensor.is_floating_point() else 0
+            tensor = torch.from_numpy(filled)
+        return tensor
+
+    def _jagged(self, array: Array) -> Tensor:
+        lengths = torch.tensor(array.value_lengths().fill_null(0).to_numpy(), dtype=torch.int64)
+        return torch.nested.nested_tensor_from_jagged(
+            self._dense(array.flatten()),
+            torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]),
+            min_seqlen=int(lengths.min()) if len(array) else 0,
+            max_seqlen=int(lengths.max()) if len(array) else 0,
+        )
+
+    def _numbers(self, array: Array) -> Tensor:
+        if array.null_count and not self.types.is_floating(array.type):
+            array = array.fill_null(False if self.types.is_boolean(array.type) else 0)
+        numbers = array.to_numpy(zero_copy_only=False)  # A null float comes as NaN.
+        if numbers.flags.writeable:
+            return torch.from_numpy(numbers)
+        if self.copy or not len(array) or (self.copy is None and not array.buffers()[1].is_mutable):
+            return torch.from_numpy(numbers.copy())
+        with warnings.catch_warnings():  # pyarrow marks every view read-only.
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            return torch.from_numpy(numbers)
+
+
+def _array_of(entry: Entry, rows: int, path: KeyPath) -> Array:
+    arrow = require("pyarrow", "tables")
+    if isinstance(entry, NonTensorNode):
+        try:
+            return arrow.array(frames.values_by_row(entry, rows))
+        except arrow.ArrowException as error:
+            raise TypeError(f"Key {show_key(path)} has no Arrow type: {error}") from error
+    if isinstance(entry, Node):
+        fields = {key: _array_of(e, rows, (*path, key)) for key, e in entry._read_all_().items()}
+        if not fields:
+            return arrow.array([{}] * rows, arrow.struct([]))
+        return arrow.StructArray.from_arrays(list(fields.values()), list(fields))
+    if isinstance(entry, UnbatchedTensor) or entry.is_complex():
+        what = "is complex" if entry.is_complex() else "belongs to the whole batch"
+        raise TypeError(f"Key {show_key(path)} {what}, which no Arrow column can say. Exclude it.")
+    if not entry.is_nested:
+        return _dense_array(entry)
+    if entry.layout is not torch.jagged or walk.entry_shape(entry)[1] != -1:
+        raise ValueError(
+            f"Key {show_key(path)} must be a jagged tensor that is ragged in dimension 1, but its "
+            f"layout is {entry.layout} and its shape {list(walk.entry_shape(entry))}."
+        )
+    jagged: Value = entry.contiguous()  # Tensor does not declare offsets().
+    offsets = jagged.offsets().long().numpy(force=True)
+    return arrow.LargeListArray.from_arrays(offsets, _dense_array(jagged.values()))
+
+
+def _dense_array(tensor: Tensor) -> Array:
+    arrow = require("pyarrow", "tables")
+    flat = arrow.array(frames.host_array(tensor).reshape(-1))
+    if tensor.ndim == 1:
+        return flat
+    kind = arrow.fixed_shape_tensor(flat.type, tensor.shape[1:])
+    storage = arrow.Array.from_buffers(kind.storage_type, len(tensor), [None], children=[flat])
+    return arrow.ExtensionArray.from_storage(kind, storage)

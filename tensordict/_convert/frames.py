@@ -1,0 +1,145 @@
+"""pandas DataFrames, in both directions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensordict._core.entries import non_tensor
+from tensordict._core.entries.non_tensor import NonTensorNode
+from tensordict._core.entries.unbatched import UnbatchedTensor
+from tensordict._core.errors import show_key
+from tensordict._core.extras import require
+from tensordict._core.node import Entry, Node
+from tensordict._core.types import KeyPath, Value
+from tensordict._tree import walk
+from tensordict._tree.ingest import Wanted
+
+# pandas is optional and ships no annotations.
+DataFrame: TypeAlias = Any
+Series: TypeAlias = Any
+
+LARGEST_EXACT_FLOAT = 2**53
+"""A float64 holds every integer up to this one."""
+
+
+def guesses_lossily() -> bool:
+    """Whether this is a pandas before 3.1, whose readers are exact only if they are told to be."""
+    major, minor = require("pandas", "tables").__version__.split(".")[:2]
+    return (int(major), int(minor)) < (3, 1)
+
+
+def from_frame(
+    frame: DataFrame, wanted: Wanted, separator: str | None = None, dtype: torch.dtype | None = None
+) -> Node:
+    """One entry for each column, in a copy. The index is left out."""
+    if not isinstance(frame, require("pandas", "tables").DataFrame):
+        raise TypeError(f"Expected a pandas DataFrame, but got a {type(frame).__name__}.")
+    columns = [(name, from_series(series, dtype)) for name, series in frame.items()]
+    return from_columns(columns, len(frame), wanted, separator)
+
+
+def from_columns(
+    columns: Iterable[tuple[Value, Entry]], rows: int, wanted: Wanted, separator: str | None
+) -> Node:
+    """A container of named columns, nested where a name holds the separator."""
+    entries: dict[KeyPath, Entry] = {}
+    for name, entry in columns:
+        path = _path_of(name, separator)
+        if path in entries:
+            raise ValueError(f"Two columns are called {show_key(path)}. Rename one of them.")
+        entries[path] = entry
+    return wanted.build(entries, (rows,))
+
+
+def from_series(series: Series, dtype: torch.dtype | None) -> Entry:
+    """A tensor for numbers, booleans, categories and times, and else one value for each row."""
+    if series.dtype.name == "category":
+        series = series.cat.codes
+    kind, missing = series.dtype.kind, series.isna()
+    if kind in "mM" and hasattr(series.array, "asi8"):
+        return torch.from_numpy(series.dt.as_unit("ns").array.asi8.copy())
+    exact = getattr(series.dtype, "numpy_dtype", series.dtype)
+    if kind in "biu" and not missing.any():
+        array = series.to_numpy(exact, copy=True)
+    elif kind in "fc":
+        array = series.to_numpy(exact, copy=True, na_value=np.nan)
+    elif kind in "iu" and (series.dropna().abs() <= LARGEST_EXACT_FLOAT).all():
+        array = series.to_numpy("float64", copy=True, na_value=np.nan)
+    else:
+        values = series.to_numpy(object, copy=True)
+        values[missing.to_numpy()] = None
+        return non_tensor.per_row(values.tolist(), (len(series),))
+    native = array.astype(array.dtype.newbyteorder("="), copy=False)
+    return cast_column(series.name, torch.from_numpy(native), dtype)
+
+
+def cast_column(name: Value, column: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Cast a column, unless that would turn its missing values into arbitrary integers."""
+    if dtype is None:
+        return column
+    if not (dtype.is_floating_point or dtype.is_complex) and column.isnan().any():
+        raise ValueError(f"Column {name!r} has missing values, which {dtype} cannot hold.")
+    return column.to(dtype)
+
+
+def to_frame(node: Node, separator: str | None) -> DataFrame:
+    """One column for each leaf, in a copy."""
+    pandas = require("pandas", "tables")
+    leaves = walk.leaves(node)
+    shapes = [node._shape_, *map(walk.entry_shape, leaves.values())]
+    rows = next((shape[0] for shape in shapes if shape), None)
+    if rows is None or len(node._shape_) > 1:
+        raise ValueError(
+            f"A table needs one batch dimension, but the batch size is {list(node._shape_)}. Call "
+            "reshape(-1) first."
+        )
+    columns: dict[str, Value] = {}
+    for path, entry in leaves.items():
+        if len(path) > 1 and separator is None:
+            raise ValueError(f"Key {show_key(path)} is nested. Pass separator='.' to name it.")
+        name = (separator or "").join(path)
+        if name in columns:
+            raise ValueError(f"Two columns would be called {name!r}. Use another separator.")
+        columns[name] = _column_of(path, entry, rows)
+    return pandas.DataFrame(columns, index=pandas.RangeIndex(rows))
+
+
+def values_by_row(entry: NonTensorNode, rows: int) -> list[Value]:
+    """One value for each position along the first dimension."""
+    return [entry._first_()] * rows if entry._is_single_() else non_tensor.folded(entry, 1)._flat_()
+
+
+def host_array(tensor: Tensor) -> Value:
+    """A NumPy array. The floating types that NumPy lacks widen, exactly, to float32."""
+    if tensor.is_floating_point() and tensor.element_size() < 4 and tensor.dtype != torch.float16:
+        tensor = tensor.float()
+    return tensor.numpy(force=True)
+
+
+def _column_of(path: KeyPath, entry: Entry, rows: int) -> Value:
+    if isinstance(entry, NonTensorNode):
+        values = values_by_row(entry, rows)
+        if len(values) == rows:
+            # Left to infer a dtype, pandas would turn integers beside None into floats.
+            holes = any(v is None for v in values) and not any(isinstance(v, str) for v in values)
+            return require("pandas", "tables").Series(values, dtype=object if holes else None)
+    fits = walk.entry_shape(entry) == (rows,) and not isinstance(entry, UnbatchedTensor)
+    if fits and isinstance(entry, Tensor):
+        return host_array(entry)
+    raise ValueError(
+        f"A column needs one value for each of the {rows} rows, but key {show_key(path)} is a "
+        f"{type(entry).__name__} of shape {list(walk.entry_shape(entry))}. Reshape or exclude it, "
+        "or use to_arrow(), which keeps further dimensions."
+    )
+
+
+def _path_of(name: Value, separator: str | None) -> KeyPath:
+    if isinstance(name, tuple):  # A MultiIndex pads its shorter names with "".
+        parts = [part for level in name if level != "" for part in _path_of(level, separator)]
+        return tuple(parts) or ("",)
+    return (str(name),) if separator is None else tuple(str(name).split(separator))

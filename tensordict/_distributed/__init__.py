@@ -1,0 +1,1 @@
+"""Containers across the ranks of `torch.distributed`."""

@@ -1,0 +1,199 @@
+"""What ranks tell each other about a container, and how a failure on one reaches the others."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+
+from tensordict._core.entries.non_tensor import NonTensorNode
+from tensordict._core.errors import show_key
+from tensordict._core.node import Node
+from tensordict._core.types import KeyPath, Value
+from tensordict._tree import walk
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.futures import Future
+
+T = TypeVar("T")
+
+Outline: TypeAlias = dict[str, str]
+"""What each leaf is, by its place, in words that an error message can quote."""
+
+_MAX_LISTED_DIFFERENCES = 5
+
+
+class Leaf(NamedTuple):
+    """A tensor and where it is kept. A nested tensor is stood for by its values."""
+
+    holder: Node
+    key: str
+    tensor: Tensor
+    nested: bool
+
+    def write(self, value: Tensor) -> None:
+        """Copy `value` in, whatever the tensor's part in autograd."""
+        with torch.inference_mode():
+            if self.nested:
+                self.tensor.copy_(value)
+            else:
+                self.holder._write_(self.key, None, value.to(self.tensor.device))
+
+
+class Contents:
+    """The leaves of a container as they are stored, in an order that all ranks agree on."""
+
+    def __init__(self, node: Node) -> None:
+        self.tensors: dict[str, Leaf] = {}
+        self.values: dict[str, tuple[Node, str, NonTensorNode]] = {}
+        self.outline: Outline = {}
+        for place, holder, key, entry in _stored(node, (), ""):
+            if isinstance(entry, NonTensorNode):
+                self.values[place] = holder, key, entry
+                self.outline[place] = "a non-tensor value"
+            else:
+                plain = entry.values() if entry.is_nested else entry
+                self.tensors[place] = Leaf(holder, key, plain.detach(), entry.is_nested)
+                self.outline[place] = _described(entry)
+
+    def check_writable(self) -> None:
+        """Raise unless every tensor can be written in place."""
+        for place, leaf in self.tensors.items():
+            tensor = leaf.tensor
+            steps = tensor.stride() if tensor.layout is torch.strided else ()
+            if any(size > 1 and not step for size, step in zip(tensor.shape, steps, strict=False)):
+                raise RuntimeError(
+                    f"Key {place} is an expanded tensor, which cannot be written in place. Call "
+                    "clone() first."
+                )
+
+
+def _stored(
+    node: Node, prefix: KeyPath, member: str
+) -> Iterator[tuple[str, Node, str, Tensor | NonTensorNode]]:
+    if node._members_ is not None:
+        for position, inner in enumerate(node._members_):
+            yield from _stored(inner, prefix, f"{member} in member {position}")
+        return
+    for key in sorted(node._keys_()):
+        child = walk.child_of(node, key)  # A child that is read from a file would be a copy.
+        entry = node._read_(key) if child is None else child
+        if isinstance(entry, (Tensor, NonTensorNode)):
+            yield show_key((*prefix, key)) + member, node, key, entry
+        else:
+            yield from _stored(entry, (*prefix, key), member)
+
+
+def _described(tensor: Tensor) -> str:
+    text = f"{str(tensor.dtype).removeprefix('torch.')}{list(walk.entry_shape(tensor))}"
+    if tensor.is_nested:
+        return f"{text} with rows {[list(row.shape) for row in tensor.unbind()]}"
+    return text if tensor.layout is torch.strided else f"{text} in {tensor.layout}"
+
+
+def check_alike(one: Outline, other: Outline, names: tuple[str, str]) -> None:
+    """Raise if two outlines differ. `names` say whose they are, such as "on rank 0"."""
+    if one == other:
+        return
+    places = [place for place in {**one, **other} if one.get(place) != other.get(place)]
+    lines = [
+        f"\n  {place} is {one.get(place, 'missing'):.200} {names[0]}, but "
+        f"{other.get(place, 'missing'):.200} {names[1]}"
+        for place in places[:_MAX_LISTED_DIFFERENCES]
+    ]
+    more = len(places) - len(lines)
+    raise RuntimeError(
+        f"The ranks differ, so nothing was transferred:{''.join(lines)}"
+        + (f"\n  and {more} more" if more else "")
+    )
+
+
+class Failure(NamedTuple):
+    """Sent in place of a message, so that no rank waits for one that has raised."""
+
+    text: str
+
+
+class Attempt(Generic[T]):
+    """A local step whose error is held back until the other ranks have heard of it."""
+
+    value: T
+
+    def __init__(self, step: Callable[[], T]) -> None:
+        self.error: Exception | None = None
+        try:
+            self.value = step()
+        except Exception as error:
+            self.error = error
+
+    def message(self, part: Callable[[T], object]) -> object:
+        """What to tell the others: `part` of the result, or that there is none."""
+        if self.error is not None:
+            return Failure(f"{type(self.error).__name__}: {self.error}")
+        return part(self.value)
+
+    def result(self, heard: Mapping[int, object]) -> T:
+        """The result, unless this step failed or a message that was `heard` from a rank says so."""
+        if self.error is not None:
+            raise self.error
+        check_heard(heard)
+        return self.value
+
+
+def check_heard(messages: Mapping[int, object]) -> None:
+    """Raise if a rank sent a failure."""
+    for rank, message in messages.items():
+        if isinstance(message, Failure):
+            raise RuntimeError(f"Rank {rank} of the group raised {message.text}")
+
+
+class Transfer:
+    """A transfer under way, with the methods of a `torch.distributed.Work` and of a future."""
+
+    def __init__(self, future: Future[Any]) -> None:  # Any: its value is never read.
+        self._future = future
+        self._ended = ended = threading.Event()
+        future.add_done_callback(lambda _: ended.set())
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """Wait until the container may be used. Raise what went wrong, if anything did."""
+        if not self._ended.wait(timeout.total_seconds() if timeout else None):
+            raise TimeoutError(f"The transfer did not end within {timeout}.")
+        self._future.wait()
+        return True
+
+    def is_completed(self) -> bool:
+        """Say whether the transfer has ended. Raise if it failed, for callers that only poll."""
+        return self._ended.is_set() and self.wait()
+
+    def done(self) -> bool:
+        """Say whether the transfer has ended, well or not."""
+        return self._ended.is_set()
+
+    def get_future(self) -> Future[Any]:
+        """A future that completes with the transfer."""
+        return self._future
+
+
+def resolved(group: ProcessGroup | None) -> ProcessGroup:
+    """The given group, or the default one."""
+    found: Value = torch.distributed.group.WORLD if group is None else group
+    if found is None:
+        raise ValueError("There is no default process group. Call init_process_group() first.")
+    if isinstance(found, int):  # What new_group() returns to the ranks that it leaves out.
+        raise ValueError("This rank is not a member of the group.")
+    return found  # type: ignore[no-any-return]  # A group's backend serves as well.
+
+
+def device_of(group: ProcessGroup) -> torch.device:
+    """Where a buffer must lie for the group to move it: the CPU, if the group has that."""
+    types: Sequence[torch.device] = getattr(group, "_device_types", ())
+    if any(device.type == "cpu" for device in types) or (not types and group.name() != "nccl"):
+        return torch.device("cpu")
+    kind = types[0].type if types else "cuda"  # CUDA only
+    return torch.device(kind, torch.accelerator.current_device_index())  # CUDA only

@@ -1,0 +1,1 @@
+"""Containers in files and in shared memory."""

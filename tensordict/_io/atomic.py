@@ -1,0 +1,288 @@
+"""Replacing a file or the data in a folder, so that a crash leaves the old data or the new.
+
+A file, and a folder that does not exist yet, are written aside and renamed. An existing folder
+keeps its place, since it may be the current directory, a mount point or hold the user's files:
+
+1. The new data is written to `WORK/new` inside it.
+2. Renaming that to `WORK/ready` commits it. From here on `current` points readers there.
+3. The old files are removed and the new ones are hard-linked into place.
+4. `WORK` is removed. If the process dies first, the next save repeats step 3.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import sys
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+from typing import TypeAlias, TypeVar
+
+from tensordict._core.types import PathLike
+from tensordict._io.values import damaged, parse_json
+
+R = TypeVar("R")
+
+WORK = ".tensordict-save"
+_ATTEMPTS = 100
+_MANIFESTS = ("meta.json", "zarr.json", ".zgroup", ".zarray", ".zmetadata")
+
+Owned: TypeAlias = Callable[[Path, Collection[str]], Iterable[str]]
+"""Lists the files of the old data in a folder, given the folder and the files about to arrive.
+
+All names are relative to the folder and use `/`.
+"""
+
+
+@contextlib.contextmanager
+def replacing_file(path: PathLike) -> Iterator[Path]:
+    """Give a path to write to. It replaces `path` if the block ends without an error."""
+    target = Path(os.path.realpath(path))
+    if target.is_dir():
+        raise IsADirectoryError(f"Cannot save a file as {target}: it is a folder.")
+    with _workspace(_beside(target)) as work:
+        yield work / "new"
+        if target.exists():
+            shutil.copymode(target, work / "new")
+        sync(work / "new")
+        os.replace(work / "new", target)
+    sync(target.parent)
+
+
+@contextlib.contextmanager
+def replacing_folder(path: PathLike, owned: Owned) -> Iterator[Path]:
+    """Give an empty folder to fill. It replaces the data in `path` if the block ends well.
+
+    Only the files that `owned` lists are removed. If another file is in the way of a new one,
+    `FileExistsError` is raised and nothing has changed.
+    """
+    target = Path(os.path.realpath(path))
+    aside = _beside(target)
+    if not target.exists() or aside.exists():
+        with _workspace(aside) as work:
+            if not target.exists():
+                (work / "new").mkdir()
+                yield work / "new"
+                _sync_tree(work / "new")
+                os.rename(work / "new", target)
+                sync(target.parent)
+                return
+    with writing(target) as work:
+        (work / "new").mkdir()
+        yield work / "new"
+        incoming = _sync_tree(work / "new")
+        old = set(owned(target, incoming))
+        _check_room(target, incoming, old)
+        for name in old.intersection(incoming):  # Private data stays private.
+            if (target / name).is_file():
+                shutil.copymode(target / name, work / "new" / name)
+        (work / "old.json").write_text(json.dumps(list(old)))
+        sync(work / "old.json")
+        os.rename(work / "new", work / "ready")
+        sync(work)
+        _install(target)
+
+
+@contextlib.contextmanager
+def writing(folder: Path) -> Iterator[Path]:
+    """Wait for other writers of a folder and finish a save that was killed. Gives scratch space."""
+    if not folder.is_dir():
+        raise NotADirectoryError(f"Cannot write into {folder}: it is not a folder.")
+    with _workspace(folder / WORK) as work:
+        yield work
+
+
+def current(folder: PathLike) -> Path:
+    """Where the data of a folder is whole: the folder, unless a save is being moved into it."""
+    if not os.path.isdir(os.path.join(folder, WORK, "ready")):
+        return Path(folder)
+    ready = Path(folder, WORK, "ready")
+    if ready.is_symlink() or ready.parent.is_symlink():
+        raise damaged(ready, "it is reached through a symbolic link, which could lead anywhere")
+    return ready
+
+
+def read_whole(folder: PathLike, manifest: str, read: Callable[[Path], R]) -> R:
+    """Read the `current` data, and start again if a save replaced its `manifest` meanwhile."""
+
+    def state() -> tuple[Path, object]:
+        root = current(folder)
+        return root, stamp(f"{root}/{manifest}")
+
+    for _ in range(_ATTEMPTS):
+        before = state()
+        try:
+            result = read(before[0])
+        except (OSError, ValueError):
+            if state() == before:
+                raise
+        else:
+            if state() == before:
+                return result
+    raise RuntimeError(f"{folder} was saved again during each of {_ATTEMPTS} attempts to read it.")
+
+
+def stamp(path: PathLike) -> tuple[int, int] | None:
+    """Something that changes when a file is replaced."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+def files_in(folder: PathLike) -> list[str]:
+    """Every file below a folder, by relative name, leaving out the remains of saves."""
+    found: list[str] = []
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if not entry.is_dir(follow_symlinks=False):
+                found.append(entry.name)
+            elif not entry.name.endswith(WORK):
+                found += [f"{entry.name}/{name}" for name in files_in(entry.path)]
+    return found
+
+
+def sync(path: PathLike) -> None:
+    """Wait until a file, or the list of names in a folder, is on the disk."""
+    if sys.platform == "win32" and os.path.isdir(path):  # pragma: no cover
+        return
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def link(source: PathLike, target: PathLike) -> None:
+    """Give a file a second name, or copy it where the file system has no hard links."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+        sync(target)
+
+
+def _beside(target: Path) -> Path:
+    name = target.name
+    if len(os.fsencode(name)) > 200:
+        name = f"{zlib.crc32(os.fsencode(name)):08x}"
+    return target.parent / f".{name}{WORK}"
+
+
+@contextlib.contextmanager
+def _workspace(work: Path) -> Iterator[Path]:
+    """An empty folder that no other writer uses. It is removed afterwards."""
+    with _locked(work):
+        if (work / "ready").is_dir():
+            _install(work.parent)
+        for left in work.iterdir():
+            shutil.rmtree(left) if left.is_dir() and not left.is_symlink() else left.unlink()
+        try:
+            yield work
+        finally:
+            if not (work / "ready").is_dir():
+                shutil.rmtree(work, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _locked(work: Path) -> Iterator[None]:
+    """Create a folder and hold its lock, which the system releases if this process dies."""
+    if sys.platform == "win32":  # pragma: no cover  # Folders cannot be locked there.
+        work.mkdir(parents=True, exist_ok=True)
+        yield
+        return
+    import fcntl
+
+    while True:
+        with contextlib.suppress(FileExistsError):
+            os.makedirs(work)
+        try:
+            descriptor = os.open(work, os.O_RDONLY | os.O_NOFOLLOW | os.O_DIRECTORY)
+        except FileNotFoundError:
+            continue
+        try:
+            with contextlib.suppress(OSError):  # Some network file systems have no locks.
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            # The writer that was waited for has removed the folder that it locked.
+            if _is_open_as(work, descriptor):
+                yield
+                return
+        finally:
+            with contextlib.suppress(OSError):  # Closing is not enough if a fork shares the lock.
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)
+
+
+def _is_open_as(path: Path, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def _sync_tree(folder: Path) -> list[str]:
+    names = files_in(folder)
+    for name in [*names, *_folders(names), ""]:
+        sync(os.path.join(folder, name))
+    return names
+
+
+def _folders(names: Iterable[str]) -> list[str]:
+    """The folders that files lie in, each after its parent."""
+    found: set[str] = set()
+    for name in names:
+        while (name := name.rpartition("/")[0]) and name not in found:
+            found.add(name)
+    return sorted(found)
+
+
+def _check_room(target: Path, incoming: list[str], old: set[str]) -> None:
+    folders = dict.fromkeys(_folders(incoming))  # In order, and quick to search.
+    for name in [*folders, *incoming]:
+        path = target / name
+        if name in old or not os.path.lexists(path):
+            continue
+        is_folder = path.is_dir() and not path.is_symlink()
+        inside = [] if name in folders or not is_folder else files_in(path)
+        emptied = bool(inside) and old.issuperset(f"{name}/{inner}" for inner in inside)
+        if is_folder and (name in folders or emptied):
+            continue
+        raise FileExistsError(
+            f"Cannot save into {target}: {path} is in the way and is not part of the saved data. "
+            "Move it, or save to another folder."
+        )
+
+
+def _install(target: Path) -> None:
+    """Move committed data into place. It can be repeated after a crash at any point."""
+    work = target / WORK
+    incoming = files_in(current(target))
+    old = parse_json((work / "old.json").read_bytes(), work / "old.json")
+    if not isinstance(old, list) or not all(isinstance(name, str) for name in old):
+        raise damaged(work / "old.json", "it is not a list of names")
+    for folder in _folders([*old, *incoming]):
+        if not (target / folder).resolve().is_relative_to(target.resolve()):
+            raise damaged(work / "old.json", f"{folder!r} lies outside the folder")
+
+    # Manifests go first and come last, so that other programs fail rather than read a mix.
+    def order(name: str) -> tuple[bool, int]:
+        return not name.endswith(_MANIFESTS), name.count("/")
+
+    for name in sorted({*old, *incoming}, key=order):
+        path = target / name.lstrip("/")
+        if path.is_symlink() or path.is_file():
+            path.unlink()
+    for folder in reversed(_folders(old)):
+        with contextlib.suppress(OSError):  # It still holds files of the user's.
+            (target / folder).rmdir()
+    for folder in _folders(incoming):
+        (target / folder).mkdir(exist_ok=True)
+    for name in sorted(incoming, key=order, reverse=True):
+        link(work / "ready" / name, target / name)
+    for folder in [*_folders(incoming), ""]:
+        sync(target / folder)
+    os.rename(work / "ready", work / "done")

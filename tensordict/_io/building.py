@@ -1,0 +1,215 @@
+"""Turning an outline into containers, or back into the container that it was made from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from tensordict._core import build, deprecations, locking
+from tensordict._core.entries import non_tensor
+from tensordict._core.entries.non_tensor import NonTensorNode
+from tensordict._core.errors import show_key
+from tensordict._core.index import along
+from tensordict._core.layout import padded_names
+from tensordict._core.node import Entry, N, Node, Reason, unwrapped
+from tensordict._core.types import KeyPath, Names
+from tensordict._io.blocks import Block, Leaf, assemble
+from tensordict._io.classes import find_class
+from tensordict._io.outline import Group, Item, Outline, Values, ingests, is_typed, items_in
+from tensordict._io.values import damaged
+from tensordict._tree.walk import entry_shape
+
+CPU = torch.device("cpu")
+
+
+class Builder:
+    """Makes the containers of an outline, and checks that its parts fit together.
+
+    Args:
+        fetch: Gives the tensor of a block.
+        where: The file to blame.
+        device: The device of every container. With None, each keeps the one of its source.
+        asked: The class on which a loader was called.
+        move: Brings a finished tensor to `device`.
+        typed: With False, saved classes are not looked for.
+        rebuilds: Whether the result is handed out as a copy of the outline's source, so that
+            `__post_init__` runs on it.
+    """
+
+    def __init__(
+        self,
+        fetch: Callable[[Block], Tensor],
+        where: object = None,
+        device: torch.device | None = None,
+        asked: type[Node] | None = None,
+        move: Callable[[Tensor], Tensor] | None = None,
+        typed: bool = True,
+        rebuilds: bool = False,
+    ) -> None:
+        self.fetch, self.where, self.device, self.move = fetch, where, device, move
+        self.asked = asked if asked is not None and ingests(asked) else None
+        self.typed, self.rebuilds = typed, rebuilds
+        self.classes: dict[str, type[Node]] = {}
+
+    def run(self, outline: Outline) -> Node:
+        """The root container."""
+        if isinstance(outline, Values):
+            return self.values(outline, None)
+        schema = getattr(self.asked, "_schema_", None)
+        # A strict class gives what the type checkers expect, or raises.
+        is_strict = schema is not None and schema.options.strict
+        if self.asked is not None and (is_strict or not outline.needs_class):
+            saved = self.find(outline.cls) if outline.cls else None
+            wanted = saved if saved is not None and issubclass(saved, self.asked) else self.asked
+            return wanted._ingest_(self.store(outline, ()))
+        return self.group(outline, ())
+
+    def entry(self, item: Item, holder: Group, path: KeyPath) -> Entry:
+        """Any entry of a container."""
+        if isinstance(item, Leaf):
+            parts = {part: self.fetch(block) for part, block in item.blocks.items()}
+            tensor = assemble(item, parts, holder.shape, self.where)
+            return tensor if self.move is None else self.move(tensor)
+        return (
+            self.group(item, path) if isinstance(item, Group) else self.values(item, holder.names)
+        )
+
+    def values(self, item: Values, above: Names) -> NonTensorNode:
+        """A non-tensor entry with cells of its own, in a container with these names."""
+        if item.kind == "rows":
+            entry = non_tensor.per_row(list(item.items), item.shape)
+        else:
+            entry = non_tensor.single(item.items[0], item.shape)
+        if item.kind == "meta":
+            entry.__class__ = build.meta_data if item.node is None else type(item.node)
+        if item.node is not None and item.kind == "rows":
+            entry._varying_ = item.node._varying_
+        entry._names_ = item.names or (above and padded_names(above, len(item.shape)))
+        entry._device_ = self.device
+        return entry
+
+    def group(self, group: Group, path: KeyPath) -> Node:
+        """A container, in its class."""
+        store = self.store(group, path)
+        if group.node is not None and self.rebuilds and is_typed(type(group.node)):
+            return _rebuilt(group.node, store)
+        if group.node is not None:
+            return group.node._wrap_(store, Reason.SHELL)
+        if group.cls is None or not self.typed:
+            return store
+        cls = self.find(group.cls)
+        if cls is not None:
+            return cls._ingest_(store)
+        name = group.cls.rpartition(".")[2]
+        problem = (
+            f"Could not find the class {group.cls} saved in {self.where} among the container "
+            f"classes. Import the module that defines it, or load with the method of {name}."
+        )
+        if group.needs_class:
+            raise RuntimeError(problem)
+        deprecations.warn(UserWarning, f"{problem} The result is a TensorDict.")
+        return store
+
+    def find(self, name: str) -> type[Node] | None:
+        """A saved class. One of another program is also looked for beside the class asked for."""
+        cls = self.classes.get(name) or find_class(name, self.asked)
+        if cls is None and self.asked is not None:
+            cls = find_class(f"{self.asked.__module__}.{name.rpartition('.')[2]}")
+        if cls is None or not is_typed(cls):
+            return None
+        return self.classes.setdefault(name, cls)
+
+    def store(self, group: Group, path: KeyPath) -> Node:
+        """A dense container or a lazy stack."""
+        shape = group.shape
+        entries = {
+            key: self.entry(item, group, (*path, key)) for key, item in group.entries.items()
+        }
+        if group.stack_dim is not None and entries:
+            return self.stack(group, group.stack_dim, list(entries.values()), path)
+        for key, entry in entries.items() if group.node is None else ():
+            item = group.entries[key]
+            found = entry_shape(entry)
+            if found[: len(shape)] != shape and getattr(item, "form", None) != "unbatched":
+                raise damaged(
+                    self.place(group),
+                    f"key {show_key((*path, key))} has shape {list(found)}, which does not start "
+                    f"with the batch size {list(shape)}",
+                )
+        device = self.device
+        if group.node is not None and device is None:
+            device = group.node._device_
+        names = group.names if group.stack_dim is None else None
+        dense = build.dense(entries, shape, device, names)
+        dim = group.split_dim
+        if dim is None:
+            return dense
+        members: list[Node] = [dense._index_(along(dim, at, shape)) for at in range(shape[dim])]
+        return build.lazy(members, dim, names and names[dim])  # type: ignore[arg-type]  # Names are never empty.
+
+    def stack(self, group: Group, dim: int, entries: list[Entry], path: KeyPath) -> Node:
+        """A lazy stack of members that agree on their batch size."""
+        members = [e for e in entries if isinstance(e, Node) and not e._is_non_tensor_]
+        shapes = {member._shape_ for member in members}
+        fits = len(members) == len(entries) and len(shapes) == 1 and dim <= len(min(shapes))
+        if not fits and group.node is None:
+            raise damaged(self.place(group), f"the members of the stack at {path} do not agree")
+        return build.lazy(members, dim, group.names[0] if group.names else None)
+
+    def place(self, group: Group) -> str:
+        """The file to blame for a container."""
+        return f"{self.where}/{group.folder}" if group.folder else str(self.where)
+
+
+def _rebuilt(source: Node, store: Node) -> Node:
+    """Wrap a store whose tensors must go on viewing their storage, whatever is assigned to them."""
+    stored = [
+        (level, {key: e for key, e in level._read_all_().items() if isinstance(e, Tensor)})
+        for level in locking.stores(store)
+        if level._members_ is None
+    ]
+    result = source._wrap_(store)
+    for level, tensors in stored:
+        for key, tensor in tensors.items():
+            level._bind_(key, tensor)
+    return result
+
+
+def levels(outline: Outline, node: Node) -> Iterator[tuple[Outline, Node]]:
+    """Pair each container and non-tensor entry of an outline with what was built from it."""
+    store = unwrapped(node)
+    yield outline, store
+    if isinstance(outline, Values):
+        return
+    for position, (key, item) in enumerate(outline.entries.items()):
+        if not isinstance(item, Leaf):
+            members = store._members_
+            child = store._entries_.get(key) if members is None else members[position]
+            if isinstance(child, Node):  # A __post_init__ may have replaced it.
+                yield from levels(item, child)
+
+
+def check_in_memory(outline: Outline, method: str) -> None:
+    """Raise unless the entries of every container can be replaced by other tensors."""
+    for _, item in items_in(outline):
+        if isinstance(item, Group) and item.node is not None and item.stack_dim is None:
+            store = unwrapped(item.node)
+            if not isinstance(store._entries_, dict):
+                raise NotImplementedError(
+                    f"{method} cannot work in place on a {type(store).__name__}, whose tensors "
+                    "are not in memory. Call memmap() or to_tensordict() to get a copy."
+                )
+
+
+def adopt(node: N, outline: Outline, built: Node) -> N:
+    """Give the container that an outline was made from the entries of one built from it."""
+    for item, result in list(levels(outline, built)):
+        if isinstance(item, Values) or item.node is None or item.stack_dim is not None:
+            continue
+        for key, entry in item.entries.items():
+            if not isinstance(entry, Group):
+                item.node._bind_(key, result._read_(key))
+        item.node._set_layout_(item.shape, result._device_, item.names)
+    return node

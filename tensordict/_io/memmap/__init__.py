@@ -1,0 +1,1 @@
+"""The memmap directory, and the archive that holds one."""

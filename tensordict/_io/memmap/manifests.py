@@ -1,0 +1,219 @@
+"""The `meta.json` files of a memmap directory or an archive: naming files and writing manifests.
+
+PyPI's tensordict ignores the field `_typed`, which holds what its layout cannot say.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import zlib
+
+from tensordict._core.errors import show_key
+from tensordict._core.types import KeyPath, Shape
+from tensordict._io import values
+from tensordict._io.atomic import WORK
+from tensordict._io.blocks import Block, Leaf
+from tensordict._io.outline import (
+    VERSION,
+    Group,
+    Item,
+    Outline,
+    Values,
+    check_loadable,
+    items_in,
+)
+from tensordict._io.values import Json, NotEncodableError
+
+MANIFEST = "meta.json"
+FIELDS = "_tensordict/"
+ADDED = "_typed"
+MAX_MANIFEST = 1 << 30
+PICKLES = {"one": "other.pickle", "meta": "other.pickle", "rows": "pickle.pkl"}
+
+RESERVED = frozenset(["shape", "device", "_type", "_names", "_class", "_format_version", ADDED])
+TYPES = {
+    "dense": "tensordict._td.TensorDict",
+    "lazy": "tensordict._lazy.LazyStackedTensorDict",
+    "one": "tensordict.tensorclass.NonTensorData",
+    "meta": "tensordict.tensorclass.MetaData",
+    "rows": "tensordict.tensorclass.NonTensorStack",
+}
+_ESCAPED = re.compile(r'[\x00-\x20\x7f"%*/:<>?\\|]')
+_UNSAFE = re.compile(r"[\x00/\\]|^\.{0,2}\Z|^[A-Za-z]:")
+UNSTORABLE = re.compile("[\ud800-\udfff]")
+
+
+def escaped(key: str) -> str:
+    """The file name of a key."""
+    if key in ("", ".", ".."):
+        return "%2E" * len(key) or "%"
+    return _ESCAPED.sub(lambda match: f"%{ord(match[0]):02X}", key)
+
+
+def is_safe(name: str) -> bool:
+    """Say whether a name, as it is, stays inside its folder."""
+    return _UNSAFE.search(name) is None
+
+
+def check_size(size: int, where: object) -> None:
+    """Refuse a manifest or a pickle that is too large to parse."""
+    if size > MAX_MANIFEST:
+        raise values.damaged(where, f"its {size} bytes exceed the limit of 1 GiB for a manifest")
+
+
+def block_file(stem: str, part: str) -> str:
+    """The file of one part of a tensor."""
+    return f"{stem}.memmap" if part == "data" else f"{stem}.{part}.memmap"
+
+
+def place(item: Item, folder: str, robust_key: bool, path: KeyPath = ()) -> None:
+    """Choose the files of everything in an outline, or raise if a key can have none."""
+    if isinstance(item, Leaf):
+        for part, block in item.blocks.items():
+            block.name = block_file(folder.removesuffix("/"), part)
+        return
+    item.folder = folder
+    if isinstance(item, Values):
+        return
+    check_loadable(item.node)
+    item.folder += FIELDS if item.needs_class else ""
+    taken = {MANIFEST}
+    for key, entry in item.entries.items():
+        stem = escaped(key) if robust_key else key
+        names = [block_file(stem, p) for p in entry.blocks] if isinstance(entry, Leaf) else [stem]
+        for name in names:
+            problem = _unusable(stem, name, robust_key) or (name in taken and "is already in use")
+            if problem:
+                raise NotEncodableError(
+                    f"Cannot save key {show_key((*path, key))}: its file name {name!r:.80} "
+                    f"{problem}. Rename the key, or use consolidate(filename)."
+                )
+            taken.add(name)
+        place(entry, f"{item.folder}{stem}/", robust_key, (*path, key))
+
+
+def _unusable(stem: str, name: str, robust_key: bool) -> str | None:
+    if UNSTORABLE.search(name) or name.endswith(WORK):
+        return "is not allowed"
+    if len(name.encode()) > 255:
+        return "is longer than 255 bytes"
+    return None if robust_key or is_safe(stem) else "needs robust_key=True"
+
+
+def value_files(outline: Outline, checksums: bool) -> dict[str, bytes]:
+    """The files of every non-tensor entry. Each pickle comes before its manifest."""
+    files: dict[str, bytes] = {}
+    if isinstance(outline, Values):
+        return files_of_values(outline, (), outline.folder, checksums)
+    for path, group in items_in(outline):
+        for key, item in group.entries.items() if isinstance(group, Group) else ():
+            if isinstance(item, Values) and isinstance(group, Group):
+                files |= files_of_values(item, group.shape, (*path, key), checksums)
+    return files
+
+
+def files_of_values(item: Values, batch: Shape, key: object, checksums: bool) -> dict[str, bytes]:
+    """The files of a non-tensor entry of a container with this batch size."""
+    files: dict[str, bytes] = {}
+    value, rows = item.nested(), item.kind == "rows"
+    added: Json = {"sizes": item.shape} if rows or item.shape != batch else {}
+    data: Json = {"data": value}
+    if not values.is_plain(value):
+        try:
+            data = {"data": values.approximate(value)}
+            added["exact"] = values.encode(value)
+        except NotEncodableError:
+            content = values.pickled(value if rows else {"data": value}, key)
+            files[item.folder + PICKLES[item.kind]] = content
+            data = {"data": PICKLES["rows"]} if rows else {}
+    if checksums:
+        added["crc32"] = checksum(data, added, b"".join(files.values()))
+    if rows:
+        fields = {**_header("rows"), "stack_dim": 0, "device": None, **data, ADDED: added}
+    else:  # The reader of PyPI's tensordict refuses any other field here.
+        fields = {"_type": _type(item.kind), **data, "_is_non_tensor": True}
+        fields["_metadata"] = {ADDED: added} if added else None
+    files[item.folder + MANIFEST] = json.dumps(fields).encode()
+    if max(map(len, files.values())) > MAX_MANIFEST:
+        raise NotEncodableError(f"The values of {key!r} exceed the limit of 1 GiB for one entry.")
+    return files
+
+
+def checksum(fields: Json, added: Json, pickle: bytes) -> int:
+    """The CRC-32 of a non-tensor entry."""
+    return zlib.crc32(json.dumps([fields.get("data"), added.get("exact")]).encode() + pickle)
+
+
+def group_files(outline: Item, robust_key: bool, token: object = None) -> dict[str, bytes]:
+    """The manifest of every container, the root first. `token` tells one save from another."""
+    files: dict[str, Json] = {}
+    for _, group in items_in(outline):
+        if isinstance(group, Group):
+            if group.needs_class:
+                outer = group.folder.removesuffix(FIELDS)
+                files[outer + MANIFEST] = {"_type": f"<class '{group.cls}'>"}
+            files[group.folder + MANIFEST] = _manifest(group, robust_key, token)
+    return {name: json.dumps(fields).encode() for name, fields in files.items()}
+
+
+def _manifest(group: Group, robust_key: bool, token: object) -> Json:
+    added: Json = {"version": VERSION, "save": token}
+    if group.cls is not None and not group.needs_class:
+        added["class"] = group.cls
+    if group.stack_dim is not None and group.entries:
+        name = group.names[0] if group.names else None
+        added["count"] = len(group.entries)
+        return {
+            **_header("lazy"),
+            "stack_dim": group.stack_dim,
+            "stack_dim_name": name,
+            ADDED: added,
+        }
+    added |= {"keys": [], "escaped": robust_key}
+    fields = {"shape": group.shape, "device": "cpu", **_header("dense"), ADDED: added}
+    if group.names is not None and group.stack_dim is None:
+        fields["_names"] = group.names
+    for key, item in group.entries.items():
+        add_entry(fields, key, item, robust_key)
+    return fields
+
+
+def add_entry(fields: Json, key: str, item: Item, robust_key: bool) -> None:
+    """Record an entry in a manifest. One that PyPI's tensordict would misread is set aside."""
+    if fields.get(ADDED, {}).get("escaped", robust_key) != robust_key:
+        del fields[ADDED]["escaped"]
+    aside = key in RESERVED or (isinstance(item, Leaf) and item.form in ("unbatched", "jagged"))
+    added = fields.setdefault(ADDED, {}) if aside else fields.get(ADDED, {})
+    if "keys" in added:
+        added["keys"].append(key)
+    (added.setdefault("entries", {}) if aside else fields)[key] = _record(item)
+
+
+def _record(item: Item) -> Json:
+    if isinstance(item, Values):
+        return {"type": TYPES[item.kind].rpartition(".")[2]}
+    if isinstance(item, Group):
+        plain = TYPES["dense" if item.stack_dim is None else "lazy"]
+        return {"type": (item.cls or plain).rpartition(".")[2]}
+    parts = {part: _block_record(block) for part, block in item.blocks.items()}
+    record = {"device": "cpu", **parts.pop("data"), "is_nested": item.form == "strided"}
+    if item.form == "strided":
+        record["shape"] = parts["shape"]["shape"]
+    if item.form != "plain":
+        record |= {"form": item.form, "parts": parts, "ragged_dim": item.ragged_dim}
+    return record
+
+
+def _block_record(block: Block) -> Json:
+    crc = {} if block.crc is None else {"crc32": block.crc}
+    return {"shape": block.shape, "dtype": str(block.dtype), **crc}
+
+
+def _type(kind: str) -> str:
+    return f"<class '{TYPES[kind]}'>"
+
+
+def _header(kind: str) -> dict[str, Json]:
+    name = TYPES[kind].rpartition(".")[2]
+    return {"_type": _type(kind), "_format_version": 1, "_class": f"tensordict:{name}"}

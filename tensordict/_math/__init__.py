@@ -1,0 +1,1 @@
+"""Arithmetic, comparisons, reductions and gradients over the leaves of a tree."""

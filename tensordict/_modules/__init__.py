@@ -1,0 +1,1 @@
+"""Moving parameters and state between containers and `nn.Module`s."""

@@ -1,0 +1,82 @@
+"""Gathering the parameters and buffers of modules into containers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from tensordict._core import build
+from tensordict._core.errors import show_key
+from tensordict._core.node import Entry, Node
+from tensordict._core.types import KeyPath
+from tensordict._modules import lazy_modules
+from tensordict._tree import casting, combine, walk
+from tensordict._tree.write import coerce
+
+if TYPE_CHECKING:
+    from tensordict._containers.base import TensorDictBase
+    from tensordict._containers.dense import TensorDict
+    from tensordict.nn.params import TensorDictParams
+
+as_module: Callable[[Node], TensorDictParams]
+"""Wraps a container, and keeps its plain tensors as buffers. `tensordict.nn` fills this slot."""
+
+
+def collect(
+    module: nn.Module, use_state_dict: bool = False, filter_empty: bool = True
+) -> TensorDict:
+    """The tensors of a module themselves, with a nested container for each submodule."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"Expected an nn.Module, but got a {type(module).__name__}.")
+    if use_state_dict:
+        return unflattened(module.state_dict())
+    if isinstance(module, Node):
+        shared = coerce.shallow_copy(module)._read_all_()
+        return build.dense(dict(shared), module._shape_, module._device_, module._names_)
+    registered = [*module._parameters.items(), *module._buffers.items()]
+    entries: dict[str, Entry] = {name: tensor for name, tensor in registered if tensor is not None}
+    for name, child in module._modules.items():
+        if child is not None:
+            below = collect(child, False, filter_empty)
+            if below._entries_ or not filter_empty:
+                entries[name] = below
+    return build.dense(entries, (), None, None)
+
+
+def unflattened(state: dict[str, Tensor]) -> TensorDict:
+    """A module's state dict as a tree."""
+    tree = build.dense({}, (), None, None)
+    coerce.fill(tree, {tuple(name.split(".")): value for name, value in state.items()})
+    return tree
+
+
+def stack(trees: Sequence[TensorDict], lazily: bool, expand_identical: bool) -> TensorDictBase:
+    """Stack what `collect` gave for several modules. A dense stack has parameters of its own."""
+    if not trees:
+        raise ValueError("from_modules() needs at least one module.")
+    leaves = [walk.leaves(tree) for tree in trees]
+    if lazily:
+        for path, leaf in [item for found in leaves for item in found.items()]:
+            if isinstance(leaf, Tensor) and nn.parameter.is_lazy(leaf):
+                raise RuntimeError(
+                    f"{show_key(path)} is not initialised yet. Call each lazy module once first, "
+                    "or pass lazy_stack=False."
+                )
+        return build.lazy(list(trees), 0, None)
+
+    def like_original(path: KeyPath, stacked: Tensor) -> Tensor:
+        first = leaves[0][path]
+        assert isinstance(first, Tensor)
+        shared = all(found[path] is first for found in leaves)
+        if expand_identical and shared and not nn.parameter.is_lazy(first):
+            return first.expand(stacked.shape)
+        if isinstance(first, nn.Parameter):
+            return nn.Parameter(stacked, first.requires_grad)
+        return nn.Buffer(stacked)
+
+    with torch.no_grad():
+        dense = combine.stack([tree._map_(lazy_modules.placeholder, True) for tree in trees], 0)
+    return casting.map_with_path(dense, like_original)

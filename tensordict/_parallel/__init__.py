@@ -1,0 +1,1 @@
+"""Mapping a function over chunks of a container, in worker processes."""

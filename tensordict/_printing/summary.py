@@ -1,0 +1,180 @@
+"""What a repr shows of a tree, gathered without reading any data."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensordict._core import build
+from tensordict._core.entries.non_tensor import NonTensorNode
+from tensordict._core.entries.unbatched import UnbatchedTensor
+from tensordict._core.node import Node
+from tensordict._core.options import Setting, Switch
+from tensordict._tree import walk
+
+# Any: the options are flags, but for sort_keys.
+PrintOptions = dict[str, Any]
+
+_LONG_FORM_DEFAULTS: PrintOptions = {
+    "show_is_shared": True,
+    "show_shape": True,
+    "show_field_device": True,
+    "show_field_is_shared": True,
+    "show_grad": False,
+    "show_is_contiguous": False,
+    "show_is_view": False,
+    "show_storage_size": False,
+    "plain": False,
+}
+_VERBOSE = (
+    "show_device",
+    "show_dtype",
+    "show_is_shared",
+    "show_field_device",
+    "show_field_is_shared",
+)
+PRINT_OPTIONS: Setting[PrintOptions] = Setting(
+    {"show_batch_size": True, "show_device": True, "show_dtype": True}
+    | _LONG_FORM_DEFAULTS
+    | {"sort_keys": "alphabetical", "compact": True, "html": True}
+)
+
+
+class set_printoptions(Switch[PrintOptions]):
+    """Change how containers print: in a `with` block, as a decorator, or for good with `set()`.
+
+    Args:
+        verbose: False hides devices, dtypes and `is_shared`.
+        **kwargs: Any option that `get_printoptions` lists. `compact=False` selects the long form,
+            as does an option that only the long form has. `sort_keys` is "alphabetical",
+            "insertion" or a key function. `html=False` turns the notebook view off.
+    """
+
+    def __init__(
+        self, *, verbose: bool = True, **kwargs: bool | str | Callable[[str], Any]
+    ) -> None:
+        unknown = kwargs.keys() - PRINT_OPTIONS.value.keys()
+        if unknown:
+            raise TypeError(
+                f"Unknown print options {sorted(unknown)}: expected some of "
+                f"{list(PRINT_OPTIONS.value)}."
+            )
+        order = kwargs.get("sort_keys", "insertion")
+        if order not in ("alphabetical", "insertion") and not callable(order):
+            raise ValueError(
+                f'sort_keys must be "alphabetical", "insertion" or a function, not {order!r}.'
+            )
+        implied: PrintOptions = {} if verbose else dict.fromkeys(_VERBOSE, False)
+        if kwargs.keys() & _LONG_FORM_DEFAULTS.keys():
+            implied["compact"] = False
+        super().__init__(PRINT_OPTIONS, implied | kwargs)
+
+    def _value(self) -> PrintOptions:
+        return PRINT_OPTIONS.value | self.mode
+
+
+def get_printoptions() -> PrintOptions:
+    """Return the current print options."""
+    return dict(PRINT_OPTIONS.value)
+
+
+@dataclass
+class Group:
+    """A container: the text before its braces, and a token or a group for each key."""
+
+    label: str
+    items: list[tuple[str, Group | str]] = field(default_factory=list)
+
+
+def ordered(keys: Iterable[str], node: Node) -> list[str]:
+    """The keys to show, in the order that the options ask for."""
+    shown = [key for key in keys if key not in node._hidden_keys_()]
+    order = PRINT_OPTIONS.value["sort_keys"]
+    if order == "insertion":
+        return shown
+    return sorted(shown) if order == "alphabetical" else sorted(shown, key=order)
+
+
+def unset_fields(node: Node) -> list[str]:
+    """The fields that print as None."""
+    unset = node._unset_fields_() if node._is_tensorclass_ else []
+    return [key for key in unset if key not in node._hidden_keys_()]
+
+
+def exclusive_keys(node: Node) -> dict[int, list[str]]:
+    """The keys that only some members of a lazy stack have, by member."""
+    common = set(node._keys_())
+    extra = [
+        [key for key in member._keys_() if key not in common] for member in node._members_ or ()
+    ]
+    return {position: keys for position, keys in enumerate(extra) if keys}
+
+
+def sizes(shape: Iterable[object]) -> str:
+    """Dimensions as the compact form writes them."""
+    return f"[{','.join(map(str, shape))}]"
+
+
+def header(node: Node) -> list[str]:
+    """The facts about a root that come before its fields."""
+    options = PRINT_OPTIONS.value
+    facts = [f"batch_size={sizes(node._shape_)}"] if options["show_batch_size"] else []
+    if node._device_ is not None and options["show_device"]:
+        facts.append(f"device={node._device_}")
+    if node._members_ is not None and node._source_ is None:
+        facts.append(f"stack_dim={node._stack_dim_}")
+    return facts
+
+
+def outline(node: Node, label: str = "", keys: Iterable[str] | None = None) -> Group:
+    """Describe the entries of a container, or just `keys`."""
+    items = [(key, _token(node, key)) for key in ordered(keys or node._keys_(), node)]
+    return Group(label, items + [(key, "None") for key in ([] if keys else unset_fields(node))])
+
+
+def exclusive_outline(node: Node) -> Group:
+    """Describe the entries that only some members of a lazy stack have."""
+    members = node._members_ or []
+    return Group(
+        "", [(str(i), outline(members[i], "", keys)) for i, keys in exclusive_keys(node).items()]
+    )
+
+
+def _token(holder: Node, key: str) -> Group | str:
+    ndim, first = len(holder._shape_), holder
+    while first._members_:  # In a lazy stack, the first member says what kind of entry it is.
+        first = first._members_[0]
+    model = first._describe_(key)
+    entry = model if isinstance(model, NonTensorNode) else holder._describe_(key)
+    if isinstance(entry, NonTensorNode):
+        if entry._is_metadata_:
+            return "MetaData"
+        return type(entry._first_()).__name__ if entry._is_single_() else "NonTensorStack"
+    if isinstance(entry, Node):
+        name = "" if type(model) is type(build.dense({}, (), None, None)) else type(model).__name__
+        return outline(
+            entry, name + (sizes(entry._shape_[ndim:]) if len(entry._shape_) > ndim else "")
+        )
+    if entry.dtype is None:
+        return walk.kind_of(entry).__name__
+    jagged = isinstance(entry, Tensor) and entry.layout is torch.jagged
+    shape = tuple(entry.shape) if jagged else walk.entry_shape(entry)
+    whole = issubclass(walk.kind_of(entry), UnbatchedTensor)
+    options = PRINT_OPTIONS.value
+    token = (_short(entry.dtype) if options["show_dtype"] else "") + sizes(
+        shape[0 if whole else ndim :]
+    )
+    elsewhere = holder._device_ is None and entry.device is not None and entry.device.type != "cpu"
+    return f"{token}@{entry.device}" if elsewhere and options["show_device"] else token
+
+
+def _short(dtype: torch.dtype) -> str:
+    words = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
+    return re.sub(
+        "|".join(words), lambda word: words[word[0]], str(dtype).removeprefix("torch."), count=1
+    )

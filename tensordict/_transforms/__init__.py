@@ -1,0 +1,1 @@
+"""Taking a container apart and putting it together again, for pytrees, vmap and pickles."""

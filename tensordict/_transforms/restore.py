@@ -1,0 +1,172 @@
+"""The functions that pickles name, to build containers again. Their names are part of the format.
+
+`torch.load(weights_only=True)` may call them with any arguments, so they check what they are
+given and run no code that a file chooses.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from tensordict._core import build, errors, locking
+from tensordict._core.entries import non_tensor
+from tensordict._core.entries.unbatched import UnbatchedTensor
+from tensordict._core.layout import as_device, as_dim, as_names, numel
+from tensordict._core.node import Entry, Node, Reason
+from tensordict._core.types import Names, Shape, Value
+from tensordict._tree import combine, nesting, walk
+
+_KEPT_ATTRIBUTES = ("_hook_in_", "_hook_out_")
+
+
+def dense(
+    entries: dict[str, Entry], shape: Shape, device: torch.device | None, names: Names, lock: bool
+) -> Node:
+    """A `TensorDict`."""
+    shape = _checked_shape(shape)
+    node = build.dense({}, shape, as_device(device), as_names(names, len(shape)))
+    known = shape[: shape.index(-1)] if -1 in shape else shape
+    for key, entry in entries.items():
+        if not isinstance(key, str) or not isinstance(entry, (Tensor, Node)):
+            raise TypeError(f"A pickled container holds a {type(entry).__name__} at {key!r}.")
+        if (
+            not isinstance(entry, UnbatchedTensor)
+            and walk.entry_shape(entry)[: len(known)] != known
+        ):
+            raise errors.batch_mismatch(key, shape, walk.entry_shape(entry))
+        if isinstance(entry, Node):
+            nesting.check_nesting(node, key, entry)
+    node._entries_.update(entries)
+    if device is not None:
+        node._device_ = _shared_device(node, as_device(device))
+    return locking.lock(node) if lock else node
+
+
+def lazy(
+    members: list[Node],
+    dim: int,
+    name: str | None,
+    shape: Shape,
+    device: torch.device | None,
+    lock: bool,
+) -> Node:
+    """A lazy stack. `shape` and `device` matter only if it has no members."""
+    shape = _checked_shape(shape)
+    dim = as_dim(dim, shape)
+    node = build.lazy([], 0, name)
+    for member in members:
+        combine.check_member(node, members[0], member)
+    node = build.lazy(list(members), as_dim(dim, members[0]._shape_, 1) if members else dim, name)
+    node._set_layout_(shape, as_device(device), node._names_ if members else None)
+    node._stack_name_ = name
+    return locking.lock(node) if lock else node
+
+
+def values(
+    kind: type[Node],
+    items: list[Value],
+    shape: Shape,
+    varying: Shape | None,
+    device: torch.device | None,
+    names: Names,
+) -> Node:
+    """A non-tensor entry, from its one value or from the value of each element."""
+    shape = _checked_shape(shape)
+    if not issubclass(kind, non_tensor.NonTensorNode) or len(items) not in (1, numel(shape)):
+        raise ValueError(f"A pickled {kind.__name__} has {len(items)} values for {list(shape)}.")
+    one = len(items) == 1
+    made = non_tensor.single(items[0], shape) if one else non_tensor.per_row(list(items), shape)
+    entry = non_tensor.make(kind, made._cells_, shape)
+    entry._varying_, entry._device_ = varying, as_device(device)
+    entry._names_ = as_names(names, len(shape))
+    return entry
+
+
+def instance(kind: type[Node], source: Node, attributes: Mapping[str, Value]) -> Node:
+    """Give a container a user's class and attributes. No `__init__` or `__post_init__` runs."""
+    if not (isinstance(source, Node) and isinstance(kind, type) and issubclass(kind, Node)):
+        raise TypeError(f"Expected a container and its class, but got {type(source)} and {kind}.")
+    if source._members_ is not None and issubclass(kind, type(source)):
+        source.__class__ = kind
+    node = source if type(source) is kind else object.__new__(kind)._wrap_(source, Reason.SHELL)
+    vars(node).update(own_attributes(attributes))
+    return node
+
+
+def jagged(data: Tensor, offsets: Tensor, lengths: Tensor | None, dim: int) -> Tensor:
+    """A jagged tensor. torch's own pickle of one loads safely only once Dynamo is imported."""
+    sizes = offsets.diff() if lengths is None else lengths
+    if len(sizes) and not offsets.is_meta:
+        if (
+            min(offsets.min(), sizes.min()) < 0
+            or (offsets[:-1] + sizes).max() > data.shape[dim - 1]
+        ):
+            raise ValueError("The offsets of a pickled jagged tensor lie outside its values.")
+        bounds = int(sizes.min()), int(sizes.max())
+    else:
+        bounds = 0, 0
+    return torch.nested.nested_tensor_from_jagged(data, offsets, lengths, dim, *bounds)
+
+
+def imported_class(module: str, name: str) -> type[Node]:
+    """A container class, found as pickle finds classes."""
+    importlib.import_module(module)
+    return defined_class(module, name)
+
+
+def defined_class(module: str, name: str) -> type[Node]:
+    """A container class that exists already. Looking for it runs no code."""
+    found: object = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    if not (isinstance(found, type) and issubclass(found, Node)):
+        raise TypeError(
+            f"The file holds a {module}.{name}, but no such container class is defined. Import "
+            f"{module} before loading: the safe mode of torch.load imports nothing."
+        )
+    return found
+
+
+def own_attributes(attributes: Mapping[str, Value]) -> dict[str, Value]:
+    """Those attributes of an instance that are its user's and not the library's."""
+    return {
+        name: value
+        for name, value in attributes.items()
+        if not (name.startswith("_") and name.endswith("_")) or name in _KEPT_ATTRIBUTES
+    }
+
+
+def _checked_shape(shape: Shape) -> Shape:
+    if not all([type(size) is int and size >= -1 for size in shape]):
+        raise ValueError(f"A pickled container has the batch size {shape!r}.")
+    return tuple(shape)
+
+
+def _shared_device(node: Node, saved: torch.device | None) -> torch.device | None:
+    """The device of the entries, which `map_location` may have changed."""
+    children = [
+        entry
+        for entry in node._entries_.values()
+        if not isinstance(entry, non_tensor.NonTensorNode)
+    ]
+    devices = {entry.device if isinstance(entry, Tensor) else entry._device_ for entry in children}
+    return saved if not devices else devices.pop() if len(devices) == 1 else None
+
+
+torch.serialization.add_safe_globals(
+    [
+        dense,
+        lazy,
+        values,
+        instance,
+        jagged,
+        UnbatchedTensor,
+        # In the safe mode, a file that asks for an import gets a look-up.
+        (defined_class, f"{__name__}.{imported_class.__name__}"),
+    ]
+)

@@ -1,0 +1,1 @@
+"""Walking and rebuilding trees of entries: batch operations, joins and casts."""

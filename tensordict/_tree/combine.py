@@ -1,0 +1,325 @@
+"""Stacking and concatenating containers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from tensordict._core import build, deprecations
+from tensordict._core.entries import non_tensor
+from tensordict._core.entries.non_tensor import clone_tensor
+from tensordict._core.entries.unbatched import UnbatchedTensor
+from tensordict._core.errors import DimensionError, KeyMismatchError, show_key, show_place
+from tensordict._core.layout import as_dim
+from tensordict._core.leaves import nested_like
+from tensordict._core.node import Entry, N, Node
+from tensordict._core.types import KeyPath, Shape
+from tensordict._tree import combine_values
+from tensordict._tree.nesting import check_nesting
+from tensordict._tree.walk import entry_shape, stack_name
+
+# One entry of each container. The first decides on the kind, and the others are checked against
+# it by whatever joins them, so that no loop has to look at each one first.
+Column = list[Any] | tuple[Any, ...]
+
+
+def stack(nodes: Sequence[N], dim: int, lazy_if_needed: bool = False) -> N:
+    """Stack along a new batch dimension. `lazy_if_needed` stacks unlike containers lazily."""
+    dim = as_dim(dim, first_of(nodes, "stack")._shape_, 1)
+    return _stack(list(nodes), dim, (), lazy_if_needed)  # type: ignore[return-value]  # It keeps the class.
+
+
+def cat(nodes: Sequence[N], dim: int) -> N:
+    """Concatenate along a batch dimension."""
+    shape = first_of(nodes, "concatenate")._shape_
+    if not shape:
+        raise DimensionError(
+            "Cannot concatenate containers with batch size []. To join single items use stack()."
+        )
+    dim = as_dim(dim, shape)
+    return _cat(list(nodes), dim, ())  # type: ignore[return-value]  # It keeps the class.
+
+
+def lazy_stack(nodes: Sequence[N], dim: int, name: str | None = None, strict: bool = False) -> N:
+    """Stack without copying. Typed containers give their class around a lazy stack."""
+    first = first_of(nodes, "stack")
+    dim = as_dim(dim, first._shape_, 1)
+    if first._is_non_tensor_:
+        return stack(nodes, dim)
+    if first._is_tensorclass_ or (
+        first._source_ is not None and all(type(node) is type(first) for node in nodes)
+    ):
+        return nodes[0]._wrap_(lazy_stack(sources_of(list(nodes), ()), dim, name, strict))
+    stacked = build.lazy([], dim, name)
+    for node in nodes:
+        check_member(stacked, first, node, strict)
+    return build.lazy(list(nodes), dim, name)  # type: ignore[return-value]  # It has the same interface.
+
+
+def check_member(stacked: Node, first: Node, member: object, strict: bool = False) -> None:
+    """Raise unless `member` may join `first` in a lazy stack."""
+    if not isinstance(member, Node) or member._is_non_tensor_:
+        raise TypeError(f"A lazy stack holds containers, but got a {type(member).__name__}.")
+    if len(member._shape_) != len(first._shape_) or (strict and member._shape_ != first._shape_):
+        raise _unlike_batches("stack", (), first, member)
+    check_nesting(stacked, "member", member)
+
+
+def _stack(nodes: Column, dim: int, path: KeyPath, lazy_if_needed: bool) -> Node:
+    first: Node = nodes[0]
+    if first._source_ is not None:
+        return _join_wrapped(
+            nodes, path, lambda sources: _stack(sources, dim, path, lazy_if_needed)
+        )
+    if first._is_non_tensor_:
+        return combine_values.stack(nodes, dim, path)
+    if first._members_ is not None and _alike_stacks(nodes):
+        own_dim = first._stack_dim_
+        members = [
+            _stack(list(column), dim - (dim > own_dim), path, lazy_if_needed)
+            for column in zip(*[node._members_ for node in nodes], strict=True)
+        ]
+        return build.lazy(members, own_dim + (dim <= own_dim), stack_name(first))
+    if lazy_if_needed and not _stackable(nodes):
+        return lazy_stack([first, *nodes[1:]], dim)
+    shape, device, names = first._shape_, first._device_, first._names_
+    kind = type(first)
+    tables: list[Mapping[str, Entry]] = []
+    if first._is_dense_:
+        tables = [node._entries_ for node in nodes if type(node) is kind and node._shape_ == shape]
+    if len(tables) != len(nodes):
+        for node in nodes:
+            if not isinstance(node, Node) or node._shape_ != shape:
+                raise _unlike_batches("stack", path, first, node)
+        tables = [node._read_all_() for node in nodes]
+    if device is not None and not all([node._device_ == device for node in nodes]):
+        device = None
+    shape = (*shape[:dim], len(nodes), *shape[dim:])
+    entries: dict[str, Entry] = {}
+    for key, column in _transposed(tables, path):
+        if type(column[0]) is Tensor:
+            try:  # `_join_tensors` explains a failure.
+                entries[key] = torch.stack(column, dim) if dim else torch.stack(column)
+                continue
+            except (RuntimeError, TypeError):
+                pass
+        if isinstance(column[0], Node):
+            entries[key] = _stack(column, dim, (*path, key), lazy_if_needed)
+        else:
+            entries[key] = _join_tensors(torch.stack, column, dim, shape, path, key)
+    names = names and (*names[:dim], None, *names[dim:])
+    return first._wrap_(build.dense(entries, shape, device, names))
+
+
+def _cat(nodes: Column, dim: int, path: KeyPath) -> Node:
+    first: Node = nodes[0]
+    if first._source_ is not None:
+        return _join_wrapped(nodes, path, lambda sources: _cat(sources, dim, path))
+    if first._is_non_tensor_:
+        return combine_values.cat(nodes, dim, path)
+    if first._members_ is not None and _alike_stacks(nodes, dim != first._stack_dim_):
+        if not any(-1 in node._shape_ for node in nodes):
+            _total_along(nodes, dim, path)
+        own_dim, groups = first._stack_dim_, [node._members_ for node in nodes]
+        if dim == own_dim:
+            members = [member._map_(clone_tensor) for group in groups for member in group]
+        else:
+            columns = zip(*groups, strict=True)
+            members = [_cat(list(column), dim - (dim > own_dim), path) for column in columns]
+        return build.lazy(members, own_dim, stack_name(first))
+    shape, device = _total_along(nodes, dim, path)
+    entries: dict[str, Entry] = {}
+    for key, column in _transposed([node._read_all_() for node in nodes], path):
+        if type(column[0]) is Tensor:
+            try:  # As in `_stack`.
+                entries[key] = torch.cat(column, dim) if dim else torch.cat(column)
+                continue
+            except (RuntimeError, TypeError):
+                pass
+        if isinstance(column[0], Node):
+            entries[key] = _cat(column, dim, (*path, key))
+        else:
+            entries[key] = _join_tensors(torch.cat, column, dim, shape, path, key)
+    return first._wrap_(build.dense(entries, shape, device, first._names_))
+
+
+def _total_along(nodes: Column, dim: int, path: KeyPath) -> tuple[Shape, torch.device | None]:
+    """The batch size and the device of a concatenation."""
+    first: Node = nodes[0]
+    usual, device = first._shape_, first._device_
+    before, after = usual[:dim], usual[dim + 1 :]
+    total = 0
+    for node in nodes:
+        shape = node._shape_ if isinstance(node, Node) else ()
+        if shape != usual and (
+            len(shape) <= dim or shape[:dim] != before or shape[dim + 1 :] != after
+        ):
+            raise _unlike_batches("concatenate", path, first, node)
+        if device is not None and node._device_ != device:
+            device = None
+        total += shape[dim]
+    return (*before, total, *after), device
+
+
+def _join_tensors(
+    join: Callable[..., Tensor], column: Column, dim: int, batch: Shape, path: KeyPath, key: str
+) -> Tensor:
+    first: Tensor = column[0]
+    if type(first) is UnbatchedTensor:
+        return UnbatchedTensor(first_unbatched(column, (*path, key)), batch)
+    try:
+        if dim == 0 and join is torch.cat and first.is_nested:
+            return nested_like(first, [row for tensor in column for row in tensor.unbind()])
+        return join(column, dim)
+    except (RuntimeError, TypeError) as error:
+        found = list(dict.fromkeys(f"{type(e).__name__}{list(entry_shape(e))}" for e in column))
+        raise RuntimeError(
+            f"Cannot join the entries at key {show_key((*path, key))}, which are {found}: "
+            f"{str(error).rstrip('.')}.\n"
+            "For entries of different shapes, use lazy_stack() or pad_sequence()."
+        ) from error
+
+
+def first_unbatched(column: Column, path: KeyPath) -> Tensor:
+    """The one unbatched tensor that a joined container keeps."""
+    first: Tensor = column[0]
+    if not is_compiling() and any(t.data_ptr() != first.data_ptr() for t in column):
+        deprecations.warn(
+            UserWarning,
+            f"The UnbatchedTensor entries at key {show_key(path)} have different storages, and "
+            "only the first is kept. Store plain tensors to keep them all.",
+        )
+    return first
+
+
+def columns_of(nodes: Column, path: KeyPath) -> dict[str, Column]:
+    """The entries of containers with the same keys, by key."""
+    return dict(_transposed([node._read_all_() for node in nodes], path))
+
+
+def _transposed(tables: list[Mapping[str, Entry]], path: KeyPath) -> Iterable[tuple[str, Column]]:
+    first = tables[0]
+    count = len(first)
+    try:
+        # With no key missing, equal totals mean that none is extra either.
+        if sum(map(len, tables)) == count * len(tables):
+            # Twice as fast, but not for many tables with few keys, and Dynamo cannot trace it.
+            if count > (1 if len(tables) < 32 else 3) and not is_compiling():
+                return zip(first, zip(*map(itemgetter(*first), tables)))  # noqa: B905  # Equal by construction.
+            return [(key, [table[key] for table in tables]) for key in first]
+    except KeyError:
+        pass
+    raise _unlike_keys(first, next(t for t in tables if t.keys() != first.keys()), path)
+
+
+def _join_wrapped(nodes: Column, path: KeyPath, join: Callable[[Column], Node]) -> Node:
+    first: Node = nodes[0]
+    try:
+        joined = join(sources_of(nodes, path, fill=False))
+    except KeyMismatchError:  # Comparing the keys beforehand would slow down every join.
+        if not first._is_tensorclass_:
+            raise
+        joined = join(sources_of(nodes, path))
+    return first._wrap_(joined)
+
+
+def sources_of(nodes: Column, path: KeyPath, fill: bool = True) -> Column:
+    """Unwrap containers that will be joined under the class of the first."""
+    kind = type(nodes[0])
+    sources = [node._source_ for node in nodes if type(node) is kind]
+    if len(sources) == len(nodes):
+        return _with_none_values(nodes, sources) if kind._is_tensorclass_ and fill else sources
+    for node in nodes:
+        if not isinstance(node, Node) or (
+            kind._is_tensorclass_ and node._is_tensorclass_ and type(node) is not kind
+        ):
+            raise TypeError(
+                f"Cannot join {kind.__name__} and {type(node).__name__}{show_place(path)}. Give "
+                "them one class, or convert them with to_tensordict()."
+            )
+    return [node if node._source_ is None else node._source_ for node in nodes]
+
+
+def _with_none_values(nodes: Column, sources: Column) -> Column:
+    """Where a non-tensor field is None in some tensorclasses, make None their value."""
+    keys = sources[0]._keys_()
+    if all([source._keys_() == keys for source in sources]):
+        return sources
+    described = {k: source._describe_(k) for source in sources for k in source._keys_()}
+    optional = [k for k, entry in described.items() if getattr(entry, "_is_non_tensor_", False)]
+    completed = []
+    for node, source in zip(nodes, sources, strict=True):
+        unset = [key for key in optional if key in node._unset_fields_()]
+        if unset:
+            nones = {key: non_tensor.single(None, source._shape_) for key in unset}
+            entries = {**source._read_all_(), **nones}
+            source = build.dense(entries, source._shape_, source._device_, source._names_)
+        completed.append(source)
+    return completed
+
+
+def _stackable(nodes: Column) -> bool:
+    """Whether this level can be dense: the same batch size, keys and tensor shapes."""
+    shape = nodes[0]._shape_
+    for node in nodes:
+        if not isinstance(node, Node) or node._members_ is not None or node._shape_ != shape:
+            return False
+    model = _outline(nodes[0])
+    return all([_outline(node) == model for node in nodes])
+
+
+def _outline(node: Node) -> list[tuple[str, Shape | None]]:
+    """The keys, sorted, and the shape of each tensor."""
+    entries = node._entries_ if node._is_dense_ else {k: node._describe_(k) for k in node._keys_()}
+    outline: list[tuple[str, Shape | None]] = []
+    for key in sorted(entries):
+        entry = entries[key]
+        if type(entry) is Tensor and not entry.is_nested:
+            outline.append((key, entry.shape))
+        else:
+            outline.append((key, None if isinstance(entry, Node) else entry_shape(entry)))
+    return outline
+
+
+def _alike_stacks(nodes: Column, same_count: bool = True) -> bool:
+    dim, count = nodes[0]._stack_dim_, len(nodes[0]._members_)
+    return (count > 0 or not same_count) and all(
+        isinstance(node, Node)
+        and node._members_ is not None
+        and node._stack_dim_ == dim
+        and (not same_count or len(node._members_) == count)
+        for node in nodes
+    )
+
+
+def first_of(nodes: Sequence[Node], verb: str) -> Node:
+    """The first of the containers to join."""
+    if len(nodes) == 0:
+        raise DimensionError(f"Cannot {verb} an empty list of containers.")
+    if not isinstance(nodes[0], Node):
+        raise TypeError(f"Can only {verb} containers, but got a {type(nodes[0]).__name__}.")
+    return nodes[0]
+
+
+def _unlike_batches(verb: str, path: KeyPath, first: Node, other: object) -> Exception:
+    if not isinstance(other, Node):
+        return TypeError(
+            f"Cannot {verb} a container and a {type(other).__name__}{show_place(path)}."
+        )
+    return DimensionError(
+        f"Cannot {verb} containers{show_place(path)} with batch sizes {list(first._shape_)} and "
+        f"{list(other._shape_)}."
+        + (" Use cat(), pad_sequence() or lazy_stack()." if verb == "stack" else "")
+    )
+
+
+def _unlike_keys(first: Mapping[str, Entry], other: Mapping[str, Entry], path: KeyPath) -> KeyError:
+    return KeyMismatchError(
+        f"Cannot join containers with different keys{show_place(path)}: only some have "
+        f"{sorted(set(first) ^ set(other))}. Set them everywhere, or use lazy_stack()."
+    )

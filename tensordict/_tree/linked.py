@@ -1,0 +1,70 @@
+"""Reading a non-tensor entry as plain Python values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, SupportsIndex
+
+from torch.compiler import is_compiling
+
+from tensordict._core.entries import non_tensor
+from tensordict._core.entries.non_tensor import NonTensorNode
+from tensordict._core.index import normalize
+from tensordict._core.node import Entry, Node
+from tensordict._core.types import Value
+from tensordict._tree.write import rows
+
+
+class LinkedList(list[Any]):  # Any: the rows hold whatever the user stored.
+    """The values of a per-row entry, as a list whose item assignment writes to the container.
+
+    Methods that change the length, such as `append`, change only the list.
+    """
+
+    _holder: Node | None = None
+    _key: str | None = None
+    _position: tuple[int, ...] = ()
+
+    def __init__(self, *args: Iterable[Value], td: Node | None = None, **kwargs: Value) -> None:
+        """Build a list. With `td`, a non-tensor entry, assignments are written to that."""
+        super().__init__(*args, **kwargs)
+        self._holder = td
+
+    def __setitem__(self, index: SupportsIndex | slice, value: Value) -> None:
+        if isinstance(index, slice):
+            value = list(value)
+        holder = self._holder
+        if holder is not None:
+            at = normalize((*self._position, index), holder._shape_)
+            whole_rows = at.shape or len(holder._shape_) > at.ndim
+            item = value if whole_rows else non_tensor.single(value, ())
+            source = item if self._key is None else {self._key: item}
+            rows.write(holder, at, source, rows.Missing.RAISE)
+        super().__setitem__(index, value)
+
+    def __repr__(self) -> str:
+        return f"LinkedList({super().__repr__()})"
+
+    def __reduce__(self) -> tuple[type[list[Any]], tuple[list[Any]]]:
+        return list, (list(self),)
+
+
+def unwrap(holder: Node, key: str | None, entry: Entry) -> Value:
+    """A tensor or child as it is, and the value or the rows of a non-tensor entry."""
+    if not isinstance(entry, NonTensorNode):
+        return entry
+    if is_compiling() or entry._is_single_() or entry._is_mapped_():
+        return entry._plain_()
+    if type(holder._entries_) is dict or len(entry._shape_) > len(holder._shape_):
+        holder, key = entry, None  # Then a list never writes to a later entry of the same key.
+    return _link(entry._plain_(), len(entry._shape_), holder, key, ())
+
+
+def _link(
+    values: list[Value], ndim: int, holder: Node, key: str | None, position: tuple[int, ...]
+) -> LinkedList:
+    if ndim > 1:
+        values = [_link(row, ndim - 1, holder, key, (*position, i)) for i, row in enumerate(values)]
+    linked = LinkedList(values, td=holder)
+    linked._key, linked._position = key, position
+    return linked

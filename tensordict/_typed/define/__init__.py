@@ -1,0 +1,1 @@
+"""Building typed classes from class statements."""
