@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Mapping, MutableMapping
-from typing import TYPE_CHECKING, Literal, Self, TypeVar, overload
+from typing import TYPE_CHECKING, ClassVar, Literal, Self, TypeVar, cast, overload
 
 from torch import Tensor, nn
 
@@ -19,9 +19,15 @@ from tensordict._tree.write import assign
 if TYPE_CHECKING:
     from tensordict._containers.base import TensorDictBase
     from tensordict._containers.dense import TensorDict
-    from tensordict.nn.params import TensorDictParams
+    from tensordict._containers.params import TensorDictParams
 
 Destination = TypeVar("Destination", bound=MutableMapping[str, Value])
+
+
+class Later:
+    """A class that inherits the methods here, and so fills its slot when it is imported."""
+
+    params: ClassVar[type[TensorDictParams]]
 
 
 @overload
@@ -122,8 +128,10 @@ def from_modules(
     return _finished(parameters.stack(trees, lazy_stack, expand_identical), as_module, lock)
 
 
-def _finished(tree: TensorDictBase, as_module: bool, lock: bool) -> TensorDictBase:
-    result = parameters.as_module(tree) if as_module else tree
+def _finished(tree: Node, as_module: bool, lock: bool) -> TensorDictBase:
+    result = cast("TensorDictBase", tree)
+    if as_module:
+        result = Later.params(result, no_convert=True)
     return locking.lock(result) if lock else result
 
 
@@ -276,7 +284,7 @@ class ModuleOps(Node):
             raise TypeError(f"Expected an nn.Module, but got a {type(module).__name__}.")
         source = swapping.through_load_hooks(self, module) if use_state_dict else self
         swap = swapping.Swap(bool(inplace), preserve_module_state, non_blocking)
-        former: TensorDictBase = swap.plan(source, module)
+        former = cast("TensorDictBase", swap.plan(source, module))
         if swap_dest is not None:
             assign.Update().run(swap_dest, former)
             former = swap_dest

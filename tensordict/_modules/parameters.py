@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -16,18 +15,8 @@ from tensordict._modules import lazy_modules
 from tensordict._tree import casting, combine, walk
 from tensordict._tree.write import coerce
 
-if TYPE_CHECKING:
-    from tensordict._containers.base import TensorDictBase
-    from tensordict._containers.dense import TensorDict
-    from tensordict.nn.params import TensorDictParams
 
-as_module: Callable[[Node], TensorDictParams]
-"""Wraps a container, and keeps its plain tensors as buffers. `tensordict.nn` fills this slot."""
-
-
-def collect(
-    module: nn.Module, use_state_dict: bool = False, filter_empty: bool = True
-) -> TensorDict:
+def collect(module: nn.Module, use_state_dict: bool = False, filter_empty: bool = True) -> Node:
     """The tensors of a module themselves, with a nested container for each submodule."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"Expected an nn.Module, but got a {type(module).__name__}.")
@@ -46,14 +35,14 @@ def collect(
     return build.dense(entries, (), None, None)
 
 
-def unflattened(state: dict[str, Tensor]) -> TensorDict:
+def unflattened(state: dict[str, Tensor]) -> Node:
     """A module's state dict as a tree."""
     tree = build.dense({}, (), None, None)
     coerce.fill(tree, {tuple(name.split(".")): value for name, value in state.items()})
     return tree
 
 
-def stack(trees: Sequence[TensorDict], lazily: bool, expand_identical: bool) -> TensorDictBase:
+def stack(trees: Sequence[Node], lazily: bool, expand_identical: bool) -> Node:
     """Stack what `collect` gave for several modules. A dense stack has parameters of its own."""
     if not trees:
         raise ValueError("from_modules() needs at least one module.")

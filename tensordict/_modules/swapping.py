@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import MutableMapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,9 +19,6 @@ from tensordict._core.types import KeyPath
 from tensordict._modules import lazy_modules, parameters
 from tensordict._tree import walk
 from tensordict._tree.write import coerce
-
-if TYPE_CHECKING:
-    from tensordict._containers.dense import TensorDict
 
 # One of the dicts in which a module keeps attributes. Any: `__dict__` holds anything.
 Store = MutableMapping[str, Any]
@@ -50,11 +47,11 @@ class Swap:
         self.slots: list[Slot] = []
         self.copies: list[tuple[Tensor, Tensor, Tensor]] = []  # Target, new value, old value.
         self.orders: dict[int, tuple[Store, list[str]]] = {}
-        self.visited: dict[int, TensorDict] = {}
+        self.visited: dict[int, Node] = {}
         self.awaiting: list[nn.Module] = []
         self.made: dict[int, Tensor] = {}
 
-    def plan(self, node: Node, module: nn.Module | Node, path: KeyPath = ()) -> TensorDict:
+    def plan(self, node: Node, module: nn.Module | Node, path: KeyPath = ()) -> Node:
         """Record the changes, and return what the module holds now."""
         if id(module) in self.visited:  # A shared submodule is written once.
             return self.visited[id(module)]

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 import torch
 from torch import Tensor, nn
 
+from tensordict._api.collection import TensorCollection
+from tensordict._containers.base import TensorDictBase
 from tensordict._core import deprecations
 from tensordict._core.keys import NestedKey, as_path, unravel_key_list
 from tensordict._core.node import Node
@@ -19,10 +21,7 @@ from tensordict._tree import walk
 from tensordict._tree.write import assign
 from tensordict.nn._entries import IGNORED
 
-if TYPE_CHECKING:
-    from tensordict import TensorCollection, TensorDictBase
-
-C = TypeVar("C", bound="TensorCollection")
+C = TypeVar("C", bound=TensorCollection)
 
 
 class OutKeyError(ValueError, RuntimeError):

@@ -12,6 +12,7 @@ from torch.utils import _pytree
 
 from tensordict._api.collection import TensorCollection
 from tensordict._containers.base import TensorDictBase
+from tensordict._containers.params import TensorDictParams
 from tensordict._core.keys import NestedKey
 from tensordict._core.layout import numel
 from tensordict._core.node import Node
@@ -20,7 +21,6 @@ from tensordict._modules import parameters, swapping
 from tensordict._tree import combine, walk
 from tensordict._tree.write import coerce
 from tensordict.nn._base import C, TensorDictModuleBase, reset_children
-from tensordict.nn.params import TensorDictParams
 
 __all__ = ["EnsembleModule", "functional_vmap"]
 

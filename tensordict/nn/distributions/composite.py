@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
+from tensordict._api.collection import TensorCollection
+from tensordict._containers.dense import TensorDict
 from tensordict._core import build, deprecations
 from tensordict._core.errors import show_key
 from tensordict._core.keys import NestedKey, as_path, unravel_key
@@ -17,15 +19,12 @@ from tensordict._core.types import Shape, Value
 from tensordict._tree import walk
 from tensordict._tree.write import coerce
 from tensordict.nn import _sampling
+from tensordict.nn._base import C
 from tensordict.nn._entries import read, suffixed, write
 from tensordict.nn._switches import InteractionType, composite_lp_aggregate
 
-if TYPE_CHECKING:
-    from tensordict import TensorCollection, TensorDict
-
 __all__ = ["CompositeDistribution"]
 
-C = TypeVar("C", bound="TensorCollection")
 V = TypeVar("V")
 
 # Any: a mapping is invariant in its keys, so no other type admits both dict[str, V] and

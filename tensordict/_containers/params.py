@@ -1,0 +1,325 @@
+"""`TensorDictParams`: a tensordict that is also a module."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from tensordict._api import modules, protocols
+from tensordict._api.collection import TensorCollection
+from tensordict._containers.base import TensorDictBase
+from tensordict._containers.dense import TensorDict
+from tensordict._containers.wrapper import Wrapper
+from tensordict._core import locking
+from tensordict._core.errors import show_key
+from tensordict._core.node import Node, Plan, Reason, unwrapped
+from tensordict._core.types import KeyPath, Value
+from tensordict._modules import state_dicts
+from tensordict._modules.registry import Registry
+from tensordict._tree import resize, walk
+from tensordict._tree.write import coerce
+
+P = TypeVar("P", bound="TensorDictParams")
+ReadHook: TypeAlias = "Callable[[TensorDictParams, Tensor], Tensor | None]"
+
+_TRAINED_DTYPES = (torch.float16, torch.float32, torch.float64)
+
+
+def _writing(method: Callable[..., Value]) -> Callable[..., Value]:
+    """Let a method write into parameters, and past the lock of `lock=True`."""
+
+    @functools.wraps(method)
+    def write(self: TensorDictParams, *args: Value, **kwargs: Value) -> Value:
+        with self._own_write_():
+            return method(self, *args, **kwargs)
+
+    return write
+
+
+def _keeping_class(method: Callable[..., Value]) -> Callable[..., Value]:
+    """Make the result of a method a module too, with parameters where this one has them."""
+
+    @functools.wraps(method)
+    def derive(self: TensorDictParams, *args: Value, **kwargs: Value) -> Value:
+        result = method(self, *args, **kwargs)
+        return result if result is self else self._like_self_(result)
+
+    return derive
+
+
+def _with_read_hooks(method: Callable[..., Value]) -> Callable[..., Value]:
+    """Pass the tensors that a method reads through the hooks."""
+
+    @functools.wraps(method)
+    def read(self: TensorDictParams, *args: Value, **kwargs: Value) -> Value:
+        found = method(self, *args, **kwargs)
+        if not self._read_hooks_:
+            return found
+        if isinstance(found, ItemsView):
+            return [(key, self._hooked_(value)) for key, value in found]
+        return (
+            [*map(self._hooked_, found)] if isinstance(found, ValuesView) else self._hooked_(found)
+        )
+
+    return read
+
+
+class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc]  # Where both have a method, it acts as a container.
+    """A tensordict whose tensors a module can hold, train, move and save as its own.
+
+    It wraps its argument without a copy, and converts the leaves in place: those in float16,
+    float32 or float64 to parameters, all others to buffers. Their names are the nested keys,
+    joined with dots. `clone`, `copy` and `to` keep the class. Other operations return a
+    `TensorDict` that is still connected to the parameters.
+
+    Args:
+        parameters: A container in memory, or a dict.
+        no_convert: Make a buffer of every tensor that is not a parameter yet.
+        lock: Lock the wrapped container, so that its keys change only through this one.
+        **kwargs: The entries, instead of `parameters`.
+    """
+
+    __module__ = "tensordict.nn.params"  # Pickles and pytree specs name the class by this path.
+
+    no_convert: bool
+    _guards_source_: bool = False
+    _read_hooks_: tuple[ReadHook, ...] = ()
+
+    def __init__(
+        self,
+        parameters: TensorCollection | Mapping[Any, Value] | None = None,  # Any: any kind of key.
+        *,
+        no_convert: bool = False,
+        lock: bool = False,
+        **kwargs: Value,
+    ) -> None:
+        if parameters is not None and kwargs:
+            raise TypeError(
+                f"Pass parameters or entries, not both. Got the entries {list(kwargs)}."
+            )
+        source = parameters if isinstance(parameters, Node) else TensorDict(kwargs or parameters)
+        _check_in_memory(source, ())
+        self._attach_(
+            unwrapped(source) if isinstance(source, TensorDictParams) else source, no_convert
+        )
+        self._convert_({})
+        if lock:
+            locking.lock(source)
+        self._guards_source_ = self._locked_
+
+    def _attach_(self, source: Node, no_convert: bool) -> Self:
+        self._adopt_(source)
+        nn.Module.__init__(self)
+        self.__dict__.update(_parameters=Registry(source, True), _buffers=Registry(source, False))
+        self.no_convert = no_convert
+        return self
+
+    def _convert_(self, former: Mapping[KeyPath, object]) -> None:
+        """Make a parameter or a buffer of each plain tensor, unless it is among the former ones."""
+        for path, leaf in walk.leaves(self).items():
+            if isinstance(leaf, Tensor) and former.get(path) is not leaf and _is_plain(leaf):
+                trained = not self.no_convert and leaf.dtype in _TRAINED_DTYPES
+                converted = nn.Parameter(leaf.detach()) if trained else _as_buffer(leaf)
+                walk.holder_of(self, path)._bind_(path[-1], converted)
+
+    def _like_self_(self, result: Node) -> Self:
+        models = walk.leaves(self)
+        for path, leaf in walk.leaves(result).items():
+            model = models.get(path)
+            if isinstance(leaf, Tensor) and _is_plain(leaf):
+                leaf = leaf.detach()
+                if isinstance(model, nn.Parameter) and (
+                    leaf.is_floating_point() or leaf.is_complex()
+                ):
+                    leaf = nn.Parameter(leaf, model.requires_grad)
+                walk.holder_of(result, path)._bind_(path[-1], _as_buffer(leaf))
+        like = object.__new__(type(self))._attach_(result, self.no_convert)
+        like._undo_, like._read_hooks_ = result._undo_, self._read_hooks_
+        return like
+
+    # As a container.
+
+    def _wrap_(self, source: Node, reason: Reason = Reason.REBUILD) -> Self:
+        return source  # type: ignore[return-value]  # A result is no leaf, so it has no parameters.
+
+    def _commit_(self, plan: Plan) -> None:
+        former = walk.leaves(self)
+        super()._commit_(plan)
+        self._convert_(former)
+
+    @contextlib.contextmanager
+    def _own_write_(self) -> Iterator[None]:
+        guarded = self._guards_source_ and self._locked_
+        if guarded:
+            locking.unlock(self)
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            if guarded:
+                locking.lock(self)
+
+    def register_get_post_hook(self, hook: ReadHook) -> None:
+        """Call `hook(self, tensor)` on each tensor that is read. A result replaces the tensor."""
+        self._read_hooks_ = (*self._read_hooks_, hook)
+
+    def _hooked_(self, value: Value) -> Value:
+        for hook in self._read_hooks_ if isinstance(value, Tensor) else ():
+            changed = hook(self, value)
+            value = value if changed is None else changed
+        return value
+
+    if not TYPE_CHECKING:  # The signatures are the inherited ones.
+        __getitem__ = _with_read_hooks(TensorDictBase.__getitem__)
+        get = _with_read_hooks(TensorDictBase.get)
+        items = _with_read_hooks(TensorDictBase.items)
+        values = _with_read_hooks(TensorDictBase.values)
+
+        clone = _keeping_class(TensorDictBase.clone)
+        copy = _keeping_class(TensorDictBase.copy)
+        cpu = _keeping_class(TensorDictBase.cpu)
+        cuda = _keeping_class(TensorDictBase.cuda)
+        to = _keeping_class(TensorDictBase.to)
+
+        __delitem__ = _writing(TensorDictBase.__delitem__)
+        __setitem__ = _writing(TensorDictBase.__setitem__)
+        apply_ = _writing(TensorDictBase.apply_)
+        copy_ = _writing(TensorDictBase.copy_)
+        del_ = _writing(TensorDictBase.del_)
+        fill_ = _writing(TensorDictBase.fill_)
+        masked_fill_ = _writing(TensorDictBase.masked_fill_)
+        pop = _writing(TensorDictBase.pop)
+        rename_key_ = _writing(TensorDictBase.rename_key_)
+        set = _writing(TensorDictBase.set)
+        set_ = _writing(TensorDictBase.set_)
+        set_at_ = _writing(TensorDictBase.set_at_)
+        update = _writing(TensorDictBase.update)
+        update_ = _writing(TensorDictBase.update_)
+        update_at_ = _writing(TensorDictBase.update_at_)
+        zero_ = _writing(TensorDictBase.zero_)
+
+        @TensorDictBase.is_locked.getter
+        def is_locked(self):
+            """Whether writes through this container are refused too."""
+            return self._locked_ and not self._guards_source_
+
+        def lock_(self):
+            """Lock this container, for writes through it as well."""
+            self._guards_source_ = False
+            return TensorDictBase.lock_(self)
+
+        def __setattr__(self, name, value):
+            if "." in name:  # As `load_state_dict(assign=True)` does. torch would refuse the name.
+                self._buffers[name] = value
+            else:
+                nn.Module.__setattr__(self, name, value)
+
+        def __getattr__(self, name):
+            source = self.__dict__.get("_source_")
+            if source is None or name not in source._keys_():
+                return nn.Module.__getattr__(self, name)
+            child = walk.child_of(source, name)
+            # torch follows a dotted name through attributes, and expects a module at each step.
+            return (
+                self[name]
+                if child is None
+                else object.__new__(type(self))._attach_(child, self.no_convert)
+            )
+
+    def __hash__(self) -> int:  # torch keeps modules in sets.
+        return id(self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(params={self._source_!r})"
+
+    def __copy__(self) -> Self:
+        return self._like_self_(coerce.shallow_copy(self))
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return _restore(type(self), copy.deepcopy(self._state_(), memo))
+
+    def __reduce_ex__(
+        self, protocol: SupportsIndex
+    ) -> tuple[Callable[..., Value], tuple[Value, ...]]:
+        return _restore, (protocols._named(type(self), int(protocol)), self._state_())
+
+    def _state_(self) -> dict[str, Value]:
+        derived = ("_parameters", "_buffers", "_undo_", "_open_blocks_")
+        return {name: value for name, value in self.__dict__.items() if name not in derived}
+
+    # As a module.
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        nn.Module._apply(self, fn, recurse)  # type: ignore[no-untyped-call]  # In torch.
+        for name, buffer in self._buffers.items():
+            self._buffers[name] = buffer if buffer is None else _as_buffer(buffer)
+        devices = {tensor.device for tensor in walk.tensors(self)}
+        if self._device_ is not None and len(devices) == 1:
+            resize.record_device(self, devices.pop())
+        return self
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Value],
+        prefix: str,
+        local_metadata: dict[str, Value],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        # torch takes each dotted name for that of a submodule, and would report it.
+        doubted: list[str] = []
+        nn.Module._load_from_state_dict(
+            self, state_dict, prefix, local_metadata, strict, missing_keys, doubted, error_msgs
+        )
+        known = {prefix + name for name in (*self._parameters, *self._buffers)}
+        unexpected_keys += [name for name in doubted if name not in known]
+        loader = state_dicts.Loader(self, None)
+        loader.read_record({k: v for k, v in local_metadata.items() if k != "batch_size"}, ())
+        loader.write(in_place=True)
+
+
+def _restore(cls: type[P], state: dict[str, Value]) -> P:
+    if not (issubclass(cls, TensorDictParams) and isinstance(state["_source_"], Node)):
+        raise TypeError(f"Expected a pickled TensorDictParams, but got a {cls.__name__}.")
+    params = object.__new__(cls)._attach_(state["_source_"], state["no_convert"])
+    params.__dict__.update(state)
+    return params
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor is neither a parameter nor a buffer, and can be made one."""
+    if is_compiling() or nn.parameter.is_lazy(tensor):
+        return False
+    return not isinstance(tensor, (nn.Parameter, nn.Buffer))
+
+
+def _as_buffer(tensor: Tensor) -> Tensor:
+    # nn.Buffer detaches, which would cut off the gradient of an expanded parameter.
+    return nn.Buffer(tensor) if _is_plain(tensor) and not tensor.requires_grad else tensor
+
+
+def _check_in_memory(node: Node, path: KeyPath) -> None:
+    if not isinstance(unwrapped(node), TensorDict):
+        place = f" at {show_key(path)}" if path else ""
+        raise RuntimeError(
+            f"Parameters must be in a dense container in memory, but found a "
+            f"{type(unwrapped(node)).__name__}{place}. Convert it with to_tensordict()."
+        )
+    for key in node._keys_():
+        child = walk.child_of(node, key)
+        if child is not None:
+            _check_in_memory(child, (*path, key))
+
+
+modules.Later.params = TensorDictParams
+_restore.__module__ = TensorDictParams.__module__
+torch.serialization.add_safe_globals([_restore])
