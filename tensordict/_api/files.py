@@ -109,8 +109,8 @@ class FileOps(Node):
         job = partial(saving.save, self, prefix, options, archive, compression, atomic)
         return now_or_later(job, return_early, num_threads)
 
-    save = saving
-    dumps = saving
+    save = memmap
+    dumps = memmap
 
     @overload
     def memmap_(
