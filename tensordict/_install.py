@@ -1,7 +1,23 @@
-"""Importing this module ties the containers to torch, and adds the adapters for other libraries."""
+"""Ties the containers to torch and to pickle. docs/import_effects.md lists each effect."""
 
+import sys
+
+from tensordict import _pickle
 from tensordict._compat import methods, nn  # noqa: F401  `nn` installs its own.
-from tensordict._containers import data_parallel, loading, torch_functions, vmap  # noqa: F401  As do these three.
+from tensordict._containers import loading, torch_functions, vmap
+from tensordict._core.node import Node
+from tensordict._torch import patches
+from tensordict._tree import walk
 
-vmap.install()
+torch_functions.register()
+patches.install(
+    Node, vmap=vmap.with_containers, tensors_of=walk.tensors, collate=loading.default_collate
+)
 methods.install()
+_pickle.install()
+
+
+def install() -> None:
+    """Run once, when the package has all its names."""
+    for module in ("tensordict", "tensordict.nn", "tensordict.utils"):
+        _pickle.publish(sys.modules[module], keep=Node)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import json
-import sys
 from collections.abc import Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, ClassVar, Self, SupportsIndex, TypeAlias
@@ -14,25 +13,23 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.multiprocessing.reductions import reduce_tensor
-from torch.utils import _pytree
 
+from tensordict import _pickle
 from tensordict._core import build
 from tensordict._core.entries import non_tensor
 from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.node import Entry, Node, Reason, unwrapped
 from tensordict._core.types import Value
 from tensordict._io import values
+from tensordict._torch import pytree
+from tensordict._torch.tensors import ragged_dim
 from tensordict._transforms import restore, treespec
+from tensordict._transforms.restore import Call, Recipe, class_reference
 from tensordict._transforms.treespec import Structure
 from tensordict._tree import structure, walk
 from tensordict._tree.write import coerce
 
-# Any: a function, and whatever it takes.
-Recipe: TypeAlias = tuple[Any, ...]
 Memo: TypeAlias = dict[int, Any]
-
-# torch.save writes this protocol, and its safe mode reads no later one.
-_TORCH_PROTOCOL = 2
 
 
 # A tuple holds the dimension of a lazy stack and its name, or is a structure `_as_constants`.
@@ -56,10 +53,10 @@ class ProtocolOps(Node):
             return super().__reduce_ex__(protocol)
         attributes = restore.own_attributes(vars(self))
         if source is not None:
-            return restore.instance, (_named(cls, version), source, attributes)
+            return restore.instance, (class_reference(cls, version), source, attributes)
         recipe = _recipe(self)
         if attributes or not cls.__module__.startswith("tensordict._containers."):
-            return restore.instance, (_named(cls, version), _Call(recipe), attributes)
+            return restore.instance, (class_reference(cls, version), Call(recipe), attributes)
         return recipe
 
     def __copy__(self) -> Self:
@@ -82,16 +79,6 @@ class ProtocolOps(Node):
     def __init_subclass__(cls, **kwargs: Value) -> None:
         super().__init_subclass__(**kwargs)
         _register(cls)
-
-
-class _Call:
-    """Is pickled as the result of a call."""
-
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-
-    def __reduce__(self) -> Recipe:
-        return self.recipe
 
 
 class _View:
@@ -128,7 +115,7 @@ def _values_recipe(entry: NonTensorNode, protocol: int) -> Recipe:
     """Only the values that it shows are pickled, and not all that it shares with other views."""
     items = [entry._first_()] if entry._cells_.uniform or entry._is_single_() else entry._flat_()
     layout = entry._shape_, entry._varying_, entry._device_, entry._names_
-    return restore.values, (_named(type(entry), protocol), items, *layout)
+    return restore.values, (class_reference(type(entry), protocol), items, *layout)
 
 
 def _portable(entry: object) -> object:
@@ -137,8 +124,8 @@ def _portable(entry: object) -> object:
     if entry.layout is torch.jagged:
         jagged: Value = entry  # torch does not annotate these members.
         data = jagged.values().detach().requires_grad_(entry.requires_grad)
-        return _Call(
-            (restore.jagged, (data, jagged.offsets(), jagged.lengths(), jagged._ragged_idx))
+        return Call(
+            (restore.jagged, (data, jagged.offsets(), jagged.lengths(), ragged_dim(jagged)))
         )
     plain = type(entry) is Tensor and entry.layout is torch.strided
     if not plain or entry.is_nested or entry.requires_grad:
@@ -146,14 +133,7 @@ def _portable(entry: object) -> object:
     return _View(entry) if entry.untyped_storage().nbytes() > entry.nbytes else entry
 
 
-def _named(cls: type[Node], protocol: int) -> type[Node] | _Call:
-    """Refer to a class so that the safe mode can find it, without being allowed to call it."""
-    found: object = sys.modules.get(cls.__module__)
-    for part in cls.__qualname__.split("."):
-        found = getattr(found, part, None)
-    if protocol > _TORCH_PROTOCOL or found is not cls:
-        return cls
-    return _Call((restore.imported_class, (cls.__module__, cls.__qualname__)))
+_named = class_reference
 
 
 def _deep_copy(node: Node, memo: Memo) -> Node:
@@ -184,7 +164,7 @@ def _deep_entry(entry: Entry, memo: Memo) -> Entry:
     return clone
 
 
-class FieldKey(_pytree.MappingKey[str, Value]):
+class FieldKey(pytree.MappingKey[str, Value]):
     """A step of a key path into a tensorclass, whose brackets take no keys."""
 
     def get(self, mapping: Value) -> Value:
@@ -192,7 +172,7 @@ class FieldKey(_pytree.MappingKey[str, Value]):
         return mapping._read_(self.key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _pytree.MappingKey) and other.key == self.key
+        return isinstance(other, pytree.MappingKey) and other.key == self.key
 
     def __hash__(self) -> int:
         return hash((self.key,))
@@ -211,15 +191,18 @@ def _register(cls: type[Node]) -> None:
         # The leaves may be gradients or placeholders, which __post_init__ must not take for data.
         return object.__new__(cls)._wrap_(source, Reason.EXACT)
 
-    _pytree.register_pytree_node(
+    is_ours = _pickle.is_private(cls.__module__)
+    pytree.register_pytree_node(
         cls,
         _flatten,
         unflatten,
-        serialized_type_name=f"{cls.__module__}.{cls.__qualname__}",
+        serialized_type_name=f"{'tensordict' if is_ours else cls.__module__}.{cls.__qualname__}",
         to_dumpable_context=_dump,
         from_dumpable_context=_load,
         flatten_with_keys_fn=_flatten_with_keys,
     )
+    if is_ours:
+        pytree.add_serialized_names(cls, _pickle.former_paths(cls.__qualname__))
 
 
 def _flatten(node: ProtocolOps) -> tuple[list[Value], Context]:
@@ -239,9 +222,9 @@ def _flatten(node: ProtocolOps) -> tuple[list[Value], Context]:
 def _flatten_with_keys(node: ProtocolOps) -> tuple[list[tuple[Value, Value]], Context]:
     children, context = _flatten(node)
     if node._members_:
-        return [(_pytree.SequenceKey(at), child) for at, child in enumerate(children)], context
+        return [(pytree.SequenceKey(at), child) for at, child in enumerate(children)], context
     found = context if isinstance(context, Structure) else _from_constants(context)
-    step = FieldKey if node._is_tensorclass_ else _pytree.MappingKey
+    step = FieldKey if node._is_tensorclass_ else pytree.MappingKey
     steps: list[Value] = [step(key) for key in found.child_keys()]
     return list(zip(steps, children, strict=True)), context
 
@@ -294,7 +277,7 @@ def _load(dumped: str) -> Context:
 @contextlib.contextmanager
 def containers_as_leaves() -> Iterator[None]:
     """Make every container a pytree leaf for the length of a block, in all threads."""
-    registry = _pytree.SUPPORTED_NODES
+    registry = pytree.SUPPORTED_NODES
     classes = [cls for cls in registry if isinstance(cls, type) and issubclass(cls, Node)]
     hidden = {cls: registry.pop(cls) for cls in classes}
     try:

@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from types import NoneType
 from typing import Any, TypeVar, overload
 
-from torch.utils.data._utils.collate import default_collate_fn_map
-
 from tensordict._api.collection import TensorCollection
 from tensordict._core.keys import NestedKey, as_path
 from tensordict._core.node import Node
@@ -66,9 +64,7 @@ def collate(
     return collator.samples(batch) if isinstance(batch, list) and batch else batch
 
 
-def _default_collate(batch: Sequence[Node] | Node, *, collate_fn_map: object = None) -> Node:
+def default_collate(batch: Sequence[Node] | Node, *, collate_fn_map: object = None) -> Node:
+    """What torch's default `collate_fn` does with containers."""
     # A container that is its own dataset has read the whole batch at once.
     return batch if isinstance(batch, Node) else stack_samples(batch)
-
-
-default_collate_fn_map[Node] = _default_collate

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tensordict._core.types import Value
+from tensordict._torch.dynamo import traces_augmented_assignment
 
 # A method of Tensor, and the method of the container that gives the same result.
 _MIRRORS = {
@@ -48,29 +49,13 @@ _IN_PLACE = {
     "__rdiv__": "__itruediv__",
     "__rpow__": "__ipow__",
 }
-_FIRST_AUGMENTED = 13  # The argument of BINARY_OP for `+=`, in every supported Python.
-
-
-def _traces_augmented_assignment() -> bool:
-    """Tell `+=` from `+`. Both arrive as the same call, so only the bytecode can."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    frame: Value = InstructionTranslator.current_tx().output.current_tx
-    while frame.f_code.co_name != "__torch_function__":
-        frame = frame.parent
-    instruction = frame.parent.current_instruction
-    return bool(instruction.opname == "BINARY_OP" and instruction.arg >= _FIRST_AUGMENTED)
-
-
-# What torch.compiler.assume_constant_result does, which would import all of Dynamo.
-_traces_augmented_assignment._dynamo_marked_constant = True  # type: ignore[attr-defined]  # A mark.
 
 
 def _handler(name: str) -> Callable[..., Value]:
     mirror, in_place = _MIRRORS[name], _IN_PLACE.get(name)
 
     def handler(tensor: Tensor, container: Value) -> Value:
-        if in_place is not None and is_dynamo_compiling() and _traces_augmented_assignment():
+        if in_place is not None and is_dynamo_compiling() and traces_augmented_assignment():
             return getattr(container, in_place)(tensor)
         return getattr(container, mirror)(tensor)
 

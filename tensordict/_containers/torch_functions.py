@@ -197,7 +197,8 @@ def _equality(equal: bool) -> Handler:
     return handler
 
 
-def _register() -> None:
+def register() -> None:
+    """Fill the table that `__torch_function__` reads."""
     named: dict[str, Handler] = {
         **{name: _pointwise(getattr(torch, name)) for name in _POINTWISE.split()},
         **{name: _like(getattr(torch, name)) for name in _LIKE.split()},
@@ -225,6 +226,3 @@ def _register() -> None:
     TORCH_FUNCTIONS.update({loss: _loss(loss) for loss in losses})
     TORCH_FUNCTIONS.update(OPERATORS.items())
     TORCH_FUNCTIONS[torch.autograd.grad] = gradients.grad
-
-
-_register()

@@ -12,14 +12,13 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch._functorch import apis
-from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
-from torch._functorch.vmap import _get_name, vmap_impl
 from torch.compiler import is_compiling
-from torch.utils._pytree import TreeSpec, _broadcast_to_and_flatten, tree_flatten
 
 from tensordict._core.layout import as_dim
 from tensordict._core.node import Node
+from tensordict._torch.functorch import vmap_size
+from tensordict._torch.patches import is_jacfwd_step, plain_vmap, vmap_name_of
+from tensordict._torch.pytree import TreeSpec, spread_over_leaves, tree_flatten
 from tensordict._transforms.crossing import Crossing
 from tensordict._tree import walk
 
@@ -79,13 +78,13 @@ def _side_of(tree: Tree, dims: Tree, outward: bool) -> Side | None:
     leaves, spec = tree_flatten(tree, walk.is_node)
     if not any([isinstance(leaf, Node) for leaf in leaves]):
         return None
-    flat = [dims] * len(leaves) if type(dims) is int else _broadcast_to_and_flatten(dims, spec)
+    flat = [dims] * len(leaves) if type(dims) is int else spread_over_leaves(dims, spec)
     if flat is None or not all([dim is None or isinstance(dim, int) for dim in flat]):
         return None
     return Side(leaves, spec, flat, outward)
 
 
-def _vmap_with_containers(
+def with_containers(
     func: Callable[..., Tree],
     in_dims: Tree,
     out_dims: Tree,
@@ -95,11 +94,12 @@ def _vmap_with_containers(
     *args: Tree,
     **kwargs: Tree,
 ) -> Tree:
+    """What `torch.vmap` runs in place of its own implementation."""
     inputs = _side_of(args, in_dims, False) if isinstance(in_dims, (int, tuple)) else None
     outputs: list[tuple[Side, bool]] = []
     chunk_sizes: list[int] = []
     # jacfwd moves the mapped dimension behind the features afterwards, so it joins no batch size.
-    dims = None if getattr(func, "__name__", "") == "push_jvp" else out_dims
+    dims = None if is_jacfwd_step(func) else out_dims
 
     def mapped(*leaves: Tree, **keywords: Tree) -> Tree:
         result = func(*(leaves if inputs is None else inputs.assemble(leaves)), **keywords)
@@ -109,15 +109,14 @@ def _vmap_with_containers(
         if side is None:
             return result
         outputs[:] = [(side, boxed)]  # Each chunk gives the same structure.
-        interpreter: Any = retrieve_current_functorch_interpreter()  # Any: it is that of a vmap.
-        chunk_sizes.append(interpreter.batch_size())
+        chunk_sizes.append(vmap_size())
         return side.spec.unflatten(side.leaves)
 
     if not is_compiling():
-        mapped.__name__ = _get_name(func)  # For torch's error messages.
+        mapped.__name__ = vmap_name_of(func)  # For torch's error messages.
     if inputs is not None:
         args, in_dims = tuple(inputs.leaves), tuple(inputs.dims)
-    crossed = vmap_impl(mapped, in_dims, out_dims, randomness, chunk_size, *args, **kwargs)
+    crossed = plain_vmap(mapped, in_dims, out_dims, randomness, chunk_size, *args, **kwargs)
     if inputs is not None:
         inputs.release()
     if not outputs:
@@ -125,8 +124,3 @@ def _vmap_with_containers(
     side, boxed = outputs[0]
     result = side.assemble(side.spec.flatten_up_to(crossed), sum(chunk_sizes))
     return result[0] if boxed else result
-
-
-def install() -> None:
-    """Route `torch.vmap`, under all its names, through this module."""
-    apis.vmap_impl = _vmap_with_containers  # type: ignore[attr-defined, assignment]  # torch's private name.

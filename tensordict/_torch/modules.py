@@ -36,3 +36,13 @@ def forward_hooks_of(module: nn.Module) -> dict[int, Callable[..., object]]:
 def load_pre_hooks_of(module: nn.Module) -> Iterable[Callable[..., object]]:
     """The hooks that run before the module's part of `load_state_dict`."""
     return module._load_state_dict_pre_hooks.values()
+
+
+def has_call_hooks(module: nn.Module) -> bool:
+    """Whether calling the module runs any hook of its own, forward or backward."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )

@@ -1,6 +1,9 @@
 """torch's pytrees, which have no public module."""
 
+from collections.abc import Iterable
+
 from torch.utils._pytree import (
+    SERIALIZED_TYPE_TO_PYTHON_TYPE,
     SUPPORTED_NODES,
     MappingKey,
     SequenceKey,
@@ -20,6 +23,7 @@ __all__ = [
     "MappingKey",
     "SequenceKey",
     "TreeSpec",
+    "add_serialized_names",
     "keystr",
     "register_pytree_node",
     "spread_over_leaves",
@@ -29,3 +33,8 @@ __all__ = [
     "tree_map",
     "tree_unflatten",
 ]
+
+
+def add_serialized_names(cls: type, names: Iterable[str]) -> None:
+    """Have dumped specs that hold any of these names load as a registered class."""
+    SERIALIZED_TYPE_TO_PYTHON_TYPE.update(dict.fromkeys(names, cls))

@@ -9,8 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from torch import Tensor
-from torch._C._functorch import _unwrap_batched
-from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 
 from tensordict._core import build
 from tensordict._core.entries import non_tensor
@@ -21,6 +19,7 @@ from tensordict._core.index import along
 from tensordict._core.layout import tidy_names
 from tensordict._core.node import Entry, Node, Reason
 from tensordict._core.types import Names, Shape
+from tensordict._torch.functorch import varies_in_vmap
 from tensordict._tree import walk
 
 # Each takes the tensors as torch hands them back, and the size of the mapped dimension.
@@ -89,7 +88,7 @@ class Crossing:
             return self._container(entry, dim)
         if not isinstance(entry, UnbatchedTensor):
             return self._tensor(entry, dim)
-        data = self._carried(entry) if self.outward and _is_mapped(entry) else _kept(entry)
+        data = self._carried(entry) if self.outward and varies_in_vmap(entry) else _kept(entry)
         return lambda tensors, size: UnbatchedTensor(
             data(tensors, size), self._shape(holder._shape_, dim, size)
         )
@@ -97,7 +96,7 @@ class Crossing:
     def _tensor(self, tensor: Tensor, dim: int | None) -> TensorBuilder:
         if not self.outward:
             return _kept(tensor) if dim is None else self._carried(tensor)
-        if dim is None or _is_mapped(tensor):
+        if dim is None or varies_in_vmap(tensor):
             return self._carried(tensor)
         # torch expands a result that is the same in all rows rightly only along dimension 0.
         shape = tuple(tensor.shape)
@@ -141,12 +140,6 @@ class Crossing:
         return tidy_names(
             names[:dim] + ((None, *names[dim:]) if self.outward else names[dim + 1 :])
         )
-
-
-def _is_mapped(tensor: Tensor) -> bool:
-    """Whether a tensor differs between the rows of the innermost `vmap`."""
-    level = retrieve_current_functorch_interpreter().level()
-    return _unwrap_batched(tensor, level)[1] is not None
 
 
 def _kept(tensor: Tensor) -> TensorBuilder:

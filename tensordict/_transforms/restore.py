@@ -1,4 +1,4 @@
-"""The functions that pickles name, to build containers again. Their names are part of the format.
+"""The functions that pickles name, to build containers again. Their arguments are a format.
 
 `torch.load(weights_only=True)` may call them with any arguments, so they check what they are
 given and run no code that a file chooses.
@@ -6,24 +6,35 @@ given and run no code that a file chooses.
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from collections.abc import Mapping
+from typing import Any, SupportsIndex, TypeAlias
 
 import torch
 from torch import Tensor
 
+from tensordict import _pickle
 from tensordict._core import build, errors, locking
 from tensordict._core.entries import non_tensor
 from tensordict._core.entries.unbatched import UnbatchedTensor
 from tensordict._core.layout import as_device, as_dim, as_names, numel
 from tensordict._core.node import Entry, Node, Reason
 from tensordict._core.types import Names, Shape, Value
+from tensordict._pickle import pickled_as
 from tensordict._tree import combine, nesting, walk
+
+# Any: a function, and whatever it takes.
+Recipe: TypeAlias = tuple[Any, ...]
+
+# torch.save writes this protocol, and its safe mode reads no later one.
+TORCH_PROTOCOL = 2
 
 _KEPT_ATTRIBUTES = ("_hook_in_", "_hook_out_")
 
 
+@pickled_as("dense", safe=True)
 def dense(
     entries: dict[str, Entry], shape: Shape, device: torch.device | None, names: Names, lock: bool
 ) -> Node:
@@ -47,6 +58,7 @@ def dense(
     return locking.lock(node) if lock else node
 
 
+@pickled_as("lazy", safe=True)
 def lazy(
     members: list[Node],
     dim: int,
@@ -67,6 +79,7 @@ def lazy(
     return locking.lock(node) if lock else node
 
 
+@pickled_as("values", safe=True)
 def values(
     kind: type[Node],
     items: list[Value],
@@ -87,6 +100,7 @@ def values(
     return entry
 
 
+@pickled_as("instance", safe=True)
 def instance(kind: type[Node], source: Node, attributes: Mapping[str, Value]) -> Node:
     """Give a container a user's class and attributes. No `__init__` or `__post_init__` runs."""
     if not (isinstance(source, Node) and isinstance(kind, type) and issubclass(kind, Node)):
@@ -98,6 +112,7 @@ def instance(kind: type[Node], source: Node, attributes: Mapping[str, Value]) ->
     return node
 
 
+@pickled_as("jagged", safe=True)
 def jagged(data: Tensor, offsets: Tensor, lengths: Tensor | None, dim: int) -> Tensor:
     """A jagged tensor. torch's own pickle of one loads safely only once Dynamo is imported."""
     sizes = offsets.diff() if lengths is None else lengths
@@ -113,6 +128,7 @@ def jagged(data: Tensor, offsets: Tensor, lengths: Tensor | None, dim: int) -> T
     return torch.nested.nested_tensor_from_jagged(data, offsets, lengths, dim, *bounds)
 
 
+@pickled_as("imported_class")
 def imported_class(module: str, name: str) -> type[Node]:
     """A container class, found as pickle finds classes."""
     importlib.import_module(module)
@@ -121,15 +137,50 @@ def imported_class(module: str, name: str) -> type[Node]:
 
 def defined_class(module: str, name: str) -> type[Node]:
     """A container class that exists already. Looking for it runs no code."""
-    found: object = sys.modules.get(module)
-    for part in name.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
+    found = _pickle.find(module, name) or _bound_to(module, name)
     if not (isinstance(found, type) and issubclass(found, Node)):
         raise TypeError(
             f"The file holds a {module}.{name}, but no such container class is defined. Import "
             f"{module} before loading: the safe mode of torch.load imports nothing."
         )
     return found
+
+
+def _bound_to(module: str, name: str) -> object:
+    found: object = sys.modules.get(module)
+    if module == "tensordict":  # It loads some of its classes on first use.
+        return getattr(found, name, None)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found
+
+
+class Call:
+    """Is pickled as the result of a call."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+
+    def __reduce__(self) -> Recipe:
+        return self.recipe
+
+
+def class_reference(cls: type[Node], protocol: SupportsIndex) -> type[Node] | Call:
+    """What to pickle for a container class.
+
+    One of the library goes by its public name. A user's is named so that the safe mode can find
+    it, without being allowed to call it.
+    """
+    if _pickle.is_private(cls.__module__):
+        return _public_reference(cls)
+    if int(protocol) > TORCH_PROTOCOL or _bound_to(cls.__module__, cls.__qualname__) is not cls:
+        return cls
+    return Call((imported_class, (cls.__module__, cls.__qualname__)))
+
+
+@functools.cache  # Given the same object again, pickle writes only a reference to it.
+def _public_reference(cls: type[Node]) -> Call:
+    return Call((imported_class, (_pickle.public_home(cls), cls.__qualname__)))
 
 
 def own_attributes(attributes: Mapping[str, Value]) -> dict[str, Value]:
@@ -158,15 +209,6 @@ def _shared_device(node: Node, saved: torch.device | None) -> torch.device | Non
     return saved if not devices else devices.pop() if len(devices) == 1 else None
 
 
-torch.serialization.add_safe_globals(
-    [
-        dense,
-        lazy,
-        values,
-        instance,
-        jagged,
-        UnbatchedTensor,
-        # In the safe mode, a file that asks for an import gets a look-up.
-        (defined_class, f"{__name__}.{imported_class.__name__}"),
-    ]
-)
+# In the safe mode, a file that asks for an import gets a look-up.
+_pickle.allow_in_safe_mode(defined_class, "imported_class")
+_pickle.allow_in_safe_mode(UnbatchedTensor, "UnbatchedTensor", "tensordict")

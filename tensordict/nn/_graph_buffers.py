@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from torch import Tensor
-from torch.utils import _pytree
 
 from tensordict._core.entries.non_tensor import NonTensorNode, clone_tensor
 from tensordict._core.errors import show_place
 from tensordict._core.keys import NestedKey, key_tree
 from tensordict._core.node import Node
 from tensordict._core.types import KeyPath, Value
+from tensordict._torch import pytree
 from tensordict._tree import structure, walk
 from tensordict._tree.write import assign
 
@@ -43,8 +43,8 @@ class Buffers:
         """Each tensor or other value among the arguments, by its place."""
         values: dict[KeyPath, Value] = {}
         named = dict([*enumerate(call[0]), *call[1].items()])
-        for route, argument in _pytree.tree_flatten_with_path(named, walk.is_node)[0]:
-            place = _pytree.keystr(route)
+        for route, argument in pytree.tree_flatten_with_path(named, walk.is_node)[0]:
+            place = pytree.keystr(route)
             if not isinstance(argument, Node):
                 values[place,] = argument
                 continue
@@ -93,7 +93,7 @@ class Buffers:
 
 
 def _map(function: Callable[[Value], Value], tree: Value) -> Value:
-    return _pytree.tree_map(function, tree, is_leaf=walk.is_node)
+    return pytree.tree_map(function, tree, is_leaf=walk.is_node)
 
 
 def _copied(value: Value) -> Value:
