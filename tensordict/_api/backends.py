@@ -1,13 +1,17 @@
-"""Moving data to and from HDF5, Zarr and Redis."""
+"""Moving data to and from HDF5, Zarr and Redis.
+
+Each method imports the stores on first use, so that importing the package does not load them.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, Self, TypeAlias, overload
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self, TypeAlias, overload
 
-from tensordict._api import backend_slots
-from tensordict._api.backend_slots import FileLike, Mode, Opening, Schema
+import torch
+
 from tensordict._core.node import Node
-from tensordict._core.types import DeviceLike, ShapeLike, Value
+from tensordict._core.types import DeviceLike, PathLike, ShapeLike, Value
 
 if TYPE_CHECKING:
     from tensordict._containers.dense import TensorDict
@@ -16,6 +20,44 @@ if TYPE_CHECKING:
     from tensordict._containers.stores.lazy_store import LazyStackedTensorDictStore
     from tensordict._containers.stores.persistent import PersistentTensorDict
     from tensordict._containers.stores.store import TensorDictStore
+
+
+class FileObject(Protocol):
+    """A binary file, which h5py can use in place of a path."""
+
+    def seek(self, offset: int, whence: int = ..., /) -> int:
+        """Move to a position."""
+        ...
+
+
+class ZarrStore(Protocol):
+    """Any store of zarr, named here without importing that library."""
+
+    @property
+    def supports_listing(self) -> bool:
+        """Whether it can list its keys."""
+        ...
+
+
+FileLike: TypeAlias = PathLike | FileObject | ZarrStore
+FileMode: TypeAlias = str
+"""One of "r", "r+", "w", "w-", "x" and "a"."""
+
+# Any: Mapping is invariant in its keys, so NestedKey would refuse a dict[str, ...].
+Schema: TypeAlias = Mapping[Any, tuple[ShapeLike, torch.dtype]]
+
+
+class OpenOptions(NamedTuple):
+    """The options of `from_h5` and `from_zarr`. With `raw`, no container gets a typed class."""
+
+    mode: FileMode = "r"
+    auto_batch_size: bool = False
+    batch_dims: int | None = None
+    batch_size: ShapeLike | None = None
+    non_tensor_as_stack: bool = False
+    allow_pickle: bool | None = None
+    raw: bool = False
+
 
 # The containers without a class of their own to keep. A typed one stays in its class.
 # They are subclasses of the mixin below, which mypy reports in an overload and still follows.
@@ -66,8 +108,10 @@ class BackendOps(Node):
             **kwargs: Options of h5py's `create_dataset`, such as `compression="gzip"`, and the
                 `batch_size` and `device` of the result.
         """
+        from tensordict._containers.stores import entry_points
+
         kwargs.update(checksums=checksums, progress=progress)
-        return backend_slots.save_file(self, "h5", filename, allow_pickle, kwargs)
+        return entry_points.save_file(self, "h5", filename, allow_pickle, kwargs)
 
     @overload
     def to_zarr(  # type: ignore[misc]  # See `Plain`.
@@ -103,8 +147,10 @@ class BackendOps(Node):
         `filename` may also be a URL or a store of zarr, and `kwargs` are options of its
         `create_array`. `chunks=(16,)` applies to the leading dimensions of every array.
         """
+        from tensordict._containers.stores import entry_points
+
         kwargs.update(checksums=checksums, progress=progress)
-        return backend_slots.save_file(self, "zarr", filename, allow_pickle, kwargs)
+        return entry_points.save_file(self, "zarr", filename, allow_pickle, kwargs)
 
     @overload
     @classmethod
@@ -112,7 +158,7 @@ class BackendOps(Node):
         cls: type[Plain],
         filename: FileLike,
         *,
-        mode: Mode = "r",
+        mode: FileMode = "r",
         auto_batch_size: bool = False,
         batch_dims: int | None = None,
         batch_size: ShapeLike | None = None,
@@ -125,7 +171,7 @@ class BackendOps(Node):
         cls,
         filename: FileLike,
         *,
-        mode: Mode = "r",
+        mode: FileMode = "r",
         auto_batch_size: bool = False,
         batch_dims: int | None = None,
         batch_size: ShapeLike | None = None,
@@ -137,7 +183,7 @@ class BackendOps(Node):
         cls,
         filename: FileLike,
         *,
-        mode: Mode = "r",
+        mode: FileMode = "r",
         auto_batch_size: bool = False,
         batch_dims: int | None = None,
         batch_size: ShapeLike | None = None,
@@ -158,10 +204,12 @@ class BackendOps(Node):
             non_tensor_as_stack: Insist that each column of strings has one for every row.
             allow_pickle: Load values that only a pickle can hold. Loading one can run any code.
         """
-        opening = Opening(
+        from tensordict._containers.stores import entry_points
+
+        options = OpenOptions(
             mode, auto_batch_size, batch_dims, batch_size, non_tensor_as_stack, allow_pickle
         )
-        return backend_slots.open_file(cls, "h5", filename, opening)
+        return entry_points.open_file(cls, "h5", filename, options)
 
     @overload
     @classmethod
@@ -169,7 +217,7 @@ class BackendOps(Node):
         cls: type[Plain],
         filename: FileLike,
         *,
-        mode: Mode = "r",
+        mode: FileMode = "r",
         auto_batch_size: bool = False,
         batch_dims: int | None = None,
         batch_size: ShapeLike | None = None,
@@ -182,7 +230,7 @@ class BackendOps(Node):
         cls,
         filename: FileLike,
         *,
-        mode: Mode = "r",
+        mode: FileMode = "r",
         auto_batch_size: bool = False,
         batch_dims: int | None = None,
         batch_size: ShapeLike | None = None,
@@ -194,7 +242,7 @@ class BackendOps(Node):
         cls,
         filename: FileLike,
         *,
-        mode: Mode = "r",
+        mode: FileMode = "r",
         auto_batch_size: bool = False,
         batch_dims: int | None = None,
         batch_size: ShapeLike | None = None,
@@ -202,10 +250,12 @@ class BackendOps(Node):
         allow_pickle: bool | None = None,
     ) -> Node:
         """Open a Zarr store of format 2 or 3, given as a path, a URL or a store. See `from_h5`."""
-        opening = Opening(
+        from tensordict._containers.stores import entry_points
+
+        options = OpenOptions(
             mode, auto_batch_size, batch_dims, batch_size, non_tensor_as_stack, allow_pickle
         )
-        return backend_slots.open_file(cls, "zarr", filename, opening)
+        return entry_points.open_file(cls, "zarr", filename, options)
 
     @overload
     def to_store(  # type: ignore[misc]  # See `Plain`.
@@ -259,8 +309,10 @@ class BackendOps(Node):
         **kwargs: Value,
     ) -> Node:
         """Copy to a Redis server, and return a container over that copy. See `TensorDictStore`."""
+        from tensordict._containers.stores import entry_points
+
         kwargs.update(backend=backend, host=host, port=port, db=db, prefix=prefix, device=device)
-        return backend_slots.upload(self, {**kwargs, "unix_socket_path": unix_socket_path})
+        return entry_points.upload(self, {**kwargs, "unix_socket_path": unix_socket_path})
 
     @overload
     @classmethod
@@ -315,4 +367,6 @@ class BackendOps(Node):
             device: The device of the result.
             **kwargs: The arguments of `memmap_like`, `to_h5`, `to_zarr` or `to_store`.
         """
-        return backend_slots.allocate(cls, schema, batch_size, storage, device, kwargs)
+        from tensordict._containers.stores import entry_points
+
+        return entry_points.allocate(cls, schema, batch_size, storage, device, kwargs)

@@ -7,8 +7,7 @@ from typing import cast
 
 import torch
 
-from tensordict._api import backend_slots
-from tensordict._api.backend_slots import FileLike, Mode, Opening, Schema
+from tensordict._api.backends import FileLike, FileMode, OpenOptions, Schema
 from tensordict._api.collection import TensorCollection
 from tensordict._containers.stores import persistent
 from tensordict._containers.stores.external import ExternalTensorDict, as_stored, handle
@@ -25,7 +24,7 @@ _STORAGES = (None, "memmap", "shared", "h5", "zarr", "redis", "dragonfly")
 def from_h5(
     h5_file: FileLike,
     *,
-    mode: Mode = "r",
+    mode: FileMode = "r",
     auto_batch_size: bool = False,
     batch_dims: int | None = None,
     batch_size: ShapeLike | None = None,
@@ -33,16 +32,16 @@ def from_h5(
     allow_pickle: bool | None = None,
 ) -> PersistentTensorDict:
     """Open an HDF5 file. See `TensorDict.from_h5`."""
-    opening = Opening(
+    opening = OpenOptions(
         mode, auto_batch_size, batch_dims, batch_size, non_tensor_as_stack, allow_pickle
     )
-    return cast("PersistentTensorDict", _open_file(None, "h5", h5_file, opening))
+    return cast("PersistentTensorDict", open_file(None, "h5", h5_file, opening))
 
 
 def from_zarr(
     zarr_file: FileLike,
     *,
-    mode: Mode = "r",
+    mode: FileMode = "r",
     auto_batch_size: bool = False,
     batch_dims: int | None = None,
     batch_size: ShapeLike | None = None,
@@ -50,10 +49,10 @@ def from_zarr(
     allow_pickle: bool | None = None,
 ) -> PersistentTensorDict:
     """Open a Zarr store. See `TensorDict.from_zarr`."""
-    opening = Opening(
+    opening = OpenOptions(
         mode, auto_batch_size, batch_dims, batch_size, non_tensor_as_stack, allow_pickle
     )
-    return cast("PersistentTensorDict", _open_file(None, "zarr", zarr_file, opening))
+    return cast("PersistentTensorDict", open_file(None, "zarr", zarr_file, opening))
 
 
 def storage_of(container: TensorCollection) -> ExternalTensorDict:
@@ -64,20 +63,27 @@ def storage_of(container: TensorCollection) -> ExternalTensorDict:
     return cast("ExternalTensorDict", source)
 
 
-def _open_file(cls: type[Node] | None, backend: str, filename: FileLike, opening: Opening) -> Node:
+def open_file(
+    cls: type[Node] | None, backend: str, filename: FileLike, opening: OpenOptions
+) -> Node:
+    """Open a file as `cls`, or for None as the class that it records."""
     session = persistent.load(backend, filename, opening)
+    if opening.raw:
+        session.class_named = lambda kind: None
+        return handle(PersistentTensorDict, session, (), None)
     if cls is not None and issubclass(cls, PersistentTensorDict):
         return handle(cls, session, (), None)
     return as_stored(handle(PersistentTensorDict, session, (), None), session, cls)
 
 
-def _save_file(
+def save_file(
     node: Node,
     backend: str,
     filename: FileLike,
     allow_pickle: bool | None,
     options: Mapping[str, Value],
 ) -> Node:
+    """Save a container, and give one of its class over the file."""
     options = dict(options)
     device = as_device(options.pop("device", node._device_))
     source = persistent.sized(
@@ -89,7 +95,8 @@ def _save_file(
     return _like(node, handle(PersistentTensorDict, session, (), device))
 
 
-def _upload(node: Node, options: Mapping[str, Value]) -> Node:
+def upload(node: Node, options: Mapping[str, Value]) -> Node:
+    """Copy a container to a server, and give one of its class over the copy."""
     return _like(node, TensorDictStore.from_tensordict(cast("TensorCollection", node), **options))
 
 
@@ -97,7 +104,7 @@ def _like(model: Node, stored: Node) -> Node:
     return model._wrap_(stored, Reason.SHELL) if hasattr(model, "_schema_") else stored
 
 
-def _allocate(
+def allocate(
     cls: type[Node],
     schema: Schema,
     batch_size: ShapeLike | None,
@@ -105,6 +112,7 @@ def _allocate(
     device: DeviceLike | None,
     options: dict[str, Value],
 ) -> Node:
+    """What `from_schema` does."""
     zeros = _zeros(schema, batch_size, storage, device, options)
     return cls._ingest_(zeros) if hasattr(cls, "_schema_") else zeros
 
@@ -142,9 +150,3 @@ def _zeros(
 
 class MissingFilenameError(TypeError, KeyError):
     """A file format was asked for without a file."""
-
-
-backend_slots.open_file = _open_file
-backend_slots.save_file = _save_file
-backend_slots.upload = _upload
-backend_slots.allocate = _allocate

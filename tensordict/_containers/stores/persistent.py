@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
-from tensordict._api.backend_slots import FileLike, Mode, Opening
+from tensordict._api.backends import FileLike, FileMode, OpenOptions
 from tensordict._api.collection import TensorCollection
 from tensordict._backends import catalog
 from tensordict._backends.files import tree
@@ -59,7 +59,7 @@ class PersistentTensorDict(ExternalTensorDict):
         batch_size: ShapeLike | None = None,
         filename: FileLike | None = None,
         group: Value = None,
-        mode: Mode = "r",
+        mode: FileMode = "r",
         backend: Backend = "h5",
         device: DeviceLike | None = None,
         validate_batch_size: bool = True,
@@ -183,7 +183,7 @@ def save(
     return Session(reopened)
 
 
-def load(backend: str, filename: FileLike, opening: Opening) -> Session:
+def load(backend: str, filename: FileLike, opening: OpenOptions) -> Session:
     """Open a file with the batch size that is given, recorded or inferred."""
     infers = opening.auto_batch_size or opening.batch_dims is not None
     if infers and opening.batch_size is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from tensordict._api.backend_slots import Schema
+from tensordict._api.backends import Schema
 from tensordict._containers.dense import TensorDict
 from tensordict._core.errors import show_key
 from tensordict._core.keys import as_path

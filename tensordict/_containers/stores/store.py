@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar, cast, overload
 
-from tensordict._api.backend_slots import Schema
+from tensordict._api.backends import Schema
 from tensordict._api.collection import TensorCollection
 from tensordict._backends.redis.driver import Address, IsStackError, RedisDriver
 from tensordict._backends.redis.stack import StackDriver
