@@ -13,12 +13,14 @@ import torch
 from tensordict._core.layout import as_names, padded_names, tidy_names
 from tensordict._core.types import KeyPath, Names, Shape, Value
 from tensordict._io.values import Json, damaged, dtype_named, parse_json
+from tensordict._pickle import pickled_as
 
 MAX_NDIM = 32
 MAX_ENTRIES = 1_000_000
 _ESCAPED = "%%"
 
 
+@pickled_as("StoredLeaf")
 @dataclasses.dataclass(frozen=True, slots=True)
 class Leaf:
     """A stored tensor, or stored Python values.
@@ -51,6 +53,7 @@ class Leaf:
         raise damaged(where, f"{text!r:.60} does not describe a leaf")
 
 
+@pickled_as("StoredGroup")
 @dataclasses.dataclass(slots=True)
 class Group:
     """A stored container.

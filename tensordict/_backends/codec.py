@@ -16,6 +16,7 @@ from torch import Tensor
 from tensordict._core.layout import numel
 from tensordict._core.types import Shape, Value
 from tensordict._io import values as forms
+from tensordict._pickle import pickled_as
 
 Values: TypeAlias = NDArray[np.object_]
 
@@ -23,6 +24,7 @@ Values: TypeAlias = NDArray[np.object_]
 _EXACT = b"\n#exact:"
 
 
+@pickled_as("Codec")
 class Codec:
     """Writes plain values as JSON, and others as a pickle followed, if it can, by exact JSON.
 

@@ -24,6 +24,7 @@ from tensordict._core.layout import numel
 from tensordict._core.types import KeyPath, Shape, Value
 from tensordict._io import atomic
 from tensordict._io.values import Json, damaged, parse_json
+from tensordict._pickle import pickled_as
 
 h5py = require("h5py", "h5")
 
@@ -289,6 +290,7 @@ def _opened(filename: Value, mode: str, insist: bool) -> Handle:
     return h5py.File(filename, mode, locking=False)
 
 
+@pickled_as("hdf5_driver")
 def _reopened(
     filename: str,
     name: str,

@@ -34,6 +34,7 @@ from tensordict._core.layout import numel
 from tensordict._core.types import KeyPath, Shape, Value
 from tensordict._io import atomic
 from tensordict._io.values import Json, NotEncodableError, PickleRefusedError, damaged
+from tensordict._pickle import pickled_as
 
 _TEXT_ROWS = 4096
 _CODED_CHUNK_BYTES = 2**20  # Such a chunk is decoded whole for any row of it.
@@ -450,6 +451,7 @@ def _is_array(manifest: Path) -> bool:
         return (manifest.parent / "c").exists()
 
 
+@pickled_as("zarr_driver")
 def _reopened(
     store: Value, inner: str, writable: bool, codec: Codec, options: Mapping[str, Value]
 ) -> ZarrDriver:

@@ -30,6 +30,7 @@ from tensordict._io.values import (
     is_plain,
     parse_json,
 )
+from tensordict._pickle import pickled_as
 
 Fields: TypeAlias = Mapping[str, str]
 
@@ -42,6 +43,7 @@ class NoStoreError(KeyError, DamagedDataError):
     """There is no store with this id, or none any more."""
 
 
+@pickled_as("RedisAddress")
 class Address(NamedTuple):
     """Where a store lies, and how it is used."""
 
@@ -68,6 +70,7 @@ class Detail(NamedTuple):
     width: int = 0
 
 
+@pickled_as("RedisDriver")
 class RedisDriver(Driver):
     """A store on Redis. Each read and each transaction is one step on the server.
 

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from tensordict._core.extras import require
 from tensordict._core.types import Value
+from tensordict._pickle import pickled_as
 
 T = TypeVar("T")
 
@@ -24,6 +25,7 @@ _PAUSE = 0.05
 _NOT_COPIED = ("retry", "driver_info", "redis_connect_func", "decode_responses", "maint_", "oss_")
 
 
+@pickled_as("RedisLink")
 class Link:
     """Sends commands to the node that has the keys, and follows a cluster when they move.
 

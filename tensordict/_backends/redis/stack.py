@@ -36,6 +36,7 @@ from tensordict._core.types import KeyPath
 from tensordict._io.blocks import bytes_of
 from tensordict._io.outline import optional_text
 from tensordict._io.values import Json, damaged, dtype_named, parse_json
+from tensordict._pickle import pickled_as
 
 
 class Column(NamedTuple):
@@ -47,6 +48,7 @@ class Column(NamedTuple):
     listed: bool  # Whether PyPI's tensordict can read it.
 
 
+@pickled_as("RedisStackDriver")
 class StackDriver(RedisDriver):
     """The members of a lazy stack. A Python value has a slot of `Leaf.detail` bytes."""
 

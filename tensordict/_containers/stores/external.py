@@ -24,6 +24,8 @@ from tensordict._core.index import BatchIndex
 from tensordict._core.layout import as_device, as_shape
 from tensordict._core.node import Changes, Entry, EntryInfo, Node, Plan, Reason
 from tensordict._core.types import DeviceLike, KeyPath, Names, Shape, ShapeLike, Value
+from tensordict._pickle import pickled_as
+from tensordict._transforms.restore import class_reference
 from tensordict._tree.write.coerce import same_tensor
 
 E = TypeVar("E", bound="ExternalTensorDict")
@@ -211,7 +213,8 @@ class ExternalTensorDict(TensorDictBase):
         session = self._session_
         session.check_open()
         state = (self._path_, self._device_, self._locked_)
-        return _reopened, (type(self), session.driver, session.own_layouts(), *state)
+        cls = class_reference(type(self), protocol)
+        return _reopened, (cls, session.driver, session.own_layouts(), *state)
 
 
 def handle(cls: type[E], session: Session, path: KeyPath, device: torch.device | None) -> E:
@@ -312,6 +315,7 @@ def _entry(block: Block, leaf: Leaf, batch: Shape, device: torch.device | None) 
     return entry
 
 
+@pickled_as("stored_container")
 def _reopened(
     cls: type[E],
     driver: Driver,

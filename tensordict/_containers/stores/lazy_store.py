@@ -28,6 +28,7 @@ from tensordict._core.index import EVERYTHING, BatchIndex, check_bounds, consume
 from tensordict._core.layout import as_device, as_dim, as_shape, padded_names
 from tensordict._core.node import Entry, Node, Plan, Reason, unwrapped
 from tensordict._core.types import DeviceLike, KeyPath, Names, Shape, ShapeLike, Value
+from tensordict._pickle import pickled_as
 from tensordict._tree import resize, stacked
 
 
@@ -359,6 +360,7 @@ def _check_count(count: int) -> None:
         raise ValueError(f"A stack on a server has 1 to {MAX_ENTRIES} members, but got {count}.")
 
 
+@pickled_as("stored_stack")
 def _reopened(driver: StackDriver, device: torch.device | None, locked: bool) -> Node:
     stack = stack_over(Session(driver), device)
     return locking.lock(stack) if locked else stack
