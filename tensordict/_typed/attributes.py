@@ -14,13 +14,10 @@ from tensordict._core.types import Value
 from tensordict._tree.write import assign
 from tensordict._tree.write.coerce import starts_with
 from tensordict._typed.base import Typed
+from tensordict._typed.errors import ReadOnlyError
 
 # Members of a file, a server or a lazy stack, which programs use on the class that wraps it.
 _OF_STORAGE = ("close", "clear_redis", "td_id", "_td_id", "stack_dim", "tensordicts")
-
-
-class ReadOnlyError(AttributeError, RuntimeError):
-    """PyPI's tensordict raises the second of these."""
 
 
 def accessor(name: str, optional: bool) -> property:

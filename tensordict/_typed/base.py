@@ -8,6 +8,8 @@ from typing import Any, ClassVar, Self
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from tensordict._api.collection import TensorCollection
+from tensordict._containers.dense import TensorDict
 from tensordict._containers.wrapper import Wrapper
 from tensordict._convert import objects
 from tensordict._core import build, errors, locking
@@ -17,13 +19,15 @@ from tensordict._core.index import BatchIndex
 from tensordict._core.layout import numel
 from tensordict._core.node import Changes, Entry, EntryInfo, Node, Reason, Route, unwrapped
 from tensordict._core.types import Value
-from tensordict._tree import structure, walk
+from tensordict._tree import resize, structure, walk
 from tensordict._tree.ingest import Wanted
+from tensordict._tree.versions import Versioning
 from tensordict._tree.write import assign, coerce
 from tensordict._typed import per_row
-from tensordict._typed.check import strict
+from tensordict._typed.check import dims, strict
 from tensordict._typed.define.options import Options
 from tensordict._typed.define.post_init import PostInit
+from tensordict._typed.errors import FieldTypeError, NotAContainerError
 from tensordict._typed.schema import Field, Schema, settle
 
 _new = object.__new__
@@ -42,6 +46,18 @@ class Typed(Wrapper):
     _post_init_: ClassVar[PostInit | None] = None
     # While a custom `__init__` runs: the names that it has assigned.
     _assigned_: set[str] | None = None
+    # What loaders ask of the class. A class without fields has none.
+    _versioning_: ClassVar[Versioning | None] = None
+
+    __schema_version__: ClassVar[int] = 1
+
+    @classmethod
+    def __migrate__(cls, old: TensorDict, version: int, /) -> TensorCollection:
+        """Turn data that was saved at an earlier `__schema_version__` into that of this one.
+
+        Override it, and every loader calls it. `old` is a plain copy that it may change.
+        """
+        return old
 
     # What the two containers do differently.
 
@@ -123,11 +139,12 @@ class Typed(Wrapper):
             return child
         return kind._shell_(child)
 
-    def _nested_class_(self, field: Field) -> type[Typed] | None:
+    @classmethod
+    def _nested_class_(cls, field: Field) -> type[Typed] | None:
         kind = field.hint.container
         if kind is None or not issubclass(kind, Typed) or kind._schema_.is_root:
             return None
-        keeps_brackets = not (self._is_tensorclass_ or self._schema_.options.strict)
+        keeps_brackets = not (cls._is_tensorclass_ or cls._schema_.options.strict)
         return None if keeps_brackets and kind._is_tensorclass_ else kind
 
     def _not_set_(self, field: Field) -> AttributeError:
@@ -172,7 +189,7 @@ class Typed(Wrapper):
                 return value
             return kind._ingest_(coerce.shallow_copy(coerce.fit_child(self, field.name, value)))
         if kind is not None and isinstance(value, Mapping) and route is not Route.SET:
-            return kind._take_in_(kind._staged_(value, self), owned=True)
+            return kind._take_in_(self._staged_child_(field, kind, value), owned=True)
         if field.hint.per_row and not (isinstance(value, Tensor) or value is None):
             entry = per_row.as_entry(field.name, value, self._shape_, field.hint.holds_lists)
             if self._schema_.options.strict and entry._cells_.uniform:
@@ -375,15 +392,28 @@ class Typed(Wrapper):
                 source._bind_(key, entry)
         return source
 
+    def _staged_child_(
+        self, field: Field, kind: type[Typed], items: Mapping[Any, Value], depth: int = 0
+    ) -> Node:
+        """Convert a nested dict. Under `Shaped[Step, "*batch t"]` it gains the dimension `t`."""
+        child = kind._staged_(items, self, depth)
+        rules = field.contract.container_rules if field.contract is not None else ()
+        if self._schema_.options.strict and rules and rules[0].shape is not None:
+            ndim = dims.least_rank(rules[0].shape, len(self._shape_))
+            if ndim > len(self._shape_):
+                resize.infer_batch_size(child, ndim)
+        return child
+
     def _stage_item_(self, key: str, value: Value, depth: int) -> Entry | None:
         field = self._schema_.fields.get(key)
         kind = None if field is None else self._nested_class_(field)
-        if kind is not None and isinstance(value, Mapping) and not isinstance(value, Node):
-            return kind._staged_(value, self, depth + 1)
+        is_dict = isinstance(value, Mapping) and not isinstance(value, Node)
+        if field is not None and kind is not None and is_dict:
+            return self._staged_child_(field, kind, value, depth + 1)
         if field is None or field.hint.container is not None or field.hint.anything:
             items = objects.records_as_dicts(value)
-            if kind is not None and items is not value:
-                return kind._staged_(items, self, depth + 1)
+            if field is not None and kind is not None and items is not value:
+                return self._staged_child_(field, kind, items, depth + 1)
             value = items
         if self._shape_ and isinstance(value, coerce.NUMBERS):
             value = non_tensor.single(value, self._shape_)  # No tensor without dimensions fits.
@@ -410,7 +440,7 @@ class Typed(Wrapper):
         keys, fields = self._source_._keys_(), self._schema_.fields
         missing = [n for n, f in fields.items() if n not in keys and not self._may_lack_(f)]
         if missing:
-            raise strict.FieldTypeError(
+            raise FieldTypeError(
                 f"{type(self).__name__} is missing required field(s): {', '.join(missing)}. Give "
                 "them values, or let their annotations allow None."
             )
@@ -419,12 +449,8 @@ class Typed(Wrapper):
 def check_source(cls: type, source: object) -> Node:
     """Return the argument of `from_tensordict` if it is a container."""
     if not isinstance(source, Node) or source._is_non_tensor_:
-        raise _NotAContainer(
+        raise NotAContainerError(
             f"{cls.__name__}.from_tensordict() wraps a tensordict, but got a "
             f"{type(source).__name__}. For a dict, use from_dict()."
         )
     return source
-
-
-class _NotAContainer(TypeError, RuntimeError):
-    """PyPI's tensordict raises the second of these."""

@@ -14,6 +14,7 @@ from tensordict._core.node import Node, Route, unwrapped
 from tensordict._core.types import Value
 from tensordict._tree.write import coerce
 from tensordict._typed.base import Typed
+from tensordict._typed.errors import CastError
 from tensordict._typed.hints import show
 from tensordict._typed.schema import Field
 
@@ -62,10 +63,6 @@ def autocast(holder: Typed, field: Field, value: Value) -> Value:
             f"{schema.name}.{field.name}: {error}"
         ) from error
     return value if isinstance(value, (Tensor, Node)) else non_tensor.single(value, holder._shape_)
-
-
-class CastError(TypeError, ValueError):
-    """`autocast` could not convert a value."""
 
 
 def _to_tensor(value: Value) -> Tensor:

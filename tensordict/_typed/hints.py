@@ -60,6 +60,8 @@ def alternatives(annotation: Annotation) -> list[Annotation]:
     """The types that an annotation allows, with unions, aliases and qualifiers opened up."""
     if type(annotation) is type:
         return [annotation]
+    if is_shaped(annotation) and annotation.array_type is types.NoneType:
+        return [types.NoneType]  # jaxtyping spreads `Shaped[Step | None, "b"]` over the union.
     origin, arguments = origin_of(annotation), typing.get_args(annotation)
     if origin is typing.Union or origin is types.UnionType:
         return [option for member in arguments for option in alternatives(member)]

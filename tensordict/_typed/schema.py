@@ -8,7 +8,7 @@ import typing
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import MISSING
 from types import FrameType
-from typing import Any, NotRequired
+from typing import ClassVar, NotRequired, Protocol
 
 from torch import Tensor
 
@@ -16,6 +16,7 @@ from tensordict._core import errors
 from tensordict._core.entries.non_tensor import clone_tensor
 from tensordict._core.node import Node
 from tensordict._core.types import Value
+from tensordict._torch.dynamo import run_while_tracing
 from tensordict._typed import hints
 from tensordict._typed.check.contract import Contract
 from tensordict._typed.define import declarations
@@ -176,19 +177,23 @@ class Schema:
         return errors.suggestion(name, self.fields)
 
 
-def settle(
-    cls: Any, for_checks: bool = False
-) -> None:  # Any: the typed classes import this module.
-    """Bring what is known of the annotations of a class up to date, before it is used."""
-    schema: Schema = cls._schema_
+class HasSchema(Protocol):
+    """A typed class, as the modules below it see one."""
+
+    _schema_: ClassVar[Schema]
+
+
+@run_while_tracing
+def settle(cls: type[HasSchema], for_checks: bool = False) -> None:
+    """Resolve the annotations that were waiting for a name, before a class is used.
+
+    A strict class also gets the contracts of its fields, and so does any with `for_checks`.
+    """
+    schema = cls._schema_
     if schema.unresolved:
         schema.retry()
     if not schema.prepared and (for_checks or schema.options.strict):
         schema.prepare()
-
-
-# As `torch.compiler.assume_constant_result` does, which would import Dynamo: run it while tracing.
-settle._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def collect(cls: type, schema: Schema, annotations: dict[str, Annotation]) -> None:

@@ -10,7 +10,7 @@ import torch
 from tensordict._core.node import Node
 from tensordict._core.types import Shape, Value
 from tensordict._typed.check import dims
-from tensordict._typed.check.contract import Contract, TensorRule
+from tensordict._typed.check.contract import ContainerRule, Contract, TensorRule
 from tensordict._typed.hints import Hint, show
 
 
@@ -45,8 +45,8 @@ def for_tensor(hint: Hint, contract: Contract, dtype: torch.dtype | None) -> str
     return cast
 
 
-def for_rank(rule: TensorRule, shape: Shape, batch: Shape) -> str:
-    """Advise on a tensor whose leading dimensions are taken for something else than the batch."""
+def for_rank(rule: TensorRule | ContainerRule, shape: Shape, batch: Shape) -> str:
+    """Advise on an entry whose leading dimensions are taken for something else than the batch."""
     written = rule.shape or ()
     many = [dim for dim in written if dim.many]
     leading = len(shape) - len(written) + len(many)

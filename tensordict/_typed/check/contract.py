@@ -48,12 +48,21 @@ class TensorRule(NamedTuple):
     shape: tuple[dims.Dim, ...] | None = None
 
 
+class ContainerRule(NamedTuple):
+    """One class of container that an annotation allows, and its batch size. None allows any."""
+
+    kind: type[Node]
+    shape: tuple[dims.Dim, ...] | None = None
+
+
 class Contract:
     """What a field may hold.
 
     Attributes:
         tensors: The tensors it allows.
-        containers: The container classes it allows.
+        container_rules: The containers it allows.
+        containers: Their classes.
+        any_batch_size: The classes that it allows whatever their batch size.
         values: The tests for other objects, of which one must pass.
         named: Whether its shapes name dimensions that other fields may share.
         simple: The dtypes and the sizes after `*batch`, if the one tensor it allows is that plain.
@@ -61,14 +70,17 @@ class Contract:
 
     def __init__(self, hint: Hint) -> None:
         self.tensors: list[TensorRule] = []
-        self.containers: tuple[type, ...] = ()
+        self.container_rules: list[ContainerRule] = []
         self.values: list[Test] = []
         for option in hint.options:
             self._allow(option)
+        self.containers = tuple([rule.kind for rule in self.container_rules])
+        self.any_batch_size = tuple([r.kind for r in self.container_rules if r.shape is None])
+        shapes = [rule.shape for rule in self.tensors] + [r.shape for r in self.container_rules]
         self.named = any(
             dim.formula or dim.name not in ("", dims.BATCH)
-            for rule in self.tensors
-            for dim in rule.shape or ()
+            for shape in shapes
+            for dim in shape or ()
         )
         self.simple = _simplified(self.tensors[0]) if len(self.tensors) == 1 else None
 
@@ -78,17 +90,31 @@ class Contract:
             raise TypeError("torch.tensor is a function. Annotate it torch.Tensor")
         if kind is PerRow:
             self.values.append(_test((*typing.get_args(option), Any)[0]))
-        elif kind is not None and issubclass(kind, Tensor):
-            self.tensors.append(_tensor_rule(option, kind))
-        elif kind is not None and issubclass(kind, Node):
-            self.containers += (kind,)
+        elif (container := container_rule(option)) is not None:
+            self.container_rules.append(container)
+        elif (tensor := tensor_rule(option)) is not None:
+            self.tensors.append(tensor)
         else:
             self.values.append(_test(option))
             if option is Any or option is object or is_protocol(kind or object):
                 self.tensors.append(TensorRule(Tensor))
-                self.containers += (Node,)
+                self.container_rules.append(ContainerRule(Node))
             elif is_shaped(option) and kind is None:
                 self.tensors.append(_tensor_rule(option, Tensor))
+
+
+def container_rule(option: Annotation) -> ContainerRule | None:
+    """Read one alternative such as `Step` or `Shaped[Step, "b t"]`. Any other gives None."""
+    kind = class_of(option)
+    if kind is None or not issubclass(kind, Node):
+        return None
+    return ContainerRule(kind, dims.parse(option.dim_str) if is_shaped(option) else None)
+
+
+def tensor_rule(option: Annotation) -> TensorRule | None:
+    """Read one alternative such as `Tensor` or `Float[Tensor, "b 3"]`. Any other gives None."""
+    kind = class_of(option)
+    return _tensor_rule(option, kind) if kind is not None and issubclass(kind, Tensor) else None
 
 
 def _simplified(rule: TensorRule) -> Simple | None:

@@ -68,6 +68,23 @@ def align(dims: tuple[Dim, ...], shape: Shape) -> list[tuple[Dim, Size]] | None:
     return pairs if at == len(shape) else None
 
 
+def least_rank(dims: tuple[Dim, ...], batch_ndim: int) -> int:
+    """The fewest dimensions that a shape can match in a container with this many."""
+    return sum([batch_ndim if dim.name == BATCH else not dim.many for dim in dims])
+
+
+def broadcast(first: Shape, second: Shape) -> Shape | None:
+    """The shape that two broadcast to, or None. Unlike torch's, this knows `VARIES`."""
+    ndim = max(len(first), len(second))
+    first, second = [(1,) * (ndim - len(shape)) + shape for shape in (first, second)]
+    sizes = []
+    for one, other in zip(first, second, strict=True):
+        if one != other and one not in (1, VARIES) and other not in (1, VARIES):
+            return None
+        sizes.append(other if one == 1 or (one == VARIES and other != 1) else one)
+    return tuple(sizes)
+
+
 def agrees(dim: Dim, found: Size, expected: Size) -> bool:
     """Say whether a size, or a run of sizes, may stand where `expected` is asked for."""
     if not isinstance(found, tuple) or not isinstance(expected, tuple):

@@ -15,14 +15,11 @@ from tensordict._core.layout import numel
 from tensordict._core.node import Changes, Entry, EntryInfo, Node
 from tensordict._core.types import Shape, Value
 from tensordict._tree import walk
-from tensordict._typed.check import advice, dims
-from tensordict._typed.check.contract import Contract, TensorRule
+from tensordict._typed.check import advice, dims, ragged
+from tensordict._typed.check.contract import ContainerRule, Contract, TensorRule
+from tensordict._typed.errors import FieldTypeError as FieldTypeError
 from tensordict._typed.hints import show
 from tensordict._typed.schema import Field, Schema
-
-
-class FieldTypeError(TypeError, ValueError):
-    """A value does not suit the annotation of its field."""
 
 
 class Binding(NamedTuple):
@@ -42,6 +39,10 @@ class Check:
         self.bound = {dims.BATCH: Binding(node._shape_)}
         # Formulas and broadcasts wait until the other fields have given the names their sizes.
         self.waiting: list[tuple[Field, Shape, dims.Dim, dims.Size]] = []
+        # What each `#*name` has broadcast to so far, where no plain `*name` fixes it.
+        self.broadcast: dict[str, Binding] = {}
+        # The first nested tensor seen for each name of a dimension whose size varies.
+        self.ragged: dict[str, ragged.Axis] = {}
 
     def run(self, changes: Mapping[str, Entry | EntryInfo | None]) -> None:
         """Raise unless the container suits its annotations once these changes are made."""
@@ -59,11 +60,19 @@ class Check:
             if problem:
                 raise mismatch(schema, field, f"shape {list(shape)}", problem)
 
+    def add(self, name: str, entry: Entry | EntryInfo) -> None:
+        """Raise unless one more entry suits its field, and the sizes that are bound so far."""
+        self._entry(self.schema.fields[name], entry)
+
     def _recall(self, field: Field, entry: Entry | EntryInfo) -> None:
         """Take the sizes of an entry that stays."""
         if walk.is_tensor(entry):
             for rule in _contract(field).tensors:
-                if self._fit(field, rule, walk.entry_shape(entry)) is None:
+                if self._fit(field, rule, walk.entry_shape(entry), entry) is None:
+                    return
+        elif isinstance(entry, Node):
+            for holder in _contract(field).container_rules:
+                if isinstance(entry, holder.kind) and not self._fit(field, holder, entry._shape_):
                     return
 
     def _entry(self, field: Field, entry: Entry | EntryInfo) -> None:
@@ -71,9 +80,7 @@ class Check:
         if isinstance(entry, NonTensorNode):
             check_values(self.schema, field, field.hint.rows(entry, self.node._shape_))
         elif isinstance(entry, Node):
-            if not isinstance(entry, contract.containers):
-                hint = advice.for_value(field.hint, contract, entry)
-                raise mismatch(self.schema, field, f"an instance of {type(entry).__name__}", hint)
+            self._container(field, entry)
         elif entry.dtype is not None:
             self._tensor(field, entry)
         elif self.node._members_ is not None:
@@ -81,12 +88,27 @@ class Check:
         elif not contract.values:
             raise mismatch(self.schema, field, "a stored value that is not a tensor")
 
+    def _container(self, field: Field, child: Node) -> None:
+        contract, reason = _contract(field), ""
+        for rule in contract.container_rules:
+            if isinstance(child, rule.kind):
+                problem = self._fit(field, rule, child._shape_)
+                if problem is None:
+                    return
+                reason = reason or problem + advice.for_rank(rule, child._shape_, self.node._shape_)
+        found = f"an instance of {type(child).__name__}"
+        if reason:
+            raise mismatch(
+                self.schema, field, f"{found} of batch size {list(child._shape_)}", reason
+            )
+        raise mismatch(self.schema, field, found, advice.for_value(field.hint, contract, child))
+
     def _tensor(self, field: Field, tensor: Tensor | EntryInfo) -> None:
         kind, shape = walk.kind_of(tensor), walk.entry_shape(tensor)
         contract, reason = _contract(field), ""
         for rule in contract.tensors:
             if issubclass(kind, rule.kind) and (rule.dtypes is None or tensor.dtype in rule.dtypes):
-                problem = self._fit(field, rule, shape)
+                problem = self._fit(field, rule, shape, tensor)
                 if problem is None:
                     return
                 reason = reason or problem + advice.for_rank(rule, shape, self.node._shape_)
@@ -94,7 +116,9 @@ class Check:
         found = f"a {kind.__name__} of shape {list(shape)} and dtype {tensor.dtype}"
         raise mismatch(self.schema, field, found, reason)
 
-    def _fit(self, field: Field, rule: TensorRule, shape: Shape) -> str | None:
+    def _fit(
+        self, field: Field, rule: TensorRule | ContainerRule, shape: Shape, entry: object = None
+    ) -> str | None:
         """Bind the names in a shape, or bind none and say what is wrong with it."""
         if rule.shape is None:
             return None
@@ -109,6 +133,14 @@ class Check:
                 return f"Expected shape {self._expected(rule)}: {_origin(dim.name, bound)}."
             if dim.name and dim.name not in bound and not dim.broadcasts and found != dims.VARIES:
                 bound[dim.name] = Binding(found, field.name, shape)
+        if isinstance(entry, Tensor) and entry.is_nested:
+            axes = ragged.named_axes(field.name, entry, pairs)
+            for name, axis in axes.items():
+                if name in self.ragged and (
+                    problem := ragged.difference(name, axis, self.ragged[name])
+                ):
+                    return problem
+            self.ragged = {**axes, **self.ragged}
         self.bound = bound
         for dim, found in pairs:
             if dim.formula is not None or (dim.broadcasts and dim.name):
@@ -118,7 +150,9 @@ class Check:
     def _late(self, field: Field, shape: Shape, dim: dims.Dim, found: dims.Size) -> str:
         names = dim.variables if dim.formula is not None else (dim.name,)
         if not all([name in self.bound for name in names]):
-            if dim.name and not dim.many and found != 1:
+            if dim.name and isinstance(found, tuple):
+                return self._broadcast(dim.name, Binding(found, field.name, shape))
+            if dim.name and found != 1:
                 self.bound[dim.name] = Binding(found, field.name, shape)
             return ""
         sizes = [self.bound[name].size for name in names]
@@ -128,7 +162,18 @@ class Check:
         origins = "; ".join([_origin(name, self.bound) for name in names])
         return f"Expected {expected} for {dim.text!r}: {origins}."
 
-    def _expected(self, rule: TensorRule) -> str:
+    def _broadcast(self, name: str, binding: Binding) -> str:
+        """As in jaxtyping, the fields that are marked `#*name` must broadcast with each other."""
+        before = self.broadcast.setdefault(name, binding)
+        assert isinstance(before.size, tuple) and isinstance(binding.size, tuple)
+        sizes = dims.broadcast(before.size, binding.size)
+        if sizes is None:
+            return f"{list(binding.size)} does not broadcast: {_origin(name, self.broadcast)}."
+        if sizes != before.size:
+            self.broadcast[name] = Binding(sizes, binding.field, binding.shape)
+        return ""
+
+    def _expected(self, rule: TensorRule | ContainerRule) -> str:
         words: list[object] = []
         for dim in rule.shape or ():
             size = self.bound[dim.name].size if dim.name in self.bound else dim.text
@@ -157,7 +202,7 @@ def passes(node: Node, schema: Schema, entries: Changes) -> bool:
         if type(entry) is not Tensor:
             if isinstance(entry, NonTensorNode):
                 check_values(schema, fields[key], fields[key].hint.rows(entry, node._shape_))
-            elif not isinstance(entry, contract.containers):
+            elif not isinstance(entry, contract.any_batch_size):
                 return False
             continue
         if contract.simple is None or entry.is_nested:

@@ -20,6 +20,7 @@ from tensordict._typed.base import Typed
 from tensordict._typed.define import constructor, declarations, options, signature
 from tensordict._typed.define.post_init import PostInit
 from tensordict._typed.schema import Field, Schema, collect
+from tensordict._typed.versioning import ClassVersioning
 
 # Any: a class is given its members one by one here.
 Class: typing.TypeAlias = Any
@@ -63,6 +64,7 @@ def define(cls: Class, root: type[Typed], given: Mapping[str, Value]) -> None:
         raise TypeError("cannot inherit frozen dataclass from a non-frozen one")
     schema = Schema(cls.__name__, chosen, body)
     annotations = hints.own_annotations(cls)
+    annotations.pop("__schema_version__", None)  # It belongs to the class, however annotated.
     if not cls._is_tensorclass_:
         annotations = {name: value for name, value in annotations.items() if name[0] != "_"}
     collect(cls, schema, annotations)
@@ -79,6 +81,7 @@ def define(cls: Class, root: type[Typed], given: Mapping[str, Value]) -> None:
         positional = tuple([f.name for f in declared if f.init and not f.kw_only])
         cls.__match_args__ = positional  # type: ignore[misc]  # mypy takes it for a constant.
     cls._field_order_ = tuple(schema.fields)
+    cls._versioning_ = ClassVersioning(cls)
 
 
 def postpone(cls: Class, error: Exception) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tensordict._core.errors import suggestion
 from tensordict._core.types import CastFilter, Value
+from tensordict._typed.errors import UnknownOptionError
 
 CASTING = ("autocast", "nocast", "tensor_only")
 """The flags that exclude each other."""
@@ -52,10 +53,6 @@ def check_exclusive(options: Options) -> None:
             f"{chosen[0]} is exclusive with {chosen[1]}. Keep one, and turn an inherited one off "
             f"with a class keyword such as {chosen[1]}=False."
         )
-
-
-class UnknownOptionError(TypeError, ValueError):
-    """PyPI's tensordict raises the first for a tensorclass, and the second otherwise."""
 
 
 def unknown_option(owner: str, name: object, known: Collection[str]) -> UnknownOptionError:
