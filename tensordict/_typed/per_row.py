@@ -15,6 +15,7 @@ from tensordict._core.index import normalize
 from tensordict._core.layout import numel
 from tensordict._core.node import Node
 from tensordict._core.types import Index, Shape, Value
+from tensordict._pickle import pickled_as
 from tensordict._tree.write import coerce, rows
 
 T = TypeVar("T")
@@ -139,6 +140,7 @@ class PerRow(Generic[T]):
         return nest(self._entry_._flat_(), self._entry_._shape_)
 
 
+@pickled_as("column")
 def column(entry: NonTensorNode, home: tuple[Node, str] | None = None) -> PerRow[Value]:
     """Present an entry as a column."""
     result: PerRow[Value] = object.__new__(PerRow)

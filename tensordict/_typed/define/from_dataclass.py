@@ -17,6 +17,7 @@ from tensordict._core import build, deprecations
 from tensordict._core.layout import as_device, as_shape
 from tensordict._core.node import Node, Route
 from tensordict._core.types import DeviceLike, ShapeLike, Value
+from tensordict._pickle import pickled_as
 from tensordict._tree import resize
 from tensordict._typed.define import options
 from tensordict._typed.define.builder import Class
@@ -181,6 +182,7 @@ class _Converted(abc.ABCMeta):
     """The type of the classes made here. No module holds them, so they pickle as a recipe."""
 
 
+@pickled_as("dataclass_twin")
 @functools.cache
 def converted(cls: type, flags: tuple[str, ...]) -> type:
     """The tensorclass for a dataclass."""
