@@ -17,6 +17,7 @@ from tensordict._core.entries.non_tensor import NonTensorNode, clone_tensor
 from tensordict._core.index import normalize
 from tensordict._core.node import Entry, Node, unwrapped
 from tensordict._core.types import Value
+from tensordict._pickle import pickled_as
 from tensordict._tree import split
 from tensordict._tree.linked import LinkedList
 from tensordict._tree.write import rows
@@ -131,6 +132,7 @@ def _takes(kind: Callable[..., Value], values: dict[str, Value]) -> bool:
     return True
 
 
+@pickled_as("generic_tuple")
 def _generic_tuple(names: tuple[str, ...], values: tuple[Value, ...]) -> Value:
     return _generic_class(names)(*values)
 
