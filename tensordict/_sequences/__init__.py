@@ -1,0 +1,1 @@
+"""Batches of sequences: lengths, padding, packing, micro-batches and groups of rows."""
