@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from tensordict._api import modules, protocols
+from tensordict._api import modules
 from tensordict._api.collection import TensorCollection
 from tensordict._containers.base import TensorDictBase
 from tensordict._containers.dense import TensorDict
@@ -23,6 +23,8 @@ from tensordict._core.node import Node, Plan, Reason, unwrapped
 from tensordict._core.types import KeyPath, Value
 from tensordict._modules import state_dicts
 from tensordict._modules.registry import Registry
+from tensordict._pickle import pickled_as
+from tensordict._transforms.restore import class_reference
 from tensordict._tree import resize, walk
 from tensordict._tree.write import coerce
 
@@ -248,7 +250,7 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
     def __reduce_ex__(
         self, protocol: SupportsIndex
     ) -> tuple[Callable[..., Value], tuple[Value, ...]]:
-        return _restore, (protocols._named(type(self), int(protocol)), self._state_())
+        return _restore, (class_reference(type(self), protocol), self._state_())
 
     def _state_(self) -> dict[str, Value]:
         derived = ("_parameters", "_buffers", "_undo_", "_open_blocks_")
@@ -287,6 +289,7 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
         loader.write(in_place=True)
 
 
+@pickled_as("params", safe=True)
 def _restore(cls: type[P], state: dict[str, Value]) -> P:
     if not (issubclass(cls, TensorDictParams) and isinstance(state["_source_"], Node)):
         raise TypeError(f"Expected a pickled TensorDictParams, but got a {cls.__name__}.")
@@ -321,5 +324,3 @@ def _check_in_memory(node: Node, path: KeyPath) -> None:
 
 
 modules.Later.params = TensorDictParams
-_restore.__module__ = TensorDictParams.__module__
-torch.serialization.add_safe_globals([_restore])

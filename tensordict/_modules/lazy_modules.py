@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.nn.modules.lazy import LazyModuleMixin
 
-_functorch: Any = vars(torch._C)["_functorch"]  # Any: not every checker finds this submodule.
+from tensordict._torch import functorch
+from tensordict._torch.modules import buffers_of, parameters_of
+from tensordict._torch.tensors import base_of
 
 
 def placeholder(tensor: Tensor) -> Tensor:
@@ -25,15 +26,11 @@ def placeholder(tensor: Tensor) -> Tensor:
 
 def awaits_shape(module: nn.Module, row: Tensor | None) -> bool:
     """Say whether a lazy module is being given one row of an empty stack."""
-    if (
-        not isinstance(module, LazyModuleMixin)
-        or row is None
-        or not _functorch.is_batchedtensor(row)
-    ):
+    if not isinstance(module, LazyModuleMixin) or row is None or not functorch.is_vmap_row(row):
         return False
-    stack = _functorch.get_unwrapped(row)
+    stack = functorch.behind(row)
     # A view of the stack would not pass the new shape on to it.
-    return stack.shape[1:] == (0,) and stack._base is None
+    return stack.shape[1:] == (0,) and base_of(stack) is None
 
 
 def initialize_later(module: nn.Module) -> None:
@@ -44,15 +41,15 @@ def initialize_later(module: nn.Module) -> None:
 def _initialize(module: Any, *args: object, **kwargs: object) -> None:
     # Any: `initialize_parameters` is only a convention of lazy modules.
     del module.initialize_parameters
-    held = {**module._parameters, **module._buffers}
-    rows = {n: t for n, t in held.items() if t is not None and _functorch.is_batchedtensor(t)}
-    stacks = {name: _functorch.get_unwrapped(row) for name, row in rows.items()}
+    held = {**parameters_of(module), **buffers_of(module)}
+    rows = {n: t for n, t in held.items() if t is not None and functorch.is_vmap_row(t)}
+    stacks = {name: functorch.behind(row) for name, row in rows.items()}
     made: dict[str, list[Tensor]] = {n: [] for n, row in rows.items() if awaits_shape(module, row)}
     if not made:
         module.initialize_parameters(*args, **kwargs)
         return
     # Outside vmap, and row by row, each gets the values that a module of its own would.
-    with temporarily_clear_interpreter_stack(), torch.no_grad():
+    with functorch.outside_transforms(), torch.no_grad():
         for position in range(len(stacks[next(iter(made))])):
             for name, tensors in made.items():
                 tensors.append(_uninitialized_like(stacks[name]))
@@ -62,12 +59,7 @@ def _initialize(module: Any, *args: object, **kwargs: object) -> None:
         for name, tensors in made.items():
             stacks[name].data = torch.stack(tensors)
     for name, row in rows.items():
-        level = _functorch.maybe_get_level(row)
-        _put(
-            module,
-            name,
-            _functorch._add_batch_dim(stacks[name], 0, level) if name in made else row,
-        )
+        _put(module, name, functorch.as_row_like(stacks[name], row) if name in made else row)
 
 
 def _uninitialized_like(stack: Tensor) -> Tensor:
@@ -78,6 +70,6 @@ def _uninitialized_like(stack: Tensor) -> Tensor:
     return tensor
 
 
-def _put(module: nn.Module, name: str, tensor: Any) -> None:  # Any: each store takes any tensor.
-    store = module._buffers if name in module._buffers else module._parameters
+def _put(module: nn.Module, name: str, tensor: Tensor) -> None:
+    store = buffers_of(module) if name in buffers_of(module) else parameters_of(module)
     store[name] = tensor

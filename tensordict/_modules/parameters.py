@@ -12,6 +12,7 @@ from tensordict._core.errors import show_key
 from tensordict._core.node import Entry, Node
 from tensordict._core.types import KeyPath
 from tensordict._modules import lazy_modules
+from tensordict._torch.modules import buffers_of, children_of, parameters_of
 from tensordict._tree import casting, combine, walk
 from tensordict._tree.write import coerce
 
@@ -25,9 +26,9 @@ def collect(module: nn.Module, use_state_dict: bool = False, filter_empty: bool 
     if isinstance(module, Node):
         shared = coerce.shallow_copy(module)._read_all_()
         return build.dense(dict(shared), module._shape_, module._device_, module._names_)
-    registered = [*module._parameters.items(), *module._buffers.items()]
+    registered = [*parameters_of(module).items(), *buffers_of(module).items()]
     entries: dict[str, Entry] = {name: tensor for name, tensor in registered if tensor is not None}
-    for name, child in module._modules.items():
+    for name, child in children_of(module).items():
         if child is not None:
             below = collect(child, False, filter_empty)
             if below._entries_ or not filter_empty:

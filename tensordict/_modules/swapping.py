@@ -17,6 +17,8 @@ from tensordict._core.errors import DimensionError, listing, show_key, suggestio
 from tensordict._core.node import Entry, Node, unwrapped
 from tensordict._core.types import KeyPath
 from tensordict._modules import lazy_modules, parameters
+from tensordict._torch.functorch import transforms_active
+from tensordict._torch.modules import buffers_of, children_of, load_pre_hooks_of, parameters_of
 from tensordict._tree import walk
 from tensordict._tree.write import coerce
 
@@ -91,14 +93,14 @@ class Swap:
         """The store for a new tensor, and the form that it takes there."""
         if lazy_modules.awaits_shape(module, new):
             self.awaiting.append(module)
-            return module._buffers if store is module._buffers else module._parameters, new
-        if self.preserve and store is module._parameters:
+            return buffers_of(module) if store is buffers_of(module) else parameters_of(module), new
+        if self.preserve and store is parameters_of(module):
             return store, self._as_parameter(new, old)
         if not isinstance(new, nn.Parameter):
-            return module.__dict__ if store is module._parameters else store, new
-        if self.preserve and store is module._buffers:
+            return module.__dict__ if store is parameters_of(module) else store, new
+        if self.preserve and store is buffers_of(module):
             return store, new if new.requires_grad else new.detach()
-        return module._parameters, new
+        return parameters_of(module), new
 
     def _as_parameter(self, new: Tensor, old: Tensor | None) -> Tensor:
         """A parameter as trainable as `old`, unless that would cut `new` off from its graph."""
@@ -174,7 +176,7 @@ def through_load_hooks(node: Node, module: nn.Module) -> Node:
         ".".join(path): leaf for path, leaf in walk.leaves(node).items()
     }  # Any: as torch has it.
     for name, submodule in module.named_modules():
-        for hook in submodule._load_state_dict_pre_hooks.values():
+        for hook in load_pre_hooks_of(submodule):
             hook(state, f"{name}." if name else "", {}, True, [], [], [])
     return parameters.unflattened(state)
 
@@ -185,13 +187,15 @@ def _is_none(entry: Entry) -> bool:
 
 def _is_transformed(tensor: Tensor) -> bool:
     """Whether `torch.func` or forward-mode differentiation is following this tensor."""
-    if torch._C._are_functorch_transforms_active():
+    if transforms_active():
         return True
     return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]  # In torch.
 
 
 def _submodule(module: nn.Module | Node, name: str, path: KeyPath) -> nn.Module | Node:
-    found = walk.child_of(module, name) if isinstance(module, Node) else module._modules.get(name)
+    found = (
+        walk.child_of(module, name) if isinstance(module, Node) else children_of(module).get(name)
+    )
     if found is None:
         raise _unknown(module, name, path, "submodule")
     return found
@@ -202,7 +206,7 @@ def _store_of(module: nn.Module | Node, name: str, path: KeyPath) -> Store:
     if isinstance(module, Node):
         stores = [unwrapped(module)._entries_]
     else:
-        stores = [module._parameters, module._buffers]
+        stores = [parameters_of(module), buffers_of(module)]
     for store in stores:
         if name in store:
             found: Store = store
@@ -216,7 +220,7 @@ def _unknown(module: nn.Module | Node, name: str, path: KeyPath, kind: str) -> K
     if isinstance(module, Node):
         known = list(module._keys_())
     else:
-        known = [*module._parameters, *module._buffers, *module._modules]
+        known = [*parameters_of(module), *buffers_of(module), *children_of(module)]
     return KeyError(
         f"Key {show_key((*path, name))} matches no {kind} of {type(module).__name__}, which has "
         f"{listing(known)}.{suggestion(name, known)}"

@@ -2,6 +2,9 @@
 
 from tensordict._containers.conversions import make_tensordict
 from tensordict.nn import distributions as distributions
+from tensordict.nn._base import OutKeyError
+from tensordict.nn._dispatch import NoKeysError
+from tensordict.nn._probabilistic_module import MissingArgumentError
 from tensordict.nn.common import (
     TensorDictModule,
     TensorDictModuleBase,
@@ -29,7 +32,12 @@ from tensordict.nn.probabilistic import (
     set_interaction_type,
 )
 from tensordict.nn.sequence import TensorDictSequential
-from tensordict.nn.tensorclass_module import TensorClassModuleBase, TensorClassModuleWrapper
+from tensordict.nn.tensorclass_module import (
+    Pipeline,
+    TensorClassModuleBase,
+    TensorClassModuleWrapper,
+    stage,
+)
 from tensordict.nn.utils import (
     add_custom_mapping,
     biased_softplus,
@@ -47,8 +55,12 @@ __all__ = [
     "CudaGraphModule",
     "EnsembleModule",
     "InteractionType",
+    "MissingArgumentError",
+    "NoKeysError",
     "NormalParamExtractor",
     "OneHotCategorical",
+    "OutKeyError",
+    "Pipeline",
     "ProbabilisticTensorDictModule",
     "ProbabilisticTensorDictSequential",
     "TensorClassModuleBase",
@@ -75,4 +87,5 @@ __all__ = [
     "set_interaction_type",
     "set_skip_existing",
     "skip_existing",
+    "stage",
 ]

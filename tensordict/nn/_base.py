@@ -17,9 +17,12 @@ from tensordict._core.node import Node
 from tensordict._core.types import Value
 from tensordict._modules import swapping
 from tensordict._modules.parameters import collect
+from tensordict._pickle import pickled_as
+from tensordict._torch.modules import children_of, forward_hooks_of
 from tensordict._tree import walk
 from tensordict._tree.write import assign
-from tensordict.nn._entries import IGNORED
+from tensordict.nn._entries import IGNORED, KeyList
+from tensordict.nn._pickling import HoldsFunctions
 
 C = TypeVar("C", bound=TensorCollection)
 
@@ -28,7 +31,7 @@ class OutKeyError(ValueError, RuntimeError):
     """A key was selected that the module does not write."""
 
 
-class TensorDictModuleBase(nn.Module):
+class TensorDictModuleBase(HoldsFunctions):
     """A module that reads `in_keys` from a container and writes `out_keys`.
 
     A subclass defines `forward(self, tensordict)`, and gives the two lists as class attributes,
@@ -42,8 +45,8 @@ class TensorDictModuleBase(nn.Module):
 
     if TYPE_CHECKING:
         # Variables to a checker, so that a subclass may assign them in its body.
-        in_keys: list[NestedKey]
-        out_keys: list[NestedKey]
+        in_keys: KeyList
+        out_keys: KeyList
 
         @overload
         def __call__(
@@ -100,7 +103,7 @@ class TensorDictModuleBase(nn.Module):
     def select_out_keys(self, *out_keys: NestedKey) -> Self:
         """From now on, leave the other outputs out of the result. Inputs are never removed."""
         self._select_(out_keys)
-        if _drop_unselected not in self._forward_hooks.values():
+        if _drop_unselected not in forward_hooks_of(self).values():
             self.register_forward_hook(_drop_unselected)
         return self
 
@@ -155,7 +158,7 @@ class TensorDictModuleBase(nn.Module):
 
     def _repr_fields_(self) -> dict[str, object]:
         keys = {name: getattr(self, name, []) for name in ("in_keys", "out_keys")}
-        return {**self._modules, **keys}
+        return {**children_of(self), **keys}
 
     def __repr__(self) -> str:
         fields = ",\n".join(f"{name}={value!r}" for name, value in self._repr_fields_().items())
@@ -185,6 +188,7 @@ def _tidy(keys: Iterable[NestedKey] | None) -> list[NestedKey] | None:
     return unravel_key_list([keys] if isinstance(keys, str) else keys)
 
 
+@pickled_as("drop_unselected")
 def _drop_unselected(module: TensorDictModuleBase, args: object, output: object) -> None:
     if module._all_out_keys_ is None or not isinstance(output, Node):
         return

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from torch import Tensor
 
@@ -18,6 +18,10 @@ from tensordict._tree.write import assign
 
 Keys: TypeAlias = "NestedKey | Sequence[NestedKey]"
 """A list of keys, or one key. A tuple is one nested key."""
+
+# Any: a list is invariant, so without it a `list[str]` could not be assigned.
+KeyList: TypeAlias = "list[NestedKey] | list[Any]"
+"""The `in_keys` or `out_keys` of a module."""
 
 Inplace: TypeAlias = bool | Literal["empty"] | None
 

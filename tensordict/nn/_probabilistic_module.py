@@ -68,7 +68,6 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
             holds either. A seed in an entry is replaced by the next one.
     """
 
-    in_keys: list[NestedKey]
     dist_keys: list[str]
     default_interaction_type: InteractionType
     distribution_class: Callable[..., Distribution]

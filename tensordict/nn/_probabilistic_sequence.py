@@ -15,12 +15,12 @@ from tensordict._core.node import Node
 from tensordict._core.types import Value
 from tensordict._tree.write import assign, coerce
 from tensordict.nn import _entries
-from tensordict.nn._base import C
+from tensordict.nn._base import C, TensorDictModuleBase
 from tensordict.nn._entries import Inplace, Keys, key_list
 from tensordict.nn._probabilistic_module import ProbabilisticTensorDictModule
 from tensordict.nn._switches import InteractionType, interaction_type, set_interaction_type
 from tensordict.nn.distributions.composite import CompositeDistribution
-from tensordict.nn.sequence import Named, Steps, TensorDictSequential, as_container
+from tensordict.nn.sequence import NamedSteps, Steps, TensorDictSequential, as_container, steps_in
 
 
 class ProbabilisticTensorDictSequential(TensorDictSequential):
@@ -47,14 +47,14 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
     ) -> None:
         steps = as_container(modules)
         self._composite_option_ = return_composite
-        self._inspect_(list(steps._modules.values()))
+        self._inspect_(steps_in(steps))
         # A subclass may mix in a sequence that takes only separate modules and these options.
         given: Any = [steps] if isinstance(steps, torch.nn.ModuleDict) else steps  # Any: as above.
         super().__init__(*given, partial_tolerant=partial_tolerant, inplace=inplace)
         if selected_out_keys is not None:
             self._select_(key_list(selected_out_keys, "selected_out_keys"))
 
-    def _inspect_(self, steps: list[Value]) -> None:
+    def _inspect_(self, steps: list[TensorDictModuleBase]) -> None:
         """Check the modules, and work out what depends on them."""
         if not steps:
             raise ValueError(f"{type(self).__name__} needs at least one module.")
@@ -72,11 +72,11 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
         sampled = last.dist_sample_keys if isinstance(last, ProbabilisticTensorDictModule) else []
         self._presampled_ = bool(sampled) and all(key in written for key in sampled)
 
-    def _replace_steps_(self, named: Named) -> None:
-        self._inspect_(list(self._like_modules_(named)._modules.values()))
+    def _replace_steps_(self, named: NamedSteps) -> None:
+        self._inspect_([step for _, step in named])
         super()._replace_steps_(named)
 
-    def _class_for_(self, named: Named) -> type[TensorDictSequential]:
+    def _class_for_(self, named: NamedSteps) -> type[TensorDictSequential]:
         probabilistic = any(_is_probabilistic(module) for _, module in named)
         return super()._class_for_(named) if probabilistic else TensorDictSequential
 
@@ -183,8 +183,10 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
         if self.return_composite:
             return self._joint_(tensordict, kwargs, keep_values=False)
         parameters = self.get_dist_params(tensordict, tensordict_out, **kwargs)
-        dist: Distribution = self._steps_()[-1].get_dist(parameters)
-        return dist
+        return self._last_step_().get_dist(parameters)
+
+    def _last_step_(self) -> ProbabilisticTensorDictModule | ProbabilisticTensorDictSequential:
+        return self._steps_()[-1]  # type: ignore[return-value]  # Unless `return_composite`.
 
     def _flat_steps_(self, contributes: bool = True) -> Iterator[tuple[Value, bool]]:
         """Each module, nested ones included, and whether it is part of the distribution."""
@@ -234,7 +236,7 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
             tensordict = coerce.shallow_copy(tensordict)
         if not self.return_composite:
             dist = self.get_dist(tensordict, **kwargs) if dist is None else dist
-            return self._steps_()[-1].log_prob(tensordict, dist=dist)
+            return self._last_step_().log_prob(tensordict, dist=dist)
         joint: Any = (
             self._joint_(tensordict, kwargs, True) if dist is None else dist
         )  # Any: as below.

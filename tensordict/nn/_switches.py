@@ -13,6 +13,7 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar
 from tensordict._core.keys import NestedKey, as_path, unravel_key_list
 from tensordict._core.node import Node
 from tensordict._core.options import Setting
+from tensordict._pickle import pickled_as
 from tensordict._tree import walk
 
 T = TypeVar("T")
@@ -51,6 +52,7 @@ class ThreadSetting(Generic[T]):
 
     def __init__(self, name: str, value: T) -> None:
         self.name: str = name
+        pickled_as(name)(self)
         self.shared: T = value
         self.local: threading.local = threading.local()
         # Until a thread overrides it, a read is one attribute, which torch.compile can guard.

@@ -15,6 +15,7 @@ from tensordict._core import deprecations
 from tensordict._core.keys import NestedKey
 from tensordict._core.node import Node
 from tensordict._core.types import NO_DEFAULT, Value
+from tensordict._torch.modules import buffers_of, children_of, parameters_of
 from tensordict._tree.write import assign
 from tensordict.nn import _entries
 from tensordict.nn._base import C, TensorDictModuleBase
@@ -61,8 +62,6 @@ class TensorDictModule(TensorDictModuleBase):
         get_kwargs: Options of `get` for reading the inputs, such as `as_padded_tensor`.
     """
 
-    in_keys: list[NestedKey]
-    out_keys: list[NestedKey]
     module: Any  # Any callable, whose own attributes users read back.
     inplace: Inplace
     method: str | None
@@ -116,7 +115,7 @@ class TensorDictModule(TensorDictModuleBase):
             inputs = self._read_with_options_(tensordict)
         else:
             inputs = read_all(tensordict, in_keys, None)
-        function = self._modules.get("module")
+        function = children_of(self).get("module")
         adapted = self.method or self.method_kwargs or self._keywords_
         try:
             if function is None or kwargs or adapted:
@@ -230,12 +229,14 @@ def _look_up(result: object, key: NestedKey) -> Value:
 
 def _own_or_wrapped(module: nn.Module, name: str, wrapped: str) -> Value:
     """An attribute that ordinary lookup missed: a registered one, or that of the wrapped object."""
-    children = module.__dict__.get("_modules", {})
+    if name.startswith("_"):  # Such as torch's own stores, before `__init__` has made them.
+        return nn.Module.__getattr__(module, name)
+    children = children_of(module) if "training" in module.__dict__ else {}
     if name in children:
         return children[name]
     inner = children[wrapped] if wrapped in children else module.__dict__.get(wrapped)
-    registered = inner is not None and (name in module._parameters or name in module._buffers)
-    if inner is None or registered or name.startswith("_") or not hasattr(inner, name):
+    registered = inner is not None and (name in parameters_of(module) or name in buffers_of(module))
+    if inner is None or registered or not hasattr(inner, name):
         return nn.Module.__getattr__(module, name)
     return getattr(inner, name)
 
@@ -274,8 +275,6 @@ class WrapModule(TensorDictModuleBase):
         out_keys: What it writes, likewise.
     """
 
-    in_keys: list[NestedKey]
-    out_keys: list[NestedKey]
     func: Callable[..., Value]
     inplace: bool
 

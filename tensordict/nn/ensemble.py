@@ -8,16 +8,15 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree
 
 from tensordict._api.collection import TensorCollection
 from tensordict._containers.base import TensorDictBase
 from tensordict._containers.params import TensorDictParams
-from tensordict._core.keys import NestedKey
 from tensordict._core.layout import numel
 from tensordict._core.node import Node
 from tensordict._core.types import Shape, Value
 from tensordict._modules import parameters, swapping
+from tensordict._torch import pytree
 from tensordict._tree import combine, walk
 from tensordict._tree.write import coerce
 from tensordict.nn._base import C, TensorDictModuleBase, reset_children
@@ -78,12 +77,12 @@ def functional_vmap(
         results = [
             call(_row(rows, i), {k: _row(v, i) for k, v in varying.items()}) for i in range(count)
         ]
-        stacked = _pytree.tree_map(_stack, *results, is_leaf=walk.is_node)
+        stacked = pytree.tree_map(_stack, *results, is_leaf=walk.is_node)
     else:
         stacked = torch.vmap(call, randomness=randomness, chunk_size=chunk_size)(rows, varying)
     if len(shape) == 1:
         return stacked
-    return _pytree.tree_map(
+    return pytree.tree_map(
         lambda value: _ops(value).unflatten(value, 0, shape), stacked, is_leaf=walk.is_node
     )
 
@@ -137,8 +136,6 @@ class EnsembleModule(TensorDictModuleBase):
             dimension with a row for each, as the output of another ensemble does.
     """
 
-    in_keys: list[NestedKey]
-    out_keys: list[NestedKey]
     module: TensorDictModuleBase
     params_td: TensorDictParams
     expand_input: bool

@@ -1,8 +1,5 @@
 """The public import path of `TensorDictParams`."""
 
-from tensordict._containers.params import (
-    TensorDictParams,
-    _restore,  # noqa: F401  Stored pickles name it here.
-)
+from tensordict._containers.params import TensorDictParams
 
 __all__ = ["TensorDictParams"]

@@ -11,6 +11,7 @@ from torch import nn
 from tensordict._core.keys import NestedKey, key_tree, unravel_key_list
 from tensordict._core.node import Node
 from tensordict._core.types import Value
+from tensordict._torch.modules import children_of
 from tensordict._tree import walk
 from tensordict._tree.write import assign, coerce
 from tensordict.nn import _entries
@@ -24,8 +25,7 @@ __all__ = ["TensorDictSequential"]
 
 Step: TypeAlias = Callable[..., Value]
 Steps: TypeAlias = Step | Iterable[Step] | Mapping[str, Step]
-# Any: a step is any nn.Module that lists its keys, whatever its class.
-Named: TypeAlias = list[tuple[str, Any]]
+NamedSteps: TypeAlias = list[tuple[str, TensorDictModuleBase]]
 
 
 class TensorDictSequential(TensorDictModule):
@@ -44,8 +44,6 @@ class TensorDictSequential(TensorDictModule):
             of the last module.
     """
 
-    in_keys: list[NestedKey]
-    out_keys: list[NestedKey]
     module: Any  # A ModuleList or a ModuleDict, which is indexed accordingly.
     partial_tolerant: bool
 
@@ -57,7 +55,7 @@ class TensorDictSequential(TensorDictModule):
         inplace: Inplace = None,
     ) -> None:
         steps = as_container(modules)
-        in_keys, out_keys = chain_keys(steps._modules.values())
+        in_keys, out_keys = chain_keys(steps_in(steps))
         super().__init__(steps, in_keys, out_keys, inplace=inplace)
         self.partial_tolerant = partial_tolerant
         if selected_out_keys is not None:
@@ -132,14 +130,15 @@ class TensorDictSequential(TensorDictModule):
         self, known: Sequence[NestedKey], wanted: Sequence[NestedKey]
     ) -> TensorDictSequential | None:
         available, needed = list(known), list(wanted)
-        runnable: Named = []
+        runnable: NamedSteps = []
+        module: TensorDictModuleBase | None
         for name, module in self._named_():
             if isinstance(module, TensorDictSequential):
                 module = module._pruned_(available, module.out_keys)
             if module is not None and all(key in available for key in module.in_keys):
                 runnable.append((name, module))
                 available += module.out_keys
-        kept: Named = []
+        kept: NamedSteps = []
         for name, module in reversed(runnable):
             if isinstance(module, TensorDictSequential):
                 module = module._pruned_(module.in_keys, needed)
@@ -150,18 +149,18 @@ class TensorDictSequential(TensorDictModule):
 
     # The sequence as a list.
 
-    def _named_(self) -> Named:
-        return list(self.module._modules.items())
+    def _named_(self) -> NamedSteps:
+        return list(zip(children_of(self.module), self._steps_(), strict=True))
 
-    def _steps_(self) -> list[Any]:  # Any: as in `Named`.
-        return list(self.module._modules.values())
+    def _steps_(self) -> list[TensorDictModuleBase]:
+        return steps_in(self.module)
 
-    def _like_modules_(self, named: Named) -> nn.Module:
+    def _like_modules_(self, named: NamedSteps) -> nn.Module:
         if isinstance(self.module, nn.ModuleDict):
             return as_container([dict(named)])
         return as_container([[module for _, module in named]])
 
-    def _class_for_(self, named: Named) -> type[TensorDictSequential]:
+    def _class_for_(self, named: NamedSteps) -> type[TensorDictSequential]:
         """The nearest class whose constructor takes any number of modules."""
         for cls in type(self).__mro__:
             parameters = list(inspect.signature(cls).parameters.values())
@@ -170,13 +169,13 @@ class TensorDictSequential(TensorDictModule):
                 return cls
         raise AssertionError("TensorDictSequential itself takes modules.")
 
-    def _part_(self, named: Named) -> TensorDictSequential:
+    def _part_(self, named: NamedSteps) -> TensorDictSequential:
         part = self._class_for_(named)(*[module for _, module in named])
         part.module = self._like_modules_(named)
         part.partial_tolerant, part.inplace = self.partial_tolerant, self.inplace
         return part
 
-    def _replace_steps_(self, named: Named) -> None:
+    def _replace_steps_(self, named: NamedSteps) -> None:
         selected = None if self._all_out_keys_ is None else self.out_keys
         self.module = self._like_modules_(named)
         self.in_keys, self.out_keys = chain_keys(self._steps_())
@@ -184,7 +183,7 @@ class TensorDictSequential(TensorDictModule):
             self._select_([key for key in selected if key in self.out_keys])
 
     def _position_(self, index: int | str) -> int:
-        names = list(self.module._modules)
+        names = list(children_of(self.module))
         if isinstance(index, str):
             if index not in names:
                 raise KeyError(f"The sequence has no module {index!r}. It has {names}.")
@@ -206,16 +205,15 @@ class TensorDictSequential(TensorDictModule):
     def __getitem__(self, index: int | str | slice) -> TensorDictModuleBase:
         if isinstance(index, slice):
             return self._part_(self._named_()[index])
-        step: TensorDictModuleBase = self._steps_()[self._position_(index)]
-        return step
+        return self._steps_()[self._position_(index)]
 
     def __setitem__(self, index: int | str, tensordict_module: Step) -> None:
-        named = self._named_()
+        named, step = self._named_(), _as_step(tensordict_module)
         if isinstance(index, str) and isinstance(self.module, nn.ModuleDict):
-            named.append((index, tensordict_module))  # A name that exists keeps its place.
+            named.append((index, step))  # A name that exists keeps its place.
         else:
             position = self._position_(index)
-            named[position] = (named[position][0], tensordict_module)
+            named[position] = (named[position][0], step)
         self._replace_steps_(named)
 
     def __delitem__(self, index: int | str | slice) -> None:
@@ -228,7 +226,7 @@ class TensorDictSequential(TensorDictModule):
         if isinstance(self.module, nn.ModuleDict):
             raise TypeError("These modules have names. Add one with sequence[name] = module.")
         named = self._named_()
-        named.insert(index, ("", module))
+        named.insert(index, ("", _as_step(module)))
         self._replace_steps_(named)
 
     def append(self, module: Step) -> Self:
@@ -252,15 +250,20 @@ def as_container(arguments: Sequence[Value]) -> nn.ModuleList | nn.ModuleDict:
     return nn.ModuleList([_as_step(module) for module in (arguments[0] if listed else arguments)])
 
 
-def _as_step(module: Value) -> nn.Module:
+def steps_in(container: nn.Module) -> list[TensorDictModuleBase]:
+    """The modules in what `as_container` made, each as often as it is listed."""
+    return list(children_of(container).values())  # type: ignore[arg-type]  # As in `_as_step`.
+
+
+def _as_step(module: Value) -> TensorDictModuleBase:
     if not TensorDictModuleBase.is_tdmodule_compatible(module):
         return WrapModule(module)
     if isinstance(module, nn.Module):
-        return module
+        return module  # type: ignore[return-value]  # Any module that lists its keys will do.
     return WrapModule(module, in_keys=module.in_keys, out_keys=module.out_keys)
 
 
-def chain_keys(modules: Iterable[Value]) -> tuple[list[NestedKey], list[NestedKey]]:
+def chain_keys(modules: Iterable[TensorDictModuleBase]) -> tuple[list[NestedKey], list[NestedKey]]:
     """The keys that modules in a row need, and those they write, in the order of the last write."""
     in_keys: list[NestedKey] = []
     out_keys: list[NestedKey] = []

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tensordict._core.errors import listing, suggestion
+from tensordict._pickle import pickled_as
 from tensordict.nn._switches import (
     composite_lp_aggregate,
     set_composite_lp_aggregate,
@@ -64,6 +65,7 @@ def expln(x: Tensor) -> Tensor:
     return torch.where(x <= 0, x.clamp_max(0).exp(), x.clamp_min(0).log1p() + 1)
 
 
+@pickled_as("identity")
 def _identity(x: Tensor) -> Tensor:
     return x
 
