@@ -21,6 +21,7 @@ from tensordict._io.outline import Group, Outline, blocks_in, items_in, outline_
 from tensordict._io.progress import on_threads, progress_bar
 from tensordict._io.sharing import guarded
 from tensordict._io.storages import DeviceError
+from tensordict._pickle import pickled_as
 from tensordict._tree.casting import Transfer
 
 
@@ -96,6 +97,7 @@ class _View:
         return _view, self.arguments
 
 
+@pickled_as("consolidated_view", safe=True)
 def _view(
     data: Tensor,
     form: str,
@@ -125,12 +127,10 @@ def _stand_ins(group: Group, data: Tensor) -> Node:
     return source._wrap_(store, Reason.SHELL)
 
 
+@pickled_as("consolidated", safe=True)
 def _restore(node: Node, data: Tensor, lock: bool) -> Node:
     _backed(node, data, lock)
     return locking.lock(node) if lock else node
-
-
-torch.serialization.add_safe_globals([_restore, _view])
 
 
 def _backed(node: N, data: Tensor, was_locked: bool) -> N:

@@ -16,9 +16,11 @@ from tensordict._core.node import N, Node
 from tensordict._io import building, storages
 from tensordict._io.memmap.mirror import Guard, Link, Mirror, Scratch, nothing
 from tensordict._io.outline import Group, Outline, Values, items_in, outline_of
+from tensordict._pickle import pickled_as
 from tensordict._tree import walk
 
 
+@pickled_as("SharedBacking")
 @dataclasses.dataclass
 class Shared(Backing):
     """The backing of one container.
@@ -76,6 +78,7 @@ def _send(backing: Shared) -> Any:  # Any: a recipe for pickle.
     return Shared, tuple(vars(backing).values())
 
 
+@pickled_as("shared", safe=True)
 def _restore(node: Node, backing: Shared | None, links: dict[str, Link | None], lock: bool) -> Node:
     # The safe mode of torch.load may call this. It can make neither a Link nor a Shared.
     for key, link in links.items():
@@ -89,7 +92,6 @@ def _restore(node: Node, backing: Shared | None, links: dict[str, Link | None], 
 
 
 ForkingPickler.register(Shared, _send)
-torch.serialization.add_safe_globals([_restore])
 
 
 def has_backing(node: Node, flag: str) -> bool:

@@ -24,6 +24,7 @@ from torch import Tensor, UntypedStorage
 from tensordict._core.layout import numel
 from tensordict._core.types import PathLike, Shape
 from tensordict._io.values import damaged
+from tensordict._pickle import pickled_as
 
 Mode: TypeAlias = Literal["r", "r+"] | None
 
@@ -44,6 +45,7 @@ class DeviceError(ValueError, RuntimeError):
     """Mapped data was asked for on another device than the CPU."""
 
 
+@pickled_as("FileOrigin")
 class Origin(NamedTuple):
     """The bytes of a file that a storage maps. Writes reach the file if it is `shared`."""
 
@@ -252,5 +254,6 @@ def _reduce_storage(storage: UntypedStorage) -> Any:  # Any: a recipe for pickle
     return reductions.reduce_storage(storage)  # type: ignore[no-untyped-call]  # torch has no annotations here.
 
 
+@pickled_as("mapped_storage")
 def _rebuild_storage(origin: Origin) -> UntypedStorage:
     return remap(origin).untyped_storage()

@@ -17,6 +17,7 @@ from tensordict._core.types import DeviceLike, Index, PathLike, Shape, ShapeLike
 from tensordict._io import atomic, storages
 from tensordict._io.blocks import Block, element_count, strided_view
 from tensordict._io.storages import DeviceError, FileInTheWayError, Mode, Origin
+from tensordict._pickle import pickled_as
 
 Sizes: TypeAlias = ShapeLike | Tensor
 """A shape, or a table with the shape of each row of a nested tensor."""
@@ -412,6 +413,7 @@ def _views(parts: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return tuple([part.as_subclass(MemoryMappedTensor) for part in parts])
 
 
+@pickled_as("mapped_tensor")
 def _remap(origin: Origin, dtype: torch.dtype, shape: Shape, strides: Shape, offset: int) -> Tensor:
     data = storages.typed_view(storages.remap(origin), dtype, (origin.nbytes // dtype.itemsize,))
     return MemoryMappedTensor._over_(data.as_strided(shape, strides, offset))

@@ -12,8 +12,6 @@ from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from tensordict._core.entries.cells import Cells, Pool
 from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.layout import numel
@@ -25,6 +23,7 @@ from tensordict._io.memmap.manifests import MANIFEST
 from tensordict._io.memmap.reader import Reader
 from tensordict._io.outline import Values, shape_from
 from tensordict._io.storages import by_value
+from tensordict._pickle import pickled_as
 
 
 class Scratch:
@@ -40,6 +39,7 @@ def _remove(path: str, owner: int) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
+@pickled_as("ValuesLink")
 @dataclasses.dataclass
 class Link:
     """Where the files of a non-tensor entry are.
@@ -71,6 +71,7 @@ class Link:
         return (nothing, ()) if self.parent is None or by_value(protocol) else _send(self)
 
 
+@pickled_as("nothing", safe=True)
 def nothing() -> None:
     """What is unpickled in place of an object that stays behind."""
 
@@ -80,7 +81,6 @@ def _send(link: Link) -> Any:  # Any: a recipe for pickle.
 
 
 ForkingPickler.register(Link, _send)
-torch.serialization.add_safe_globals([nothing])
 
 
 class Guard:
