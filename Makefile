@@ -7,7 +7,7 @@ READY := $(VENV)/.ready
 PEER := $(CURDIR)/.cache/peer
 CLIENTS := $(CURDIR)/.cache/clients
 
-.PHONY: demo test lint coverage docs bench compat
+.PHONY: demo test lint coverage docs bench bench-wide compat
 
 demo: $(READY)
 	$(BIN)/python docs/examples/cartpole.py
@@ -31,6 +31,10 @@ docs: $(READY)
 
 bench: $(READY) $(PEER)
 	$(BIN)/python benchmarks/run.py --peer $(PEER)
+
+# For example: make bench-wide OPTIONS="--revision main --only stack"
+bench-wide: $(READY) $(PEER)
+	$(BIN)/python -m benchmarks.wide --peer $(PEER) $(or $(OPTIONS),--plot docs/performance.png)
 
 compat: $(READY) $(PEER) $(CLIENTS)
 	tests/clients/compare.sh $(BIN)/python $(PEER) $(CLIENTS)

@@ -1,0 +1,127 @@
+"""The table of sample calls, for the wide benchmark and the comparison with PyPI's tensordict.
+
+Each line of `rows/*.txt` is Python source. Its variables are the attributes of `samples.Samples`.
+A heading such as `[view once lazy]` describes the lines below it. Its first word is what they give:
+
+    copy    new containers, whose tensors share no memory with the arguments
+    view    new containers, whose tensors all share memory with the arguments
+    new     new containers, whose tensors may do either
+    self    one of the arguments
+    other   anything else, such as an entry, a number or None
+
+Further words:
+
+    dense, lazy, tensorclass   runs on these containers only
+    numbers, tiny, flat        runs only without strings, on tiny tensors, without nesting
+    writes                     changes an argument, as every `self` row may
+    once                       writes, and cannot be repeated on the same arguments
+    waits                      waits for a disk or a process, so elapsed time counts
+    random                     the values differ from call to call
+    untimed                    a variant or a corner that the benchmark leaves out
+"""
+
+import ast
+import itertools
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+CONTAINERS = ("dense", "lazy", "tensorclass")
+LAYOUTS = ("flat", "deep", "wide")
+CONTENTS = ("numbers", "strings")
+SIZES = ("tiny", "large")
+RESULTS = ("copy", "view", "new", "self", "other")
+MARKS = {*CONTAINERS, "numbers", "tiny", "flat", "writes", "once", "waits", "random", "untimed"}
+
+
+@dataclass(frozen=True)
+class Scene:
+    """The kind of data that a call runs on."""
+
+    container: str = "dense"
+    layout: str = "flat"
+    contents: str = "numbers"
+    size: str = "tiny"
+
+    def __str__(self):
+        return f"{self.container} {self.layout} {self.contents} {self.size}"
+
+
+SCENES = [Scene(*words) for words in itertools.product(CONTAINERS, LAYOUTS, CONTENTS, SIZES)]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A row of the table."""
+
+    code: str
+    area: str
+    gives: str
+    marks: frozenset
+
+    @cached_property
+    def tree(self):
+        return ast.parse(self.code)
+
+    @cached_property
+    def variables(self):
+        return sorted({node.id for node in ast.walk(self.tree) if isinstance(node, ast.Name)})
+
+    @property
+    def writes(self):
+        return self.gives == "self" or bool(self.marks & {"writes", "once"})
+
+    def fits(self, scene):
+        return (
+            scene.container in (self.marks & set(CONTAINERS) or CONTAINERS)
+            and not ("numbers" in self.marks and scene.contents == "strings")
+            and not ("tiny" in self.marks and scene.size == "large")
+            and not ("flat" in self.marks and scene.layout == "deep")
+        )
+
+    def spread(self):
+        """Six of the 36 scenes: each container and each layout twice, all contents and sizes once.
+
+        The choice turns with the text of the row, so the table as a whole covers all 36 evenly.
+        """
+        turn = zlib.crc32(self.code.encode())
+        scenes = []
+        for place, container in enumerate(CONTAINERS):
+            for second in (0, 1):
+                layout = LAYOUTS[(turn + place + second) % 3]
+                contents = CONTENTS[(turn // 3 + second) % 2]
+                size = SIZES[(turn // 6 + place + second) % 2]
+                scenes.append(
+                    Scene(
+                        container,
+                        "flat" if layout == "deep" and "flat" in self.marks else layout,
+                        "numbers" if "numbers" in self.marks else contents,
+                        "tiny" if "tiny" in self.marks else size,
+                    )
+                )
+        return [scene for scene in dict.fromkeys(scenes) if self.fits(scene)]
+
+    def run(self, scope):
+        """Run the row, and return the value of its last statement if that is an expression."""
+        *first, last = self.tree.body
+        if not isinstance(last, ast.Expr):
+            return exec(self.code, scope)
+        exec(compile(ast.Module(first, []), "<row>", "exec"), scope)
+        return eval(compile(ast.Expression(last.value), "<row>", "eval"), scope)
+
+
+def read(file):
+    gives, marks = None, []
+    for line in file.read_text().splitlines():
+        words = line.strip("[]").split()
+        if line.startswith("[") and words[0] in RESULTS:
+            gives, *marks = words
+            if unknown := set(marks) - MARKS:
+                raise ValueError(f"{file.name}: unknown words {unknown} in {line}")
+        elif line and not line.startswith("#"):
+            yield Call(line, file.stem, gives, frozenset(marks))
+
+
+ROWS = [call for file in sorted(Path(__file__).parent.glob("rows/*.txt")) for call in read(file)]
+CALLS = {call.code: call for call in ROWS}
