@@ -219,10 +219,7 @@ def __getattr__(name: str) -> object:
             next(module for start, module in _LOADED_ON_DEMAND.items() if name.startswith(start))
         )
     if name not in _frozen:
-        raise AttributeError(
-            f"module {__name__!r} has no attribute {name!r}. If a pickle asks for it, a newer "
-            "release may have written that."
-        )
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return _frozen[name]
 
 

@@ -26,7 +26,7 @@ from tensordict._torch.tensors import ragged_dim
 from tensordict._transforms import restore, treespec
 from tensordict._transforms.restore import Call, Recipe, class_reference
 from tensordict._transforms.treespec import Structure
-from tensordict._tree import structure, walk
+from tensordict._tree import structure, versions, walk
 from tensordict._tree.write import coerce
 
 Memo: TypeAlias = dict[int, Any]
@@ -53,7 +53,9 @@ class ProtocolOps(Node):
             return super().__reduce_ex__(protocol)
         attributes = restore.own_attributes(vars(self))
         if source is not None:
-            return restore.instance, (class_reference(cls, version), source, attributes)
+            arguments = class_reference(cls, version), source, attributes
+            stamp = versions.of_instance(self)
+            return restore.instance, (*arguments, stamp) if stamp else arguments
         recipe = _recipe(self)
         if attributes or not cls.__module__.startswith("tensordict._containers."):
             return restore.instance, (class_reference(cls, version), Call(recipe), attributes)

@@ -20,10 +20,10 @@ from tensordict._core import build, errors, locking
 from tensordict._core.entries import non_tensor
 from tensordict._core.entries.unbatched import UnbatchedTensor
 from tensordict._core.layout import as_device, as_dim, as_names, numel
-from tensordict._core.node import Entry, Node, Reason
-from tensordict._core.types import Names, Shape, Value
+from tensordict._core.node import Entry, Node
+from tensordict._core.types import KeyPath, Names, Shape, Value
 from tensordict._pickle import pickled_as
-from tensordict._tree import combine, nesting, walk
+from tensordict._tree import combine, nesting, versions, walk
 
 # Any: a function, and whatever it takes.
 Recipe: TypeAlias = tuple[Any, ...]
@@ -101,13 +101,21 @@ def values(
 
 
 @pickled_as("instance", safe=True)
-def instance(kind: type[Node], source: Node, attributes: Mapping[str, Value]) -> Node:
-    """Give a container a user's class and attributes. No `__init__` or `__post_init__` runs."""
+def instance(
+    kind: type[Node],
+    source: Node,
+    attributes: Mapping[str, Value],
+    stamp: Mapping[KeyPath, int] | None = None,
+) -> Node:
+    """Give a container a user's class and attributes. No `__init__` or `__post_init__` runs.
+
+    `stamp` holds the schema versions other than 1 that it was pickled with.
+    """
     if not (isinstance(source, Node) and isinstance(kind, type) and issubclass(kind, Node)):
         raise TypeError(f"Expected a container and its class, but got {type(source)} and {kind}.")
     if source._members_ is not None and issubclass(kind, type(source)):
         source.__class__ = kind
-    node = source if type(source) is kind else object.__new__(kind)._wrap_(source, Reason.SHELL)
+    node = source if type(source) is kind else versions.unpickled(kind, source, stamp)
     vars(node).update(own_attributes(attributes))
     return node
 
