@@ -192,7 +192,7 @@ def _flat(bucket: list[Leaf], places: Counter[int], receives: bool) -> Tensor:
 
 
 def _written_back(work: Value, bucket: list[Leaf], flat: Tensor) -> Transfer:
-    def write(future: torch.futures.Future[Value]) -> None:
+    def write(future: torch.futures.Future[Value]) -> Tensor:
         future.wait()
         start = 0
         for leaf in bucket:
@@ -202,6 +202,9 @@ def _written_back(work: Value, bucket: list[Leaf], flat: Tensor) -> Transfer:
                 flat if len(bucket) == 1 and flat.shape == shape else flat[start:end].view(shape)
             )
             start = end
+        # On CUDA this runs on a stream of its own. A future makes those who wait for it wait for
+        # that stream only on the devices of the tensors that it holds.
+        return flat
 
     return Transfer(work.get_future().then(write))
 

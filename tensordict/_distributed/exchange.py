@@ -26,6 +26,7 @@ from tensordict._distributed import parcels, wire
 from tensordict._distributed.wire import Attempt, Contents, Outline, Transfer
 from tensordict._io.blocks import Block
 from tensordict._io.consolidated import arrange, block_of
+from tensordict._torch.streams import on_callers_stream
 from tensordict._tree import walk
 from tensordict._tree.write.rows import Missing, RowWriter
 
@@ -83,20 +84,16 @@ class Channel:
         future: torch.futures.Future[None] = torch.futures.Future()
         started = _LATEST[self._identity()] = Transfer(future)
 
-        on_cpu = self.device.type == "cpu"
-        stream = contextlib.nullcontext() if on_cpu else torch.accelerator.current_stream()
-
         def work(_: Transfer) -> None:  # The argument keeps the entry of _LATEST alive.
             try:
                 _wait_for(earlier)
-                with stream:  # A new thread starts on the default stream.
-                    transfer()
+                transfer()
             except Exception as error:
                 future.set_exception(error)  # type: ignore[arg-type]  # torch annotates it wrongly.
             else:
                 future.set_result(None)
 
-        thread = threading.Thread(target=work, args=(started,), daemon=True)
+        thread = threading.Thread(target=on_callers_stream(work), args=(started,), daemon=True)
         _THREADS[thread] = self
         thread.start()
         return started

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -14,6 +14,7 @@ from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.errors import show_key
 from tensordict._core.node import Node
 from tensordict._core.types import KeyPath, Value
+from tensordict._torch.streams import devices_of_group
 from tensordict._tree import walk
 
 if TYPE_CHECKING:
@@ -192,7 +193,7 @@ def resolved(group: ProcessGroup | None) -> ProcessGroup:
 
 def device_of(group: ProcessGroup) -> torch.device:
     """Where a buffer must lie for the group to move it: the CPU, if the group has that."""
-    types: Sequence[torch.device] = getattr(group, "_device_types", ())
+    types = devices_of_group(group)
     if any(device.type == "cpu" for device in types) or (not types and group.name() != "nccl"):
         return torch.device("cpu")
     kind = types[0].type if types else "cuda"  # CUDA only

@@ -3,97 +3,178 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeAlias
 
+import torch
 from torch import Tensor
 
-from tensordict._core.entries.non_tensor import NonTensorNode, clone_tensor
+from tensordict._core import deprecations
+from tensordict._core.entries.non_tensor import clone_tensor
 from tensordict._core.errors import show_place
 from tensordict._core.keys import NestedKey, key_tree
 from tensordict._core.node import Node
 from tensordict._core.types import KeyPath, Value
 from tensordict._torch import pytree
+from tensordict._torch.tensors import copy_each, version_of
 from tensordict._tree import structure, walk
 from tensordict._tree.write import assign
 
-Call = tuple[tuple[Value, ...], dict[str, Value]]
+Call: TypeAlias = tuple[tuple[Value, ...], dict[str, Value]]
 """Positional and keyword arguments."""
+
+Leaves: TypeAlias = dict[KeyPath, Value]
+"""Tensors and other values by their place: an argument, and then the keys within it."""
 
 
 class Buffers:
-    """The memory that a recorded call reads and writes, and the copies to and from it."""
+    """The memory that a recorded call reads and writes, and the copies to and from it.
+
+    Attributes:
+        call: The arguments that the function was recorded with.
+        inputs: Their leaves, before it ran.
+        mutated: The places of the tensors that it wrote into.
+        bound: The entries that it added to containers or replaced.
+        removed: The places of those that it deleted.
+    """
 
     def __init__(self, call: Call, in_keys: list[NestedKey] | None) -> None:
         self.in_keys = in_keys
-        self.call: Call = _map(_copied, _map(self._needed, call))
-        self.inputs = self._values(self.call)
-        self.output: Value = None
-        for place, value in self._values(call).items():
+        for place, value in self._needed_leaves(call).items():
             if isinstance(value, Tensor) and value.requires_grad:
                 raise RuntimeError(
                     f"{_name(place)} requires a gradient, which cannot pass through a graph. "
                     "Detach it, or let the function read it from its enclosing scope."
                 )
+        with torch.inference_mode(False):  # An inference tensor does not count its writes.
+            self.call: Call = _map(_copied, _map(self._needed, call))
+        self.inputs = _leaves(self.call)
+        self.signatures = {place: _signature(value) for place, value in self.inputs.items()}
+        self.tensors = {p: value for p, value in self.inputs.items() if isinstance(value, Tensor)}
+        self.output: Value = None
+        self.mutated: list[KeyPath] = []
+        self.bound: Leaves = {}
+        self.removed: list[KeyPath] = []
 
     def _needed(self, value: Value) -> Value:
         if not (self.in_keys and isinstance(value, Node)):
             return value
         return structure.select(value, key_tree(self.in_keys), strict=False)
 
-    def _values(self, call: Call) -> dict[KeyPath, Value]:
-        """Each tensor or other value among the arguments, by its place."""
-        values: dict[KeyPath, Value] = {}
-        named = dict([*enumerate(call[0]), *call[1].items()])
-        for route, argument in pytree.tree_flatten_with_path(named, walk.is_node)[0]:
-            place = pytree.keystr(route)
-            if not isinstance(argument, Node):
-                values[place,] = argument
-                continue
-            for path, leaf in walk.leaves(self._needed(argument)).items():
-                values[place, *path] = leaf._plain_() if isinstance(leaf, NonTensorNode) else leaf
-        return values
+    def _needed_leaves(self, call: Call) -> Leaves:
+        return _leaves(_map(self._needed, call) if self.in_keys else call)
 
     def require_cuda(self) -> None:
         """Raise if any input is elsewhere, as a graph would not see it change."""
-        for place, value in self.inputs.items():
-            if isinstance(value, Tensor) and not value.is_cuda:
-                raise ValueError(f"{_name(place)} must be on CUDA, but is on {value.device}.")
+        for place, tensor in self.tensors.items():
+            if not tensor.is_cuda:
+                raise ValueError(f"{_name(place)} must be on CUDA, but is on {tensor.device}.")
 
     def run(self, function: Callable[..., Value]) -> None:
-        """Call the function on the buffers, and keep its output."""
+        """Call the function on the buffers. Keep its output, and what it did to its arguments."""
+        versions = {place: version_of(tensor) for place, tensor in self.tensors.items()}
+        before = _arguments(self.call)
         self.output = function(*self.call[0], **self.call[1])
+        after = _arguments(self.call)
+        if before.keys() != after.keys() or any(after[at] is not before[at] for at in before):
+            raise RuntimeError(
+                "The function changed a list, a dict or the members of a lazy stack among its "
+                "arguments, which a graph cannot repeat. Pass a TensorDict, or return the values."
+            )
+        left = _leaves(self.call)
+        self.mutated = [
+            p for p, tensor in self.tensors.items() if version_of(tensor) != versions[p]
+        ]
+        self.bound = {p: value for p, value in left.items() if value is not self.inputs.get(p)}
+        self.removed = [place for place in self.inputs if place not in left]
 
     def fill(self, call: Call) -> None:
         """Copy new arguments in, after checking that they match the recorded ones."""
-        given = self._values(call)
+        given = self._needed_leaves(call)
         missing = [_name(place) for place in self.inputs if place not in given]
         if missing:
             raise KeyError(f"The recorded call had {missing}, which this one lacks.")
-        for place, recorded in self.inputs.items():
-            if _signature(given[place]) != _signature(recorded):
+        for place, recorded in self.signatures.items():
+            if _signature(given[place]) != recorded:
                 raise ValueError(
-                    f"{_name(place)} was recorded as {_signature(recorded)!r}, but is now "
+                    f"{_name(place)} was recorded as {recorded!r}, but is now "
                     f"{_signature(given[place])!r}. Only the contents of tensors may change."
                 )
-        for place, recorded in self.inputs.items():
-            if isinstance(recorded, Tensor):
-                recorded.detach().copy_(given[place].detach())
+        unknown = [_name(p) for p in given if p not in self.inputs and p not in self.bound]
+        if unknown:
+            deprecations.warn(
+                UserWarning,
+                f"The recorded call lacked {unknown}, so the graph does not read that. Give it "
+                "from the first call on, or name what the function reads as in_keys.",
+            )
+        _copy(list(self.tensors.values()), [given[place] for place in self.tensors])
 
     def deliver(self, call: Call) -> Value:
-        """A copy of the output. Where the function wrote into an argument, so does this."""
-        arguments = [*zip(self.call[0], call[0], strict=True)]
-        arguments += [(recorded, call[1][name]) for name, recorded in self.call[1].items()]
-        inputs = {id(value) for value in self.inputs.values()}
-        for recorded, given in arguments:
-            if recorded is self.output and isinstance(given, Node):
-                leaves = walk.leaves(recorded).items()
-                written = {path: _copied(leaf) for path, leaf in leaves if id(leaf) not in inputs}
-                assign.Update().run(given, written)
-                return given
-        return _map(_copied, self.output)
+        """Repeat on the caller's arguments what was done to the buffers, and copy the output."""
+        given = _arguments(call)
+        if self.mutated:
+            leaves = self._needed_leaves(call)
+            _copy([leaves[p] for p in self.mutated], [self.tensors[p] for p in self.mutated])
+        for argument, *path in self.removed:
+            assign.delete(given[argument], tuple(path))
+        for argument, node in given.items():
+            written = {p[1:]: _copied(leaf) for p, leaf in self.bound.items() if p[0] == argument}
+            if written:
+                assign.Update().run(node, written)
+        own = {
+            id(recorded): given[argument]
+            for argument, recorded in _arguments(self.call).items()
+            if isinstance(recorded, Node) or (argument,) in self.mutated
+        }
+        return _map(lambda part: own[id(part)] if id(part) in own else _copied(part), self.output)
+
+
+def _arguments(call: Call) -> dict[str, Value]:
+    """Each container, tensor or other value among the arguments, by a name for messages.
+
+    The members of a lazy stack count as arguments too, since reading the stack gives copies.
+    """
+    named = dict([*enumerate(call[0]), *call[1].items()])
+    found = pytree.tree_flatten_with_path(named, walk.is_node)[0]
+    waiting = [(pytree.keystr(route), argument) for route, argument in found]
+    for name, argument in waiting:
+        for path, entry in _entries(argument).items():
+            for position, member in enumerate(_members(entry)):
+                waiting.append((f"{name}{list(path) or ''}[{position}]", member))
+    return dict(waiting)
+
+
+def _entries(value: Value, path: KeyPath = ()) -> Leaves:
+    """What lies in a container, down to tensors, non-tensor entries and lazy stacks."""
+    node = walk.as_child(value)
+    if node is None or _members(node):
+        return {path: value}
+    found: Leaves = {}
+    for key, entry in node._read_all_().items():
+        found.update(_entries(entry, (*path, key)))
+    return found
+
+
+def _members(value: Value) -> list[Node]:
+    return (isinstance(value, Node) and value._members_) or []
+
+
+def _leaves(call: Call) -> Leaves:
+    return {
+        (name, *path): entry
+        for name, argument in _arguments(call).items()
+        for path, entry in _entries(argument).items()
+        if not _members(entry)
+    }
 
 
 def _map(function: Callable[[Value], Value], tree: Value) -> Value:
     return pytree.tree_map(function, tree, is_leaf=walk.is_node)
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        with torch.no_grad():
+            copy_each(targets, sources)
 
 
 def _copied(value: Value) -> Value:
@@ -104,7 +185,9 @@ def _copied(value: Value) -> Value:
 
 def _signature(value: Value) -> object:
     """What must stay the same about an argument."""
-    return (list(value.shape), value.dtype) if isinstance(value, Tensor) else value
+    if isinstance(value, Tensor):
+        return list(value.shape), value.dtype
+    return value._plain_() if isinstance(value, Node) else value  # type: ignore[attr-defined]  # A leaf that is a node holds values.
 
 
 def _name(place: KeyPath) -> str:

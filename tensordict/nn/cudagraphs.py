@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Generic, TypeVar
 
@@ -24,8 +25,9 @@ class CudaGraphModule(Generic[R]):
 
     The function must run the same kernels at every call. So its inputs keep their shapes and
     require no gradient, other arguments keep their values, and it does not branch on data. To
-    train, put the backward pass and the optimizer step inside it. Results are copies. Without
-    CUDA it warns once and calls the function directly.
+    train, put the backward pass and the optimizer step inside it. Results are copies. What the
+    function does to its arguments, in place or by key, is done to the caller's. Without CUDA it
+    warns once and calls the function directly.
 
     Args:
         module: A function or module over tensors or containers.
@@ -55,10 +57,7 @@ class CudaGraphModule(Generic[R]):
         self._buffers: Buffers | None = None
         self._recorded_type: InteractionType | None = None
         self._has_cuda = torch.cuda.is_available()
-        if self._has_cuda:  # CUDA only
-            self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]  # In torch.
-            self._graph = torch.cuda.CUDAGraph()
-        else:
+        if not self._has_cuda:
             deprecations.warn(UserWarning, "CUDA is not available, so no graph will be recorded.")
 
     def __call__(self, *args: Value, **kwargs: Value) -> R:
@@ -66,7 +65,16 @@ class CudaGraphModule(Generic[R]):
         self.counter += 1
         return self._on_cuda((args, kwargs)) if self._has_cuda else self.module(*args, **kwargs)
 
-    def _on_cuda(self, call: Call) -> R:  # CUDA only
+    def __getstate__(self) -> dict[str, Value]:
+        # A graph belongs to one process, so a copy warms up and records anew.
+        state = {k: v for k, v in vars(self).items() if k not in ("_stream", "_graph")}
+        return {**state, "_buffers": None, "counter": 0}
+
+    @functools.cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]  # In torch.
+
+    def _on_cuda(self, call: Call) -> R:
         with torch.cuda.device(self._stream.device):
             if self.counter < self.warmup:
                 return self._warm_up(call)
@@ -83,16 +91,17 @@ class CudaGraphModule(Generic[R]):
             result: R = self._buffers.deliver(call)
             return result
 
-    def _warm_up(self, call: Call) -> R:  # CUDA only
+    def _warm_up(self, call: Call) -> R:
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             result = self.module(*call[0], **call[1])
         torch.cuda.current_stream().wait_stream(self._stream)
         return result
 
-    def _record(self, call: Call) -> Buffers:  # CUDA only
+    def _record(self, call: Call) -> Buffers:
         buffers = Buffers(call, self.in_keys)
         buffers.require_cuda()
+        self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph, stream=self._stream):
             buffers.run(self.module)
         return buffers

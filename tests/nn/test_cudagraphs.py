@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from tensordict import TensorDict
+from tensordict import TensorDict, lazy_stack
 from tensordict.nn import CudaGraphModule, TensorDictModule
 from tensordict.nn._graph_buffers import Buffers
 
@@ -73,6 +73,25 @@ def test_buffers_refuse_gradients_and_host_tensors():
         Buffers(((X,), {}), None).require_cuda()
     with pytest.raises(RuntimeError, match="gradient"):
         Buffers(((nn.Parameter(X),), {}), None)
+
+
+def test_buffers_reach_the_members_of_a_lazy_stack():
+    def batch(start):
+        return TensorDict(inner=lazy_stack([TensorDict(x=X + start + n) for n in (0, 1)]))
+
+    buffers, given = Buffers(((batch(0),), {}), None), batch(10)
+    buffers.run(lambda td: td["inner"][1].set("y", td["inner"][1]["x"][1]))
+    buffers.fill(((given,), {}))
+    buffers.deliver(((given,), {}))
+    assert given["inner"][1]["y"] == 12 and "y" not in given["inner"][0]
+
+
+def test_buffers_say_what_a_graph_cannot_repeat():
+    with pytest.raises(RuntimeError, match="changed a list, a dict"):
+        Buffers((({"x": X},), {}), None).run(lambda entries: entries.update(y=X))
+    buffers = Buffers(((TensorDict(x=X),), {}), None)
+    with pytest.warns(UserWarning, match="lacked.*'new'"):
+        buffers.fill(((TensorDict(x=X, new=X),), {}))
 
 
 @pytest.mark.skipif(not HAS_CUDA, reason="It needs CUDA.")
