@@ -3,121 +3,137 @@
 This is an independent implementation of the API of PyPI's tensordict.
 """
 
-import gc as _gc
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-# An import makes no garbage, and one full collection over torch's objects costs as much as it does.
-_was_collecting = _gc.isenabled()
-_gc.disable()
-try:
-    from tensordict import _install, base, functional, nn, tensordict, utils  # noqa: F401
-    from tensordict._api.collection import TensorCollection, is_tensor_collection
-    from tensordict._api.combine import (
-        cat,
-        dense_stack_tds,
-        lazy_stack,
-        maybe_dense_stack,
-        pad,
-        pad_sequence,
-        stack,
-        unpad_sequence,
-    )
-    from tensordict._api.dtypes import is_bool, is_floating, is_inexact, is_integer
-    from tensordict._api.modules import from_module, from_modules
-    from tensordict._containers.base import TensorDictBase
-    from tensordict._containers.conversions import (
-        from_any,
-        from_arrow,
-        from_csv,
-        from_dict,
-        from_json,
-        from_namedtuple,
-        from_pandas,
-        from_parquet,
-        from_pytree,
-        from_struct_array,
-        from_tuple,
-        fromkeys,
-        make_tensordict,
-        to_arrow,
-    )
-    from tensordict._containers.dense import TensorDict
-    from tensordict._containers.lazy import LazyStackedTensorDict
-    from tensordict._containers.loading import collate
-    from tensordict._containers.non_tensor import (
-        MetaData,
-        NonTensorData,
-        NonTensorDataBase,
-        NonTensorStack,
-        is_non_tensor,
-    )
-    from tensordict._core.entries.unbatched import UnbatchedTensor
-    from tensordict._core.keys import (
-        KEY_SEPARATOR,
-        NestedKey,
-        unravel_key,
-        unravel_key_list,
-        unravel_key_to_tuple,
-    )
-    from tensordict._core.options import (
-        capture_non_tensor_stack,
-        lazy_legacy,
-        list_to_stack,
-        set_capture_non_tensor_stack,
-        set_lazy_legacy,
-        set_list_to_stack,
-    )
-    from tensordict._io.memmap.archive import (
-        is_memmap_archive,
-        pack_memmap,
-        refresh_archive_checksums,
-        unpack_memmap,
-    )
-    from tensordict._io.memmap.mapped import MemoryMappedTensor
-    from tensordict._io.safetensors import from_safetensors, to_safetensors
-    from tensordict._io.survey import verify_saved
-    from tensordict._io.values import DamagedDataError
-    from tensordict._math.equality import assert_close
-    from tensordict._math.merge import merge_tensordicts
-    from tensordict._math.packing import PackLayout
-    from tensordict._printing.summary import get_printoptions, set_printoptions
-    from tensordict._tree.grouping import group_by
-    from tensordict._tree.walk import default_is_leaf, is_leaf_nontensor
-    from tensordict._typed.inspection import validate
-    from tensordict._typed.key_of import key_of
-    from tensordict._typed.per_row import PerRow
-    from tensordict._version import __version__
-    from tensordict.nn import (
-        TensorClassModuleBase,
-        TensorClassModuleWrapper,
-        TensorDictParams,
-        as_tensordict_module,
-    )
-    from tensordict.typedtensordict import TypedTensorDict
+from tensordict import _install, base, functional, nn, tensordict, utils  # noqa: F401
+from tensordict._api.collection import TensorCollection, is_tensor_collection
+from tensordict._api.combine import (
+    cat,
+    dense_stack_tds,
+    lazy_stack,
+    maybe_dense_stack,
+    pad,
+    pad_sequence,
+    stack,
+    unpad_sequence,
+)
+from tensordict._api.dtypes import is_bool, is_floating, is_inexact, is_integer
+from tensordict._api.modules import from_module, from_modules
+from tensordict._containers.base import TensorDictBase
+from tensordict._containers.conversions import (
+    from_any,
+    from_arrow,
+    from_csv,
+    from_dict,
+    from_json,
+    from_namedtuple,
+    from_pandas,
+    from_parquet,
+    from_pytree,
+    from_struct_array,
+    from_tuple,
+    fromkeys,
+    make_tensordict,
+    to_arrow,
+)
+from tensordict._containers.dense import TensorDict
+from tensordict._containers.lazy import LazyStackedTensorDict
+from tensordict._containers.loading import collate
+from tensordict._containers.non_tensor import (
+    MetaData,
+    NonTensorData,
+    NonTensorDataBase,
+    NonTensorStack,
+    is_non_tensor,
+)
+from tensordict._core.entries.unbatched import UnbatchedTensor
+from tensordict._core.errors import (
+    ArgumentError,
+    DimensionError,
+    InvalidKeyError,
+    KeyMismatchError,
+    LeafInTheWayError,
+    UnknownFieldError,
+)
+from tensordict._core.keys import (
+    KEY_SEPARATOR,
+    NestedKey,
+    unravel_key,
+    unravel_key_list,
+    unravel_key_to_tuple,
+)
+from tensordict._core.options import (
+    capture_non_tensor_stack,
+    lazy_legacy,
+    list_to_stack,
+    set_capture_non_tensor_stack,
+    set_lazy_legacy,
+    set_list_to_stack,
+)
+from tensordict._io.memmap.archive import (
+    is_memmap_archive,
+    pack_memmap,
+    refresh_archive_checksums,
+    unpack_memmap,
+)
+from tensordict._io.memmap.mapped import MemoryMappedTensor
+from tensordict._io.safetensors import from_safetensors, to_safetensors
+from tensordict._io.storages import DeviceError, FileInTheWayError
+from tensordict._io.survey import verify_saved
+from tensordict._io.values import DamagedDataError, NotEncodableError, PickleRefusedError
+from tensordict._math.equality import assert_close
+from tensordict._math.merge import merge_tensordicts
+from tensordict._math.packing import PackLayout
+from tensordict._printing.summary import get_printoptions, set_printoptions
+from tensordict._sequences.budget import MicroBatches, split_by_budget
+from tensordict._sequences.groups import group_reduce
+from tensordict._sequences.jagged import lengths
+from tensordict._sequences.packing import PackedSequences, pack_sequences, unpack_sequences
+from tensordict._sequences.padding import pad_ragged
+from tensordict._sequences.patterns import rearrange
+from tensordict._tree.grouping import group_by
+from tensordict._tree.ingest import LayoutConflictError
+from tensordict._tree.versions import SchemaError
+from tensordict._tree.walk import default_is_leaf, is_leaf_nontensor
+from tensordict._typed.errors import (
+    CastError,
+    FieldTypeError,
+    NotAContainerError,
+    ReadOnlyError,
+    UnknownOptionError,
+)
+from tensordict._typed.inspection import validate
+from tensordict._typed.key_of import key_of
+from tensordict._typed.per_row import PerRow
+from tensordict._version import __version__
+from tensordict.nn import (
+    TensorClassModuleBase,
+    TensorClassModuleWrapper,
+    TensorDictParams,
+    as_tensordict_module,
+)
+from tensordict.typedtensordict import TypedTensorDict
 
-    # isort: split
-    # `memmap` and `tensorclass` are each a module and a function. Importing a module binds its
-    # name here, so the functions come last.
-    _import_module("tensordict.memmap")
-    from tensordict._api.file_functions import (
-        append_memmap,
-        from_consolidated,
-        load,
-        load_memmap,
-        memmap,
-        save,
-    )
-    from tensordict.tensorclass import (
-        TensorAttrs,
-        TensorClass,
-        from_dataclass,
-        is_tensorclass,
-        tensorclass,
-    )
-finally:
-    if _was_collecting:
-        _gc.enable()
+# isort: split
+# `memmap` and `tensorclass` are each a module and a function. Importing a module binds its
+# name here, so the functions come last.
+_import_module("tensordict.memmap")
+from tensordict._api.file_functions import (  # noqa: E402
+    append_memmap,
+    from_consolidated,
+    load,
+    load_memmap,
+    memmap,
+    save,
+)
+from tensordict.tensorclass import (  # noqa: E402
+    TensorAttrs,
+    TensorClass,
+    from_dataclass,
+    is_tensorclass,
+    tensorclass,
+)
 
 assert_allclose_td = assert_close
 
@@ -149,18 +165,35 @@ else:
 
 __all__ = [
     "KEY_SEPARATOR",
+    "ArgumentError",
+    "CastError",
     "DamagedDataError",
+    "DeviceError",
+    "DimensionError",
+    "FieldTypeError",
+    "FileInTheWayError",
+    "InvalidKeyError",
+    "KeyMismatchError",
+    "LayoutConflictError",
     "LazyStackedTensorDict",
     "LazyStackedTensorDictStore",
+    "LeafInTheWayError",
     "MemoryMappedTensor",
     "MetaData",
+    "MicroBatches",
     "NestedKey",
     "NonTensorData",
     "NonTensorDataBase",
     "NonTensorStack",
+    "NotAContainerError",
+    "NotEncodableError",
     "PackLayout",
+    "PackedSequences",
     "PerRow",
     "PersistentTensorDict",
+    "PickleRefusedError",
+    "ReadOnlyError",
+    "SchemaError",
     "TensorAttrs",
     "TensorClass",
     "TensorClassModuleBase",
@@ -172,6 +205,8 @@ __all__ = [
     "TensorDictStore",
     "TypedTensorDict",
     "UnbatchedTensor",
+    "UnknownFieldError",
+    "UnknownOptionError",
     "__version__",
     "append_memmap",
     "as_tensordict_module",
@@ -203,6 +238,7 @@ __all__ = [
     "fromkeys",
     "get_printoptions",
     "group_by",
+    "group_reduce",
     "is_bool",
     "is_floating",
     "is_inexact",
@@ -215,6 +251,7 @@ __all__ = [
     "key_of",
     "lazy_legacy",
     "lazy_stack",
+    "lengths",
     "list_to_stack",
     "load",
     "load_memmap",
@@ -223,19 +260,24 @@ __all__ = [
     "memmap",
     "merge_tensordicts",
     "pack_memmap",
+    "pack_sequences",
     "pad",
+    "pad_ragged",
     "pad_sequence",
+    "rearrange",
     "refresh_archive_checksums",
     "save",
     "set_capture_non_tensor_stack",
     "set_lazy_legacy",
     "set_list_to_stack",
     "set_printoptions",
+    "split_by_budget",
     "stack",
     "tensorclass",
     "to_arrow",
     "to_safetensors",
     "unpack_memmap",
+    "unpack_sequences",
     "unpad_sequence",
     "unravel_key",
     "unravel_key_list",
@@ -243,3 +285,5 @@ __all__ = [
     "validate",
     "verify_saved",
 ]
+
+_install.install()

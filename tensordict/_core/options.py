@@ -6,11 +6,14 @@ import functools
 from collections.abc import Callable
 from typing import Generic, ParamSpec, Self, TypeVar
 
+from tensordict._pickle import pickled_as
+
 T = TypeVar("T")
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
+@pickled_as("Setting")
 class Setting(Generic[T]):
     """Holds the current value of a setting."""
 
