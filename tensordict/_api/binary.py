@@ -1,39 +1,26 @@
-"""Pointwise functions of a container and other operands."""
+"""Pointwise functions of several operands: the methods, then the operators."""
 
 from __future__ import annotations
 
-import builtins
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import ClassVar, Self, overload
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
+from tensordict._core.errors import ArgumentError
 from tensordict._core.node import N, Node
-from tensordict._core.types import ShapeLike, Value
-from tensordict._math import equality, reduce
+from tensordict._math import equality
 from tensordict._math.inplace import modify
-from tensordict._math.operands import OperandLike, is_operand
+from tensordict._math.operands import LeafOperand, OperandLike, is_operand
 from tensordict._math.pairwise import Default, LeafFunction, binary, into, pointwise, unary
-from tensordict._tree import walk
 from tensordict._tree.write import rows
 
 
-def operate(node: N, fn: LeafFunction, other: OperandLike, locks: bool = True) -> N:
-    """Apply a binary operator, or leave an operand of another kind to its own class."""
-    if isinstance(other, Node) or is_operand(other):
-        return binary(node, fn, other, None, locks)
-    return NotImplemented  # type: ignore[no-any-return]  # Python then asks the other operand.
-
-
-def _reflected(fn: Callable[[Value, Tensor], Tensor]) -> LeafFunction:
-    return lambda leaf, other: fn(other, leaf)
-
-
 class BinaryOps(Node):
-    """Pointwise functions of several operands. `add` and `add_` explain the shared arguments."""
+    """Arithmetic and comparisons. `add` and `add_` explain the arguments that all share."""
 
     def add(
         self, other: OperandLike, *, alpha: complex | None = None, default: Default = None
@@ -155,7 +142,7 @@ class BinaryOps(Node):
         elif max is not None:
             result = binary(self, torch.clamp_max, max)
         else:
-            raise TypeError("clamp() needs min, max or both.")
+            raise ArgumentError("clamp() needs min, max or both.")
         return into(out, result, rows.Missing.RAISE)
 
     def lerp(self, end: OperandLike, weight: OperandLike) -> Self:
@@ -181,6 +168,8 @@ class BinaryOps(Node):
     def addcdiv_(self, other1: OperandLike, other2: OperandLike, *, value: complex = 1) -> Self:
         """Apply `addcdiv` in place."""
         return _accumulate(self, partial(Tensor.addcdiv_, value=value), other1, other2)
+
+    # Operators.
 
     # NumPy then hands `array + container` over, and does not iterate over the container.
     __array_ufunc__: ClassVar[None] = None
@@ -272,12 +261,14 @@ class BinaryOps(Node):
     def __rxor__(self, other: OperandLike) -> Self:
         return operate(self, torch.bitwise_xor, other, locks=False)
 
-    def __eq__(self, other: Value) -> Self:  # type: ignore[override]  # Elementwise, as a tensor's is.
+    # Comparisons. Their results are masks, and are never locked.
+
+    def __eq__(self, other: object) -> Self:  # type: ignore[override]  # Elementwise, as a tensor's is.
         if not is_operand(other):
             return NotImplemented
         return equality.compare(self, other, True)
 
-    def __ne__(self, other: Value) -> Self:  # type: ignore[override]  # As above.
+    def __ne__(self, other: object) -> Self:  # type: ignore[override]  # As above.
         if not is_operand(other):
             return NotImplemented
         return equality.compare(self, other, False)
@@ -294,25 +285,16 @@ class BinaryOps(Node):
     def __ge__(self, other: OperandLike) -> Self:
         return operate(self, torch.ge, other, locks=False)
 
-    @overload
-    def all(self, dim: None = None) -> bool: ...
-    @overload
-    def all(self, dim: ShapeLike) -> Self: ...
-    def all(self, dim: ShapeLike | None = None) -> bool | Self:
-        """Say whether every element of every tensor is true, or test that along `dim`."""
-        if dim is None:
-            return builtins.all(reduce.flat(leaf).all() for leaf in walk.tensors(self))
-        return reduce.Along(torch.all).run(self, reduce.batch_dims(self, reduce.as_tuple(dim)))
 
-    @overload
-    def any(self, dim: None = None) -> bool: ...
-    @overload
-    def any(self, dim: ShapeLike) -> Self: ...
-    def any(self, dim: ShapeLike | None = None) -> bool | Self:
-        """Say whether any element of any tensor is true, or test that along `dim`."""
-        if dim is None:
-            return builtins.any(reduce.flat(leaf).any() for leaf in walk.tensors(self))
-        return reduce.Along(torch.any).run(self, reduce.batch_dims(self, reduce.as_tuple(dim)))
+def operate(node: N, fn: LeafFunction, other: OperandLike, locks: bool = True) -> N:
+    """Apply a binary operator, or leave an operand of another kind to its own class."""
+    if isinstance(other, Node) or is_operand(other):
+        return binary(node, fn, other, None, locks)
+    return NotImplemented  # type: ignore[no-any-return]  # Python then asks the other operand.
+
+
+def _reflected(fn: Callable[[LeafOperand, Tensor], Tensor]) -> LeafFunction:
+    return lambda leaf, other: fn(other, leaf)
 
 
 def _scaled(fn: LeafFunction, alpha: complex | None) -> LeafFunction:
@@ -324,7 +306,7 @@ def _accumulate(node: N, fn: LeafFunction, first: OperandLike, second: OperandLi
     return modify(node, fn if containers else _of_tensors(fn), first, second)
 
 
-def _as_tensor(value: Value, leaf: Tensor) -> Tensor:
+def _as_tensor(value: LeafOperand, leaf: Tensor) -> Tensor:
     if isinstance(value, Tensor):
         return value
     inexact = leaf.is_floating_point() or leaf.is_complex()
@@ -336,23 +318,25 @@ def _of_tensors(fn: LeafFunction) -> LeafFunction:
     return lambda leaf, *values: fn(leaf, *[_as_tensor(value, leaf) for value in values])
 
 
-def _maximum(leaf: Tensor, other: Value) -> Tensor:
+def _maximum(leaf: Tensor, other: LeafOperand) -> Tensor:
     return torch.maximum(leaf, other) if isinstance(other, Tensor) else leaf.clamp_min(other)
 
 
-def _minimum(leaf: Tensor, other: Value) -> Tensor:
+def _minimum(leaf: Tensor, other: LeafOperand) -> Tensor:
     return torch.minimum(leaf, other) if isinstance(other, Tensor) else leaf.clamp_max(other)
 
 
-def _clamp(leaf: Tensor, low: Value, high: Value) -> Tensor:
-    if isinstance(low, Tensor) == isinstance(high, Tensor):
+def _clamp(leaf: Tensor, low: LeafOperand, high: LeafOperand) -> Tensor:
+    if isinstance(low, Tensor) and isinstance(high, Tensor):
         return leaf.clamp(low, high)
-    return leaf.clamp_min(low).clamp_max(high)
+    if isinstance(low, Tensor) or isinstance(high, Tensor):  # torch takes two of one kind.
+        return leaf.clamp_min(low).clamp_max(high)
+    return leaf.clamp(low, high)
 
 
-def _lerp(leaf: Tensor, end: Value, weight: Value) -> Tensor:
+def _lerp(leaf: Tensor, end: LeafOperand, weight: LeafOperand) -> Tensor:
     return leaf.lerp(_as_tensor(end, leaf), weight)
 
 
-def _lerp_in_place(leaf: Tensor, end: Value, weight: Value) -> Tensor:
+def _lerp_in_place(leaf: Tensor, end: LeafOperand, weight: LeafOperand) -> Tensor:
     return leaf.lerp_(_as_tensor(end, leaf), weight)

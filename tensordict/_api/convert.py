@@ -1,4 +1,4 @@
-"""Conversions to and from plain Python objects."""
+"""Conversions: to plain Python objects, from them, and to and from tables."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast, overload
 import torch
 from numpy.typing import NDArray
 
-from tensordict._api import backend_slots
+from tensordict._api.backends import OpenOptions
 from tensordict._convert import frames, objects, plain, pytrees, records
 from tensordict._convert.frames import DataFrame
 from tensordict._convert.plain import Style, TensorForm
@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 class ConvertOps(Node):
-    """Conversions to and from plain Python objects.
+    """Conversions to and from Python objects, arrays and tables.
 
     The constructors take their layout options as `from_dict` does, and return the class on which
     they are called. The keys of their dicts are Any because `Mapping` is invariant in them.
@@ -39,6 +39,8 @@ class ConvertOps(Node):
     def _from_items_(cls, items: Mapping[Any, Value], wanted: Wanted) -> Node:
         """The entries for an instance. A typed class converts the values as its fields ask."""
         return objects.from_items(items, wanted)
+
+    # To Python objects.
 
     def to_dict(
         self,
@@ -111,6 +113,8 @@ class ConvertOps(Node):
     def to_pytree(self) -> Value:
         """Undo `from_pytree`. Any other container is returned as it is."""
         return pytrees.to_pytree(self)
+
+    # From Python objects.
 
     @classmethod
     def from_dict(
@@ -372,6 +376,8 @@ class ConvertOps(Node):
         )
         return as_class(cls, result) if isinstance(result, Node) else result
 
+    # Tables.
+
     @classmethod
     def from_pandas(
         cls,
@@ -506,8 +512,11 @@ class ConvertOps(Node):
 
 
 def _open_hdf5(file: Value, wanted: Wanted) -> Node:
-    options = file.mode, wanted.infers, wanted.max_ndim, wanted.shape, False, None
-    node = backend_slots.open_file(Node, "h5", file.filename, backend_slots.Opening(*options))
+    # The stores load on first use.
+    from tensordict._containers.stores import entry_points
+
+    options = OpenOptions(file.mode, wanted.infers, wanted.max_ndim, wanted.shape)
+    node: Node = entry_points.open_file(None, "h5", file.filename, options)
     return Wanted(device=wanted.device).impose(node)
 
 

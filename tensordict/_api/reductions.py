@@ -1,30 +1,30 @@
-"""Sums, means and other statistics of the leaves."""
+"""Reductions of the leaves: statistics, then extremes, then `all` and `any`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import builtins
 from functools import partial
-from typing import Any, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar, overload
+from typing import Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar, overload
 
 import torch
 from torch import Tensor
 
 from tensordict._core.layout import as_dim
+from tensordict._core.locking import locked_like
 from tensordict._core.node import Node
 from tensordict._core.types import Shape, ShapeLike, Value
-from tensordict._math import pairwise
+from tensordict._math import extremes, pairwise
 from tensordict._math import reduce as reduction
+from tensordict._math.extremes import OneDim
 from tensordict._math.reduce import Dim, Rename, over_one_dim
+from tensordict._tree import walk
 
 DType: TypeAlias = torch.dtype | None
 Interpolation: TypeAlias = Literal["linear", "lower", "higher", "midpoint", "nearest"]
-
+Apart: TypeAlias = Literal[False] | None
+"""The values of `reduce` that give a result for each leaf."""
 
 T = TypeVar("T")
-Apart: TypeAlias = Literal[False] | None
-OneDim: TypeAlias = int | Literal["feature"]
-# Any: torch has one class of result for each of these functions.
-_Search: TypeAlias = Callable[..., Any]
 
 
 class Extremes(NamedTuple, Generic[T]):
@@ -37,12 +37,13 @@ class Extremes(NamedTuple, Generic[T]):
 class ReductionOps(Node):
     """Statistics of each leaf, or of all together. `sum` explains the shared arguments."""
 
-    # With one parameter on a line, these signatures would take 400 more of them.
+    # With one parameter on a line, these signatures would take 400 more of them. They return
+    # `Value` where the type depends on flags that a checker does not know.
     # fmt: off
 
     @overload
     def sum(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ...,
-            reduce: Literal[False] | None = ..., key_transform: None = ...) -> Self: ...
+            reduce: Apart = ..., key_transform: None = ...) -> Self: ...
     @overload
     def sum(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ..., reduce: Literal[True],
             key_transform: Rename | None = ...) -> Tensor: ...
@@ -69,7 +70,7 @@ class ReductionOps(Node):
 
     @overload
     def nansum(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ...,
-               reduce: Literal[False] | None = ...) -> Self: ...
+               reduce: Apart = ...) -> Self: ...
     @overload
     def nansum(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ...,
                reduce: Literal[True]) -> Tensor: ...
@@ -84,7 +85,7 @@ class ReductionOps(Node):
 
     @overload
     def mean(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ...,
-             reduce: Literal[False] | None = ..., key_transform: None = ...) -> Self: ...
+             reduce: Apart = ..., key_transform: None = ...) -> Self: ...
     @overload
     def mean(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ...,
              reduce: Literal[True], key_transform: Rename | None = ...) -> Tensor: ...
@@ -99,7 +100,7 @@ class ReductionOps(Node):
 
     @overload
     def nanmean(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ...,
-                reduce: Literal[False] | None = ...) -> Self: ...
+                reduce: Apart = ...) -> Self: ...
     @overload
     def nanmean(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ...,
                 reduce: Literal[True]) -> Tensor: ...
@@ -114,7 +115,7 @@ class ReductionOps(Node):
 
     @overload
     def prod(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ...,
-             reduce: Literal[False] | None = ...) -> Self: ...
+             reduce: Apart = ...) -> Self: ...
     @overload
     def prod(self, dim: Dim = ..., keepdim: bool = ..., *, dtype: DType = ...,
              reduce: Literal[True]) -> Tensor: ...
@@ -129,7 +130,7 @@ class ReductionOps(Node):
 
     @overload
     def std(self, dim: Dim = ..., keepdim: bool = ..., *, correction: float = ...,
-            reduce: Literal[False] | None = ..., key_transform: None = ...) -> Self: ...
+            reduce: Apart = ..., key_transform: None = ...) -> Self: ...
     @overload
     def std(self, dim: Dim = ..., keepdim: bool = ..., *, correction: float = ...,
             reduce: Literal[True], key_transform: Rename | None = ...) -> Tensor: ...
@@ -144,7 +145,7 @@ class ReductionOps(Node):
 
     @overload
     def var(self, dim: Dim = ..., keepdim: bool = ..., *, correction: float = ...,
-            reduce: Literal[False] | None = ..., key_transform: None = ...) -> Self: ...
+            reduce: Apart = ..., key_transform: None = ...) -> Self: ...
     @overload
     def var(self, dim: Dim = ..., keepdim: bool = ..., *, correction: float = ...,
             reduce: Literal[True], key_transform: Rename | None = ...) -> Tensor: ...
@@ -159,7 +160,7 @@ class ReductionOps(Node):
 
     @overload
     def quantile(self, q: float | Tensor, dim: Dim = ..., keepdim: bool = ..., *,
-                 interpolation: Interpolation = ..., reduce: Literal[False] | None = ...,
+                 interpolation: Interpolation = ..., reduce: Apart = ...,
                  key_transform: None = ...) -> Self: ...
     @overload
     def quantile(self, q: float | Tensor, dim: Dim = ..., keepdim: bool = ..., *,
@@ -192,7 +193,7 @@ class ReductionOps(Node):
         """Return the 2-norm of each whole leaf. `out` takes a copy; the rest is as in `sum`."""
         fn = partial(_norm, dtype=dtype)
         result: Node = reduction.Norm(fn).run(self)
-        return pairwise.into(out, reduction.renamed(result, key_transform))
+        return pairwise.into(out, locked_like(reduction.renamed(result, key_transform), self))
 
     # fmt: on
 
@@ -232,12 +233,12 @@ class ReductionOps(Node):
         """Return the largest element of each leaf, or `(values, indices)` along one `dim`."""
         if dim is None:
             return reduction.run(self, torch.amax, None, keepdim, reduce)
-        found = _search(self, torch.max, dim, keepdim, reduce, return_indices)
+        found = extremes.search(self, torch.max, dim, keepdim, reduce, return_indices)
         return torch.return_types.max(found) if return_indices else found[0]
 
     @overload
     def amax(self, dim: Dim = ..., keepdim: bool = ..., *,
-             reduce: Literal[False] | None = ...) -> Self: ...
+             reduce: Apart = ...) -> Self: ...
     @overload
     def amax(self, dim: Dim = ..., keepdim: bool = ..., *, reduce: Literal[True]) -> Tensor: ...
     @overload
@@ -256,7 +257,7 @@ class ReductionOps(Node):
                return_indices: bool = ...) -> Value: ...
     def cummax(self, dim: int, *, reduce: bool | None = None, return_indices: bool = True) -> Value:
         """Return `(values, indices)` of the largest elements so far along a batch dimension."""
-        found = _scan(self, torch.cummax, dim, reduce, return_indices)
+        found = extremes.scan(self, torch.cummax, dim, reduce, return_indices)
         return torch.return_types.cummax(found) if return_indices else found[0]
 
     @overload
@@ -279,12 +280,12 @@ class ReductionOps(Node):
         """Return the smallest element of each leaf, or `(values, indices)` along one `dim`."""
         if dim is None:
             return reduction.run(self, torch.amin, None, keepdim, reduce)
-        found = _search(self, torch.min, dim, keepdim, reduce, return_indices)
+        found = extremes.search(self, torch.min, dim, keepdim, reduce, return_indices)
         return torch.return_types.min(found) if return_indices else found[0]
 
     @overload
     def amin(self, dim: Dim = ..., keepdim: bool = ..., *,
-             reduce: Literal[False] | None = ...) -> Self: ...
+             reduce: Apart = ...) -> Self: ...
     @overload
     def amin(self, dim: Dim = ..., keepdim: bool = ..., *, reduce: Literal[True]) -> Tensor: ...
     @overload
@@ -303,40 +304,34 @@ class ReductionOps(Node):
                return_indices: bool = ...) -> Value: ...
     def cummin(self, dim: int, *, reduce: bool | None = None, return_indices: bool = True) -> Value:
         """Return `(values, indices)` of the smallest elements so far along a batch dimension."""
-        found = _scan(self, torch.cummin, dim, reduce, return_indices)
+        found = extremes.scan(self, torch.cummin, dim, reduce, return_indices)
         return torch.return_types.cummin(found) if return_indices else found[0]
+
+    # fmt: on
+
+    @overload
+    def all(self, dim: None = None) -> bool: ...
+    @overload
+    def all(self, dim: ShapeLike) -> Self: ...
+    def all(self, dim: ShapeLike | None = None) -> bool | Self:
+        """Say whether every element of every tensor is true, or test that along `dim`."""
+        if dim is None:
+            return builtins.all(reduction.flat(leaf).all() for leaf in walk.tensors(self))
+        dims = reduction.batch_dims(self, reduction.as_tuple(dim))
+        return reduction.Along(torch.all).run(self, dims)
+
+    @overload
+    def any(self, dim: None = None) -> bool: ...
+    @overload
+    def any(self, dim: ShapeLike) -> Self: ...
+    def any(self, dim: ShapeLike | None = None) -> bool | Self:
+        """Say whether any element of any tensor is true, or test that along `dim`."""
+        if dim is None:
+            return builtins.any(reduction.flat(leaf).any() for leaf in walk.tensors(self))
+        dims = reduction.batch_dims(self, reduction.as_tuple(dim))
+        return reduction.Along(torch.any).run(self, dims)
 
 
 def _norm(leaf: Tensor, dims: Shape, dtype: DType) -> Tensor:
     norm: Tensor = torch.linalg.vector_norm(leaf, dim=dims, dtype=dtype)
     return norm
-
-    # fmt: on
-
-
-def _search(
-    node: Node, fn: _Search, dim: OneDim, keepdim: bool, together: bool | None, indices: bool
-) -> Value:
-    """A list of the values and, if they are wanted, the indices."""
-    _check_one(dim)
-    return [reduction.run(node, part, dim, keepdim, together) for part in _parts(fn, indices)]
-
-
-def _scan(node: Node, fn: _Search, dim: int, together: bool | None, indices: bool) -> Value:
-    _check_one(dim)
-    if together:
-        joined, dims = reduction.side_by_side(node, (dim,))
-        return list(fn(joined, dims[0]))
-    dims = (as_dim(dim, node._shape_),)
-    return [reduction.Scan(part).run(node, dims) for part in _parts(fn, indices)]
-
-
-def _parts(fn: _Search, indices: bool) -> list[reduction.Reducer]:
-    """One function for the values, and one for the indices if they are wanted."""
-    values = over_one_dim(lambda leaf, dim: fn(leaf, dim)[0])
-    return [values, over_one_dim(lambda leaf, dim: fn(leaf, dim)[1])] if indices else [values]
-
-
-def _check_one(dim: object) -> None:
-    if isinstance(dim, (tuple, list)):
-        raise TypeError(f"Expected one dimension, but got {dim}. amax() and amin() take several.")

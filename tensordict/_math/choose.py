@@ -10,8 +10,9 @@ from tensordict._core.entries.cells import interchangeable
 from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.entries.unbatched import UnbatchedTensor
 from tensordict._core.node import Entry, N, Node
-from tensordict._core.types import KeyPath, Value
+from tensordict._core.types import KeyPath, Shape, Value
 from tensordict._math import pairwise
+from tensordict._math.expand import expand_right
 from tensordict._math.operands import Operand, OperandLike, line_up, plain, row_mask
 
 
@@ -67,13 +68,18 @@ class _Choice(pairwise.Pairing):
         shape = node._shape_
         if _one_value(sides):
             return non_tensor.resized(sides[0], shape)._copy_()
-        if len(sides) == 1:  # The rows of the side without values get None, never a stale one.
-            sides.insert(0 if ours is None else 1, non_tensor.single(None, shape))
+        if len(sides) == 1:  # As a reset brings a key that the running rows lack.
+            return _with_batch(sides[0], shape)._copy_()
         rows = mask.beside(len(shape)).cpu()
         return non_tensor.join(
-            [non_tensor.folded(side, len(shape)) for side in sides],
+            [_with_batch(non_tensor.folded(side, len(shape)), shape) for side in sides],
             lambda slots: torch.where(rows, slots[0], slots[1]).expand(shape),
         )
+
+
+def _with_batch(entry: NonTensorNode, shape: Shape) -> NonTensorNode:
+    """Repeat the values of a container that has fewer batch dimensions."""
+    return entry if len(entry._shape_) >= len(shape) else expand_right(entry, shape)
 
 
 def _one_value(sides: list[NonTensorNode]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 import torch
@@ -21,6 +21,8 @@ from tensordict._tree.write import coerce
 
 Scalar: TypeAlias = int | float | complex | np.number[Any] | np.bool_
 OperandLike: TypeAlias = Node | Tensor | Scalar | NDArray[Any] | Mapping[Any, Value]
+LeafOperand: TypeAlias = Tensor | float
+"""What one leaf is combined with."""
 
 # For each lazy stack on the way down: its dimension, the member's position, and its length.
 _Picks: TypeAlias = tuple[tuple[int, int, int], ...]
@@ -98,7 +100,7 @@ def spread(tensor: Tensor, at: int, rank: int) -> Tensor:
     return tensor
 
 
-def is_operand(value: object) -> bool:
+def is_operand(value: object) -> TypeGuard[OperandLike]:
     """Say whether an operator should handle this value, or leave it to the value's own class."""
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biufc"
@@ -129,16 +131,18 @@ def line_up(node: N, others: Sequence[Value], grows: bool = True) -> tuple[N, li
     Args:
         node: The container that gives the result its structure.
         others: The other operands.
-        grows: Whether the batch size of `node` may be expanded too.
+        grows: Whether the batch size of `node` may be expanded too. If not, a container that
+            counts more or fewer of the same dimensions as its batch is paired as it is.
     """
     values = [plain(other) for other in others]
-    batches = [_batch_of(value) for value in values]
     shape = node._shape_
-    for batch in batches:
+    if not grows:
+        return node, [_within(node, value) for value in values]
+    for value in values:
+        batch = _batch_of(value)
         if batch and batch != shape:
             shape = _broadcast(shape, batch, grows)
-    pairs = zip(values, batches, strict=True)
-    return expanded(node, shape), [_fitted(value, batch, shape, node) for value, batch in pairs]
+    return expanded(node, shape), [_fitted(value, shape, node) for value in values]
 
 
 def row_mask(node: Node, mask: Tensor) -> Operand:
@@ -170,9 +174,32 @@ def _batch_of(value: Value) -> Shape:
     return tuple(value.shape) if batched else ()
 
 
-def _fitted(value: Value, batch: Shape, shape: Shape, node: Node) -> Operand:
+def _within(node: Node, value: Value) -> Operand:
+    """Line up an operand with a container whose batch size stays."""
+    shape, batch = node._shape_, _batch_of(value)
+    if batch and batch != shape:
+        ndim = min(len(batch), len(shape))
+        same_rows = isinstance(value, Node) and batch[:ndim] == shape[:ndim]
+        if same_rows and (not broadcasts_to(batch, shape) or _same_shapes(node, value)):
+            return Operand(value, ndim)
+        _broadcast(shape, batch, False)
+    return _fitted(value, shape, node)
+
+
+def _same_shapes(node: Node, other: Node) -> bool:
+    """Whether the tensors that both have agree in shape, so that there is nothing to broadcast."""
+    for path, holder in walk.walk(node, leaves_only=True):
+        partner = walk.owner_of(other, path)
+        if partner is not None and path[-1] in partner._keys_():
+            ours, theirs = (walk.entry_shape(n._describe_(path[-1])) for n in (holder, partner))
+            if ours != theirs:
+                return False
+    return True
+
+
+def _fitted(value: Value, shape: Shape, node: Node) -> Operand:
     """Where either container has no batch size, nothing says which dimensions are rows."""
-    if not batch:
+    if not _batch_of(value):
         return Operand(value)
     if isinstance(value, Node):
         return Operand(expanded(value, shape), len(shape) if node._shape_ else 0)

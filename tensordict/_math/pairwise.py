@@ -63,8 +63,11 @@ def pointwise(
     locks: bool = True,
 ) -> N:
     """Apply a function of a leaf and the matching part of each other operand."""
-    result = Pairing(fn, default).run(*line_up(node, others))
-    return lock(result) if locks and node._locked_ else result
+    first, operands = line_up(node, others)
+    result = Pairing(fn, default).run(first, operands)
+    # Programs written for PyPI's tensordict go on to set keys in `locked * mask`.
+    locks = locks and node._locked_ and not any([operand.per_row for operand in operands])
+    return lock(result) if locks else result
 
 
 def into(out: N | None, result: N, missing: rows.Missing = rows.Missing.CREATE) -> N:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -73,6 +73,12 @@ class set_printoptions(Switch[PrintOptions]):
         if kwargs.keys() & _LONG_FORM_DEFAULTS.keys():
             implied["compact"] = False
         super().__init__(PRINT_OPTIONS, implied | kwargs)
+
+    def clone(self) -> Self:
+        """Return a new switch with the same options."""
+        twin = type(self)()
+        twin.mode = dict(self.mode)
+        return twin
 
     def _value(self) -> PrintOptions:
         return PRINT_OPTIONS.value | self.mode

@@ -106,3 +106,16 @@ def test_assert_close_of_special_entries():
         assert_close(lazy_stack([m.exclude("e") for m in ragged()]), ragged())
     with pytest.raises(TypeError, match="two containers"):
         assert_close(pair(), torch.ones(2))
+
+
+def test_strict_closeness_compares_text_batch_sizes_and_classes(make):
+    assert assert_close(make(), make(), strict=True)
+    changed = batch()
+    changed["label"][1][0] = "other"
+    assert assert_close(make(), make(changed))
+    with pytest.raises(AssertionError, match=r"at key 'label' is '\w+', but 'other' was expected"):
+        assert_close(make(), make(changed), strict=True)
+    with pytest.raises(AssertionError, match=r"batch size is \[2\], but \[\]"):
+        assert_close(pair(), TensorDict(pair().to_dict()), strict=True)
+    with pytest.raises(AssertionError, match="class is Sample, but TensorDict"):
+        assert_close(Sample.from_tensordict(batch()), batch(), strict=True)

@@ -179,3 +179,11 @@ def test_special_leaves():
     assert pair().expand(3, 2).clone().transpose(0, 1).neg_()["a"][1].tolist() == [-2] * 3
     assert TensorDict(e={}, s="word").add_(TensorDict())["s"] == "word"
     assert lazy_stack([TensorDict(), TensorDict()]).add_(1).batch_size == (2,)
+
+
+@pytest.mark.parametrize(("own", "other"), [([], [2]), ([2], [2, 3]), ([2, 3], [2])])
+def test_an_operand_that_counts_other_dimensions_as_its_batch(own, other):
+    td = TensorDict(a=torch.zeros(2, 3), batch_size=own)
+    end = TensorDict(a=torch.arange(6.0).view(2, 3), batch_size=other)
+    assert torch.equal(td.lerp_(end, 0.5).add_(end)["a"], end["a"] * 1.5)
+    assert list(td.batch_size) == own

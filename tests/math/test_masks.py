@@ -65,8 +65,8 @@ def test_values_follow_their_rows():
     single, bare = worded("u", "w").set("s", "k"), worded("u", "w").exclude("s")
     assert single.where(FIRST, single.clone())["s"] == single.where(FIRST, bare)["s"] == "k"
     assert single.where(FIRST, single.clone().set("s", "z"))["s"] == ["k", "z"]
-    assert worded("u", "w").where(FIRST, bare)["s"] == ["u", None]
-    assert bare.where(FIRST, worded("u", "w"))["s"] == [None, "w"]
+    assert worded("u", "w").where(FIRST, bare)["s"] == ["u", "w"]
+    assert bare.where(FIRST, worded("u", "w"))["s"] == ["u", "w"]
     with pytest.raises(KeyError, match="cannot be paired"):
         single.where(FIRST, bare.set("s", torch.ones(2)))
 
@@ -108,3 +108,16 @@ def test_special_leaves():
     padded = td.exclude("u").where(FIRST, td, pad=0)
     for result in (td.where(FIRST, td * 2), padded, td.masked_fill_(FIRST, 9)):
         assert result["u"].tolist() == [3, 0, 4]
+
+
+@pytest.mark.parametrize("width", [2, 3])
+def test_where_with_a_container_that_counts_other_dimensions_as_its_batch(width):
+    def counts(value, batch_size):
+        return TensorDict(n=torch.full((2, width), value), s=str(value), batch_size=batch_size)
+
+    for own, other in [([2], [2, width]), ([2, width], [2]), ([], [2])]:
+        result = counts(1, own).where(FIRST, counts(0, other).set("s", "1"))
+        assert (list(result.batch_size), result["s"]) == (own, "1")
+        assert result["n"].tolist() == [[1] * width, [0] * width]
+    texts = counts(1, [2, width]).where(FIRST, counts(0, [2]).set("s", ["u", "w"]))["s"]
+    assert texts == [["1"] * width, ["w"] * width]

@@ -197,3 +197,19 @@ def test_jagged_and_unbatched_tensors():
     assert (td.norm()["u"], td.sum(reduce=True)) == (5, 9)
     with pytest.raises(RuntimeError, match="UnbatchedTensor"):
         td.sum("feature", reduce=True)
+
+
+@pytest.mark.parametrize("name", ["max", "min", "cummax", "cummin"])
+def test_each_leaf_is_searched_once(name):
+    calls = []
+
+    class Recorder(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            calls.append(func.__name__)
+            return func(*args, **(kwargs or {}))
+
+    td = TensorDict(a=torch.tensor([1, 2]), b=torch.tensor([4, 3]), batch_size=[2])
+    with Recorder():
+        found = getattr(td, name)((0,))
+    assert calls.count(name) == 2
+    assert torch.equal(found.indices["b"], getattr(td["b"], name)(0).indices)
