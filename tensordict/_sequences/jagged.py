@@ -32,7 +32,7 @@ def lengths(jagged: Tensor) -> Tensor:
 
 
 def is_ragged(entry: object) -> bool:
-    return isinstance(entry, Tensor) and entry.is_nested
+    return isinstance(entry, Tensor) and (_is_jagged(entry) or entry.is_nested)
 
 
 def like(model: Tensor, rows: Sequence[Tensor]) -> Tensor:
@@ -41,9 +41,14 @@ def like(model: Tensor, rows: Sequence[Tensor]) -> Tensor:
 
 def as_jagged(tensor: Tensor, path: KeyPath) -> Tensor:
     """A nested tensor in the jagged layout, which varies in one dimension only."""
-    if tensor.layout is torch.jagged:
+    if _is_jagged(tensor):
         return tensor
     return ragged.nested(tensor.unbind(), torch.jagged, path)
+
+
+def _is_jagged(tensor: Tensor) -> bool:
+    # Its layout would be read through `__torch_function__`, which takes 20 microseconds.
+    return hasattr(tensor, "offsets")
 
 
 def offsets_of(tensor: Tensor) -> Tensor:

@@ -109,13 +109,14 @@ def test_assert_close_of_special_entries():
 
 
 def test_strict_closeness_compares_text_batch_sizes_and_classes(make):
-    assert assert_close(make(), make(), strict=True)
-    changed = batch()
+    source = batch()
+    td, changed = make(source.clone()), source.clone()
+    assert assert_close(td, make(source.clone()), strict=True)
     changed["label"][1][0] = "other"
-    assert assert_close(make(), make(changed))
-    with pytest.raises(AssertionError, match=r"at key 'label' is '\w+', but 'other' was expected"):
-        assert_close(make(), make(changed), strict=True)
+    assert assert_close(td, make(changed.clone()))
+    with pytest.raises(AssertionError, match=r"at key 'label' is '.+', but 'other' was expected"):
+        assert_close(td, make(changed), strict=True)
     with pytest.raises(AssertionError, match=r"batch size is \[2\], but \[\]"):
         assert_close(pair(), TensorDict(pair().to_dict()), strict=True)
     with pytest.raises(AssertionError, match="class is Sample, but TensorDict"):
-        assert_close(Sample.from_tensordict(batch()), batch(), strict=True)
+        assert_close(Sample.from_tensordict(source), source, strict=True)
