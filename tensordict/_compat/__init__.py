@@ -1,1 +1,1 @@
-"""Private names of PyPI's tensordict that other libraries use. Nothing else here calls them."""
+"""What only programs written for PyPI's tensordict need. Nothing else here calls it."""

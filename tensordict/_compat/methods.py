@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tensordict._api.apply import ApplyOps
 from tensordict._api.collection import TensorCollection
+from tensordict._compat import deprecated, module_pickles, nn
 from tensordict._containers.dense import TensorDict
 from tensordict._containers.lazy import LazyStackedTensorDict
 from tensordict._containers.view import view_of
@@ -116,32 +117,35 @@ def _define_(cls: type[Typed], given: Mapping[str, Value]) -> None:
         setattr(cls, "_source_", stored)  # noqa: B010  Checkers know it as an attribute.
 
 
+MEMBERS: dict[object, dict[str, object]] = {
+    TensorCollection: {
+        "_get_str": _get_str,
+        "_set_str": _set_str,
+        "_fast_apply": _fast_apply,
+        "_apply_nest": _apply_nest,
+        "_get_sub_tensordict": _get_sub_tensordict,
+        "clear_refs_for_compile_": context.irreversible,
+        "_has_names": _has_names,
+        "_stack_onto_": _stack_onto_,
+        "_lazy": property(lambda self: self._members_ is not None),
+    },
+    TensorDict: {"_new_unsafe": classmethod(_new_unsafe)},
+    LazyStackedTensorDict: {
+        "_has_exclusive_keys": property(lambda self: bool(summary.exclusive_keys(self)))
+    },
+    Typed: {
+        "_from_tensordict": classmethod(_from_tensordict),
+        "_tensordict": property(lambda self: self._source_),
+    },
+    tensorclass.TensorClass: {"_define_": classmethod(_define_)},
+}
+
+
 def install() -> None:
-    """Add the adapters to the classes."""
-    added: dict[type, dict[str, object]] = {
-        TensorCollection: {
-            "_get_str": _get_str,
-            "_set_str": _set_str,
-            "_fast_apply": _fast_apply,
-            "_apply_nest": _apply_nest,
-            "_get_sub_tensordict": _get_sub_tensordict,
-            "clear_refs_for_compile_": context.irreversible,
-            "_has_names": _has_names,
-            "_stack_onto_": _stack_onto_,
-            "_lazy": property(lambda self: self._members_ is not None),
-        },
-        TensorDict: {"_new_unsafe": classmethod(_new_unsafe)},
-        LazyStackedTensorDict: {
-            "_has_exclusive_keys": property(lambda self: bool(summary.exclusive_keys(self)))
-        },
-        Typed: {
-            "_from_tensordict": classmethod(_from_tensordict),
-            "_tensordict": property(lambda self: self._source_),
-        },
-        tensorclass.TensorClass: {"_define_": classmethod(_define_)},
-    }
-    for cls, members in added.items():
-        for name, member in members.items():
-            setattr(cls, name, member)
+    """Add the adapters and the deprecated members to their classes and modules."""
+    for table in (MEMBERS, nn.MEMBERS, module_pickles.MEMBERS, deprecated.MEMBERS):
+        for owner, members in table.items():
+            for name, member in members.items():
+                setattr(owner, name, member)
     exempt_from_type_checks(TensorClass)
     exempt_from_type_checks(TypedTensorDict)

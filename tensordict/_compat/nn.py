@@ -1,4 +1,4 @@
-"""The private names of `tensordict.nn` that TorchRL uses. Importing this module installs them."""
+"""The private names of `tensordict.nn` that TorchRL uses."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def _update_td_lp(self: ProbabilisticTensorDictModule, log_probs: Node) -> None:
     assign.overwrite(log_probs, self._renamed_(log_probs))
 
 
-_ADAPTERS: dict[object, dict[str, object]] = {
+MEMBERS: dict[object, dict[str, object]] = {
     functional_modules: {"_exclude_td_from_pytree": containers_as_leaves},
     probabilistic: {"_use_generator": _sampling.use_generator},
     utils: {
@@ -72,7 +72,3 @@ _ADAPTERS: dict[object, dict[str, object]] = {
     },
     ProbabilisticTensorDictSequential: {"_dist_sample": _dist_sample},
 }
-
-for _owner, _members in _ADAPTERS.items():
-    for _name, _member in _members.items():
-        setattr(_owner, _name, _member)

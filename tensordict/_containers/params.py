@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
-from collections.abc import Callable, ItemsView, Iterator, Mapping, ValuesView
+from collections.abc import Callable, ItemsView, Mapping, ValuesView
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeAlias, TypeVar
 
 import torch
@@ -19,7 +18,7 @@ from tensordict._containers.dense import TensorDict
 from tensordict._containers.wrapper import Wrapper
 from tensordict._core import locking
 from tensordict._core.errors import show_key
-from tensordict._core.node import Node, Plan, Reason, unwrapped
+from tensordict._core.node import Entry, Node, Plan, Reason, unwrapped
 from tensordict._core.types import KeyPath, Value
 from tensordict._modules import state_dicts
 from tensordict._modules.registry import Registry
@@ -34,13 +33,31 @@ ReadHook: TypeAlias = "Callable[[TensorDictParams, Tensor], Tensor | None]"
 _TRAINED_DTYPES = (torch.float16, torch.float32, torch.float64)
 
 
-def _writing(method: Callable[..., Value]) -> Callable[..., Value]:
-    """Let a method write into parameters, and past the lock of `lock=True`."""
+def _in_place(method: Callable[..., Value]) -> Callable[..., Value]:
+    """Let a method write into parameters."""
 
     @functools.wraps(method)
     def write(self: TensorDictParams, *args: Value, **kwargs: Value) -> Value:
-        with self._own_write_():
+        with torch.no_grad():
             return method(self, *args, **kwargs)
+
+    return write
+
+
+def _writing(method: Callable[..., Value]) -> Callable[..., Value]:
+    """Let a method write into parameters, and change keys past the lock of `lock=True`."""
+
+    @functools.wraps(method)
+    def write(self: TensorDictParams, *args: Value, **kwargs: Value) -> Value:
+        guarded = self._guards_source_ and self._locked_
+        if guarded:
+            locking.unlock(self)
+        try:
+            with torch.no_grad():
+                return method(self, *args, **kwargs)
+        finally:
+            if guarded:
+                locking.lock(self)
 
     return write
 
@@ -133,15 +150,13 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
 
     def _like_self_(self, result: Node) -> Self:
         models = walk.leaves(self)
+        made: dict[int, Tensor] = {}  # By the `id` of the model, so that tied tensors stay tied.
         for path, leaf in walk.leaves(result).items():
-            model = models.get(path)
             if isinstance(leaf, Tensor) and _is_plain(leaf):
-                leaf = leaf.detach()
-                if isinstance(model, nn.Parameter) and (
-                    leaf.is_floating_point() or leaf.is_complex()
-                ):
-                    leaf = nn.Parameter(leaf, model.requires_grad)
-                walk.holder_of(result, path)._bind_(path[-1], _as_buffer(leaf))
+                model = models.get(path, leaf)
+                if id(model) not in made:
+                    made[id(model)] = _in_role_of(model, leaf)
+                walk.holder_of(result, path)._bind_(path[-1], made[id(model)])
         like = object.__new__(type(self))._attach_(result, self.no_convert)
         like._undo_, like._read_hooks_ = result._undo_, self._read_hooks_
         return like
@@ -155,18 +170,6 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
         former = walk.leaves(self)
         super()._commit_(plan)
         self._convert_(former)
-
-    @contextlib.contextmanager
-    def _own_write_(self) -> Iterator[None]:
-        guarded = self._guards_source_ and self._locked_
-        if guarded:
-            locking.unlock(self)
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            if guarded:
-                locking.lock(self)
 
     def register_get_post_hook(self, hook: ReadHook) -> None:
         """Call `hook(self, tensor)` on each tensor that is read. A result replaces the tensor."""
@@ -184,28 +187,46 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
         items = _with_read_hooks(TensorDictBase.items)
         values = _with_read_hooks(TensorDictBase.values)
 
-        clone = _keeping_class(TensorDictBase.clone)
         copy = _keeping_class(TensorDictBase.copy)
         cpu = _keeping_class(TensorDictBase.cpu)
         cuda = _keeping_class(TensorDictBase.cuda)
+        rename = _keeping_class(TensorDictBase.rename)
         to = _keeping_class(TensorDictBase.to)
+
+        @functools.wraps(TensorDictBase.clone)
+        def clone(self, recurse=True):
+            if recurse and any(map(nn.parameter.is_lazy, walk.tensors(self))):
+                return locking.unlock(copy.deepcopy(self))  # torch refuses to clone them.
+            return self._like_self_(TensorDictBase.clone(self, recurse))
+
+        @functools.wraps(TensorDictBase.share_memory_)
+        def share_memory_(self):
+            # Sharing locks the wrapped container, as `lock=True` does.
+            self._guards_source_ = not self.is_locked
+            return TensorDictBase.share_memory_(self)
+
+        @classmethod
+        @functools.wraps(TensorDictBase.from_dict.__func__)
+        def from_dict(cls, *args, **kwargs):
+            return cls(TensorDict.from_dict(*args, **kwargs))
+
+        apply_ = _in_place(TensorDictBase.apply_)
+        copy_ = _in_place(TensorDictBase.copy_)
+        fill_ = _in_place(TensorDictBase.fill_)
+        masked_fill_ = _in_place(TensorDictBase.masked_fill_)
+        set_ = _in_place(TensorDictBase.set_)
+        set_at_ = _in_place(TensorDictBase.set_at_)
+        update_ = _in_place(TensorDictBase.update_)
+        update_at_ = _in_place(TensorDictBase.update_at_)
+        zero_ = _in_place(TensorDictBase.zero_)
 
         __delitem__ = _writing(TensorDictBase.__delitem__)
         __setitem__ = _writing(TensorDictBase.__setitem__)
-        apply_ = _writing(TensorDictBase.apply_)
-        copy_ = _writing(TensorDictBase.copy_)
         del_ = _writing(TensorDictBase.del_)
-        fill_ = _writing(TensorDictBase.fill_)
-        masked_fill_ = _writing(TensorDictBase.masked_fill_)
         pop = _writing(TensorDictBase.pop)
         rename_key_ = _writing(TensorDictBase.rename_key_)
         set = _writing(TensorDictBase.set)
-        set_ = _writing(TensorDictBase.set_)
-        set_at_ = _writing(TensorDictBase.set_at_)
         update = _writing(TensorDictBase.update)
-        update_ = _writing(TensorDictBase.update_)
-        update_at_ = _writing(TensorDictBase.update_at_)
-        zero_ = _writing(TensorDictBase.zero_)
 
         @TensorDictBase.is_locked.getter
         def is_locked(self):
@@ -303,6 +324,13 @@ def _is_plain(tensor: Tensor) -> bool:
     if is_compiling() or nn.parameter.is_lazy(tensor):
         return False
     return not isinstance(tensor, (nn.Parameter, nn.Buffer))
+
+
+def _in_role_of(model: Entry, tensor: Tensor) -> Tensor:
+    """A parameter where the model is one and the dtype allows it, and else a buffer."""
+    if isinstance(model, nn.Parameter) and (tensor.is_floating_point() or tensor.is_complex()):
+        return nn.Parameter(tensor.detach(), model.requires_grad)
+    return nn.Buffer(tensor.detach())
 
 
 def _as_buffer(tensor: Tensor) -> Tensor:

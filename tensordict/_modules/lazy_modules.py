@@ -1,20 +1,52 @@
 """Stacked parameters of lazy modules, whose shapes only a first call under `torch.vmap` tells.
 
-Until then the stack has shape `(rows, 0)`, so that it can go wherever a tensor can.
+Until then the stack has shape `(rows, 0)`, so that it can go wherever a tensor can, and
+`nn.parameter.is_lazy` holds for it.
 """
 
 from __future__ import annotations
 
+import copy
 import functools
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.lazy import LazyModuleMixin
 
+from tensordict._pickle import pickled_as
 from tensordict._torch import functorch
 from tensordict._torch.modules import buffers_of, parameters_of
 from tensordict._torch.tensors import base_of
+
+
+class _EmptyStack:
+    """Takes back the refusals of an uninitialised tensor, since an empty stack has a shape."""
+
+    shape = Tensor.shape
+    __torch_function__ = vars(nn.Parameter)["__torch_function__"]
+
+    def __reduce_ex__(self: Any, protocol: SupportsIndex) -> tuple[Any, ...]:  # Any: a tensor.
+        return empty_stack, (self.detach(), isinstance(self, nn.Parameter), self.requires_grad)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
+        return empty_stack(*copy.deepcopy(self.__reduce_ex__(2)[1], memo))
+
+
+class UninitializedParameters(_EmptyStack, nn.UninitializedParameter):  # type: ignore[misc]  # See `_EmptyStack`.
+    """The stacked parameters of lazy modules that have not been called."""
+
+
+class UninitializedBuffers(_EmptyStack, nn.UninitializedBuffer):  # type: ignore[misc]  # See `_EmptyStack`.
+    """The stacked buffers of lazy modules that have not been called."""
+
+
+@pickled_as("empty_stack", safe=True)
+def empty_stack(stacked: Tensor, is_parameter: bool, requires_grad: bool) -> Tensor:
+    """Mark a stack of placeholders as uninitialised."""
+    tensor = nn.Parameter(stacked, requires_grad) if is_parameter else nn.Buffer(stacked)
+    # torch changes the class in the same way when it initialises a tensor.
+    tensor.__class__ = UninitializedParameters if is_parameter else UninitializedBuffers
+    return tensor
 
 
 def placeholder(tensor: Tensor) -> Tensor:
@@ -24,9 +56,9 @@ def placeholder(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device)
 
 
-def awaits_shape(module: nn.Module, row: Tensor | None) -> bool:
-    """Say whether a lazy module is being given one row of an empty stack."""
-    if not isinstance(module, LazyModuleMixin) or row is None or not functorch.is_vmap_row(row):
+def awaits_shape(row: Tensor) -> bool:
+    """Say whether a tensor is one row of an empty stack."""
+    if not functorch.is_vmap_row(row):
         return False
     stack = functorch.behind(row)
     # A view of the stack would not pass the new shape on to it.
@@ -44,7 +76,7 @@ def _initialize(module: Any, *args: object, **kwargs: object) -> None:
     held = {**parameters_of(module), **buffers_of(module)}
     rows = {n: t for n, t in held.items() if t is not None and functorch.is_vmap_row(t)}
     stacks = {name: functorch.behind(row) for name, row in rows.items()}
-    made: dict[str, list[Tensor]] = {n: [] for n, row in rows.items() if awaits_shape(module, row)}
+    made: dict[str, list[Tensor]] = {n: [] for n, row in rows.items() if awaits_shape(row)}
     if not made:
         module.initialize_parameters(*args, **kwargs)
         return
@@ -57,7 +89,9 @@ def _initialize(module: Any, *args: object, **kwargs: object) -> None:
                 _put(module, name, made[name][-1] if name in made else stack[position])
             module.initialize_parameters(*args, **kwargs)
         for name, tensors in made.items():
-            stacks[name].data = torch.stack(tensors)
+            stack = stacks[name]
+            stack.data = torch.stack(tensors)
+            stack.__class__ = nn.Parameter if isinstance(stack, nn.Parameter) else Tensor
     for name, row in rows.items():
         _put(module, name, functorch.as_row_like(stacks[name], row) if name in made else row)
 

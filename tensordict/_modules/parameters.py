@@ -60,8 +60,10 @@ def stack(trees: Sequence[Node], lazily: bool, expand_identical: bool) -> Node:
     def like_original(path: KeyPath, stacked: Tensor) -> Tensor:
         first = leaves[0][path]
         assert isinstance(first, Tensor)
-        shared = all(found[path] is first for found in leaves)
-        if expand_identical and shared and not nn.parameter.is_lazy(first):
+        if nn.parameter.is_lazy(first):
+            trained = isinstance(first, nn.Parameter)
+            return lazy_modules.empty_stack(stacked, trained, first.requires_grad)
+        if expand_identical and all(found[path] is first for found in leaves):
             return first.expand(stacked.shape)
         if isinstance(first, nn.Parameter):
             return nn.Parameter(stacked, first.requires_grad)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import MutableMapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from tensordict._core import build
 from tensordict._core.context import Finish
@@ -23,18 +24,13 @@ from tensordict._tree import walk
 from tensordict._tree.write import coerce
 
 # One of the dicts in which a module keeps attributes. Any: `__dict__` holds anything.
-Store = MutableMapping[str, Any]
+Store: TypeAlias = MutableMapping[str, Any]
+Role: TypeAlias = Literal["parameter", "buffer", "attribute"]
 
 
-class Slot(NamedTuple):
-    """One attribute that is replaced. A new tensor may have to live in another store."""
-
-    name: str
-    old_store: Store
-    old: Tensor | None
-    new_store: Store
-    new: Tensor | None
-    holder: Node
+# One attribute that is replaced: its name, its store and value before, its store and value after,
+# and the container that gave it. A plain tuple, as a loss makes one for each weight in each call.
+Replacement: TypeAlias = tuple[str, Store, Tensor | None, Store, Tensor | None, Node]
 
 
 class Swap:
@@ -46,8 +42,10 @@ class Swap:
         self.inplace = inplace
         self.preserve = preserve
         self.non_blocking = non_blocking
-        self.slots: list[Slot] = []
+        self.compiling = is_compiling()
+        self.replacements: list[Replacement] = []
         self.copies: list[tuple[Tensor, Tensor, Tensor]] = []  # Target, new value, old value.
+        # By `id`: the stores that lose an attribute, with the order to give them back.
         self.orders: dict[int, tuple[Store, list[str]]] = {}
         self.visited: dict[int, Node] = {}
         self.awaiting: list[nn.Module] = []
@@ -59,55 +57,68 @@ class Swap:
             return self.visited[id(module)]
         former: dict[str, Entry] = {}
         for name, entry in node._read_all_().items():
-            child = walk.as_child(entry)
-            if child is not None:
-                former[name] = self.plan(child, _submodule(module, name, path), (*path, name))
-            elif isinstance(entry, Tensor) or _is_none(entry):
-                new = entry if isinstance(entry, Tensor) else None
-                old = self._attribute(node, module, name, new, path)
-                former[name] = non_tensor.single(None, ()) if old is None else old
-            elif isinstance(module, nn.Module) and not isinstance(module, Node):
+            if type(entry) is nn.Parameter or not isinstance(entry, Node):
+                old = self._attribute(node, module, name, entry, path)
+            elif walk.as_child(entry) is not None:
+                former[name] = self.plan(entry, _submodule(module, name, path), (*path, name))
+                continue
+            elif _is_none(entry):
+                old = self._attribute(node, module, name, None, path)
+            elif isinstance(module, Node):
+                continue
+            else:
                 raise TypeError(
                     f"Expected a tensor at {show_key((*path, name))}, but found a non-tensor value."
                 )
+            former[name] = non_tensor.single(None, ()) if old is None else old
         result = self.visited[id(module)] = build.dense(former, (), None, None)
         return result
 
     def _attribute(
         self, holder: Node, module: nn.Module | Node, name: str, new: Tensor | None, path: KeyPath
     ) -> Tensor | None:
-        store = _store_of(module, name, path)
+        store, role = _find(module, name, path)
         old: Tensor | None = store[name]
         if self.inplace:
             return self._copy(old, new, (*path, name))
         target = store
         # A compiled graph can neither make a parameter nor deregister one.
-        if not (isinstance(module, Node) or new is None or is_compiling()):
-            target, new = self._place(module, store, old, new)
-        self.slots.append(Slot(name, store, old, target, new, holder))
+        if not (new is None or new is old or self.compiling):
+            if not isinstance(module, Node):
+                target, new = self._place(module, store, role, old, new)
+            elif self.preserve:
+                new = self._in_role(role, old, new)
+        if target is not store and id(store) not in self.orders:
+            self.orders[id(store)] = store, list(store)
+        self.replacements.append((name, store, old, target, new, holder))
         return old
 
     def _place(
-        self, module: nn.Module, store: Store, old: Tensor | None, new: Tensor
+        self, module: nn.Module, store: Store, role: Role, old: Tensor | None, new: Tensor
     ) -> tuple[Store, Tensor]:
         """The store for a new tensor, and the form that it takes there."""
-        if lazy_modules.awaits_shape(module, new):
+        if isinstance(module, LazyModuleMixin) and lazy_modules.awaits_shape(new):
             self.awaiting.append(module)
-            return buffers_of(module) if store is buffers_of(module) else parameters_of(module), new
-        if self.preserve and store is parameters_of(module):
-            return store, self._as_parameter(new, old)
-        if not isinstance(new, nn.Parameter):
-            return module.__dict__ if store is parameters_of(module) else store, new
-        if self.preserve and store is buffers_of(module):
-            return store, new if new.requires_grad else new.detach()
-        return parameters_of(module), new
+            return store if role == "buffer" else parameters_of(module), new
+        if self.preserve and role != "attribute":
+            return store, self._in_role(role, old, new)
+        if _is_parameter(new):
+            return parameters_of(module), new
+        return module.__dict__ if role == "parameter" else store, new
 
-    def _as_parameter(self, new: Tensor, old: Tensor | None) -> Tensor:
-        """A parameter as trainable as `old`, unless that would cut `new` off from its graph."""
-        if old is None or nn.parameter.is_lazy(new) or _is_transformed(new):
+    def _in_role(self, role: Role, old: Tensor | None, new: Tensor) -> Tensor:
+        """A parameter as trainable as `old`, or a buffer, but never cut off from its graph."""
+        is_parameter = _is_parameter(new)
+        if role == "buffer":
+            if not is_parameter or nn.parameter.is_lazy(new):
+                return new
+            return new.view_as(new) if new.requires_grad else nn.Buffer(new)
+        if old is None or (new.requires_grad and (old.requires_grad or not is_parameter)):
             return new
         trainable = old.requires_grad and (new.is_floating_point() or new.is_complex())
-        if new.requires_grad == trainable if isinstance(new, nn.Parameter) else new.requires_grad:
+        if is_parameter and new.requires_grad == trainable:
+            return new
+        if _is_transformed(new) or nn.parameter.is_lazy(new):
             return new
         if id(new) not in self.made:  # Tied weights stay tied.
             self.made[id(new)] = nn.Parameter(new.detach(), trainable)
@@ -120,17 +131,16 @@ class Swap:
                 f"Cannot copy {show_key(path)} in place: expected shape {expected}, but got "
                 f"{found}."
             )
-        saved = old.detach().clone()
+        saved = old.detach().clone().requires_grad_(old.requires_grad)
         self.copies.append((old, new, saved))
         return saved
 
     def run(self) -> None:
         """Make the changes."""
-        for slot in self.slots:
-            if slot.new_store is not slot.old_store:
-                self.orders.setdefault(id(slot.old_store), (slot.old_store, list(slot.old_store)))
-                del slot.old_store[slot.name]
-            slot.new_store[slot.name] = slot.new
+        for name, old_store, _, new_store, new, _ in self.replacements:
+            if new_store is not old_store:
+                del old_store[name]
+            new_store[name] = new
         for module in self.awaiting:
             lazy_modules.initialize_later(module)
         for target, new, _ in self.copies:
@@ -138,19 +148,20 @@ class Swap:
 
     def undo(self) -> None:
         """Give the module back exactly what it had, in the order it had it."""
-        for name, old_store, old, new_store, new, holder in self.slots:
-            latest = new_store.get(name)
+        for name, old_store, old, new_store, new, holder in self.replacements:
+            latest = new_store[name] if name in new_store else None  # noqa: SIM401  The stores of a scripted module have no `get`.
             if new_store is not old_store:
                 new_store.pop(name, None)
             old_store[name] = old
-            if latest is not new and latest is not None and not is_compiling():
+            if latest is not new and latest is not None and not self.compiling:
                 # The module assigned this attribute, as it may a running statistic.
                 holder._bind_(name, coerce.fit_tensor(holder, name, latest))
         for store, order in self.orders.values():
-            for name in filter(store.__contains__, order):
-                store[name] = store.pop(name)
+            if list(store) != order:
+                for name in filter(store.__contains__, order):
+                    store[name] = store.pop(name)
         for target, _, saved in self.copies:
-            target.detach().copy_(saved)
+            target.detach().copy_(saved.detach())
 
     def finish(self, succeeded: bool) -> None:
         """End a `with` block."""
@@ -192,27 +203,35 @@ def _is_transformed(tensor: Tensor) -> bool:
     return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]  # In torch.
 
 
+def _is_parameter(tensor: Tensor) -> bool:
+    kind = type(tensor)  # `isinstance` runs Python code of a metaclass for any other class.
+    return kind is nn.Parameter or (kind is not Tensor and isinstance(tensor, nn.Parameter))
+
+
 def _submodule(module: nn.Module | Node, name: str, path: KeyPath) -> nn.Module | Node:
-    found = (
-        walk.child_of(module, name) if isinstance(module, Node) else children_of(module).get(name)
-    )
+    found: nn.Module | Node | None
+    if isinstance(module, Node):
+        found = walk.child_of(module, name)
+    else:
+        children = children_of(module)
+        found = children[name] if name in children else None  # noqa: SIM401  As in `undo`.
     if found is None:
         raise _unknown(module, name, path, "submodule")
     return found
 
 
-def _store_of(module: nn.Module | Node, name: str, path: KeyPath) -> Store:
-    stores: list[Any]  # Any: each is a `Store`, with values of a narrower type.
+def _find(module: nn.Module | Node, name: str, path: KeyPath) -> tuple[Store, Role]:
+    """The store that holds an attribute, and what the attribute is to the module."""
     if isinstance(module, Node):
-        stores = [unwrapped(module)._entries_]
-    else:
-        stores = [parameters_of(module), buffers_of(module)]
-    for store in stores:
-        if name in store:
-            found: Store = store
-            return found
+        entries: Store = unwrapped(module)._entries_  # type: ignore[assignment]  # `TensorDictParams` wraps dense containers only.
+        if name in entries:
+            return entries, "parameter" if isinstance(entries[name], nn.Parameter) else "buffer"
+    elif name in (store := parameters_of(module)):
+        return store, "parameter"
+    elif name in (store := buffers_of(module)):
+        return store, "buffer"
     if isinstance(module.__dict__.get(name), Tensor):
-        return module.__dict__
+        return module.__dict__, "attribute"
     raise _unknown(module, name, path, "parameter or buffer")
 
 

@@ -26,6 +26,8 @@ from tensordict.nn._pickling import HoldsFunctions
 
 C = TypeVar("C", bound=TensorCollection)
 
+_KEY_LISTS = ("in_keys", "out_keys")
+
 
 class OutKeyError(ValueError, RuntimeError):
     """A key was selected that the module does not write."""
@@ -70,7 +72,7 @@ class TensorDictModuleBase(HoldsFunctions):
 
         @in_keys.setter
         def in_keys(self, keys):
-            self._in_keys = _tidy(keys)
+            self._in_keys = _shortest_keys(keys)
 
         @property
         def out_keys(self):
@@ -79,13 +81,25 @@ class TensorDictModuleBase(HoldsFunctions):
 
         @out_keys.setter
         def out_keys(self, keys):
-            self._out_keys = _tidy(keys)
+            self._out_keys = _shortest_keys(keys)
             self._all_out_keys_ = None
 
         @property
         def __name__(self):
             """torch.vmap names a function in every call, and falls back on a costly repr."""
             return type(self).__name__
+
+        def __setattr__(self, name, value):
+            # A list in the body of a subclass hides the property that would do this.
+            if name in _KEY_LISTS and isinstance(getattr(type(self), name, None), list):
+                value = _shortest_keys(value)
+            super().__setattr__(name, value)
+
+    def __init_subclass__(cls, **kwargs: Value) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in _KEY_LISTS:
+            if isinstance(vars(cls).get(name), list):
+                setattr(cls, name, _shortest_keys(vars(cls)[name]))
 
     def _visible_out_keys_(self) -> list[NestedKey]:
         return self._out_keys
@@ -157,7 +171,7 @@ class TensorDictModuleBase(HoldsFunctions):
             swap.undo()
 
     def _repr_fields_(self) -> dict[str, object]:
-        keys = {name: getattr(self, name, []) for name in ("in_keys", "out_keys")}
+        keys = {name: getattr(self, name, []) for name in _KEY_LISTS}
         return {**children_of(self), **keys}
 
     def __repr__(self) -> str:
@@ -181,8 +195,8 @@ def _trainable(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_(tensor.is_floating_point() or tensor.is_complex())
 
 
-def _tidy(keys: Iterable[NestedKey] | None) -> list[NestedKey] | None:
-    """A subclass may assign None to keys that it works out later."""
+def _shortest_keys(keys: Iterable[NestedKey] | None) -> list[NestedKey] | None:
+    """Spell each key in its shortest form. None stands for keys that are worked out later."""
     if keys is None:
         return None
     return unravel_key_list([keys] if isinstance(keys, str) else keys)

@@ -114,14 +114,17 @@ class dispatch:
         source = _resolve(self.source, bound)
         if "tensordict" in kwargs and "tensordict" not in source:
             return func(*bound, *args, **kwargs)
-        if args and type(args[0]) is dict and source and as_path(source[0])[0] in args[0]:
-            raise TypeError(
-                "Expected a container or tensors, but got a dict of the inputs. Pass "
-                "TensorDict(inputs), or **inputs."
-            )
         inputs = self._take_inputs(source, args, kwargs)
         container = _container(inputs, self.auto_batch_size)
-        result = func(*bound, container, *args[len(inputs) :], **kwargs)
+        try:
+            result = func(*bound, container, *args[len(inputs) :], **kwargs)
+        except Exception as error:
+            if args and type(args[0]) is dict and source and as_path(source[0])[0] in args[0]:
+                raise TypeError(
+                    "Expected a container or tensors, but got a dict of the inputs. Pass "
+                    "TensorDict(inputs), or **inputs."
+                ) from error
+            raise
         dest = _resolve(self.dest, bound)
         outputs = read_all(result, [k for k in dest if k != IGNORED] if IGNORED in dest else dest)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)

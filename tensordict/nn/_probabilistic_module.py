@@ -44,7 +44,7 @@ _BY_NAME: dict[str, Callable[..., Distribution]] = {
     "delta": Delta,
     "onehotcategorical": OneHotCategorical,
 }
-_MAX_SEED = 2**63 - 1
+_MAX_SEED = 2**62  # As on PyPI's tensordict, so that a seeded run draws the same numbers.
 
 
 class ProbabilisticTensorDictModule(TensorDictModuleBase):
@@ -73,6 +73,7 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
     distribution_class: Callable[..., Distribution]
     distribution_kwargs: Mapping[str, Value]
     return_log_prob: bool
+    cache_dist: bool = False
     n_empirical_estimate: int
     num_samples: torch.Size | None
 
@@ -95,6 +96,7 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
         super().__init__()
         if cache_dist:
             deprecations.warn(DeprecationWarning, "cache_dist has no effect. Call get_dist().")
+        self.cache_dist = cache_dist
         if isinstance(in_keys, Mapping):
             self.in_keys = key_list(list(in_keys.values()), "in_keys")
             self.dist_keys = list(in_keys)
@@ -134,6 +136,8 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
         if self._aggregates_:
             keys = key_list([one or composite.SUMMED_LOG_PROB_KEY], "log_prob_key")
         elif several is not None or one is not None:
+            if isinstance(several, tuple) and len(self._out_keys) > 1:
+                several = list(several)  # For a single output, a tuple is one nested key.
             keys = key_list([one] if one is not None else several or [], "log_prob_keys")
             if len(keys) != len(self._out_keys):
                 raise RuntimeError(

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch.distributions import Distribution
+from typing_extensions import deprecated
 
 from tensordict._api.collection import TensorCollection
 from tensordict._core.keys import NestedKey, key_tree
@@ -36,6 +37,14 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
     """
 
     return_composite: bool
+
+    if TYPE_CHECKING:  # `_compat` adds it.
+
+        @property
+        @deprecated("Use get_dist_params().")
+        def det_part(self) -> TensorDictSequential:
+            """A sequence of all modules but the last."""
+            ...
 
     def __init__(
         self,
@@ -69,7 +78,7 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
             joins if self._composite_option_ is None else self._composite_option_
         )
         written = [key for step in earlier for key in step.out_keys]
-        sampled = last.dist_sample_keys if isinstance(last, ProbabilisticTensorDictModule) else []
+        sampled = last.dist_sample_keys if _is_probabilistic(last) else []
         self._presampled_ = bool(sampled) and all(key in written for key in sampled)
 
     def _replace_steps_(self, named: NamedSteps) -> None:
@@ -137,9 +146,11 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
     # Running.
 
     def _run_all_(self, tensordict: Node, kwargs: dict[str, Value]) -> Node:
+        # An outer sequence that has written the value passes this on, as it does to a sampler.
+        requires_sample = kwargs.pop("_requires_sample", True)
         tensordict = self._run_earlier_(tensordict, kwargs, not self.return_composite)
         last = self._steps_()[-1]
-        if self._presampled_:
+        if self._presampled_ or (not requires_sample and _is_probabilistic(last)):
             return self._run_step_(last, tensordict, {"_requires_sample": False})
         return self._run_step_(last, tensordict, _options_for(last, kwargs))
 
@@ -247,7 +258,9 @@ class ProbabilisticTensorDictSequential(TensorDictSequential):
         return scores
 
 
-def _is_probabilistic(module: object) -> bool:
+def _is_probabilistic(
+    module: object,
+) -> TypeGuard[ProbabilisticTensorDictModule | ProbabilisticTensorDictSequential]:
     return isinstance(module, (ProbabilisticTensorDictModule, ProbabilisticTensorDictSequential))
 
 

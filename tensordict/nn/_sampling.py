@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -89,17 +90,18 @@ def use_generator(generator: torch.Generator | None) -> contextlib.AbstractConte
 
 @contextlib.contextmanager
 def _lend(generator: torch.Generator) -> Iterator[None]:
-    device, default = generator.device, torch.default_generator
-    if device.type != "cpu":  # CUDA only
+    device = generator.device
+    if device.type == "cpu":
+        read, write = torch.get_rng_state, torch.set_rng_state
+    else:  # These two are all that CUDA, MPS and XPU have in common.
         backend = torch.get_device_module(device)
-        backend.init()
-        index = backend.current_device() if device.index is None else device.index
-        default = backend.default_generators[index]
-    saved = default.get_state()
-    default.set_state(generator.get_state())
+        read = functools.partial(backend.get_rng_state, device=device)
+        write = functools.partial(backend.set_rng_state, device=device)
+    saved = read()
+    write(generator.get_state())
     try:
         yield
     finally:
-        advanced = default.get_state()
-        default.set_state(saved)
+        advanced = read()
+        write(saved)
         generator.set_state(advanced)

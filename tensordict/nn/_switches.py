@@ -43,7 +43,10 @@ class InteractionType(enum.StrEnum):
     def _missing_(cls, value: object) -> InteractionType:
         member = cls.__members__.get(str(value).upper())
         if member is None:
-            raise ValueError(f"Expected one of {[str(known) for known in cls]}, but got {value!r}.")
+            known = [str(member) for member in cls]
+            raise ValueError(
+                f"Expected one of {known}, but {value!r} is not a valid {cls.__name__}."
+            )
         return member
 
 

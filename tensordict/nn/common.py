@@ -166,7 +166,9 @@ class TensorDictModule(TensorDictModuleBase):
     def _repr_fields_(self) -> dict[str, object]:
         return {"module": self.module, **super()._repr_fields_()}
 
-    if not TYPE_CHECKING:  # A checker keeps torch's own rule for unknown attributes.
+    # A checker keeps torch's own rule for unknown attributes. That also covers `device` and
+    # `is_functional`, which `_compat` adds: were they declared, no subclass could assign them.
+    if not TYPE_CHECKING:
 
         def __getattr__(self, name):
             return _own_or_wrapped(self, name, "module")

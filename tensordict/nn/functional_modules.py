@@ -1,1 +1,1 @@
-"""An import path of PyPI's tensordict that TorchRL uses. `tensordict._compat.nn` fills it."""
+"""An import path of PyPI's tensordict that TorchRL uses. `tensordict._compat` fills it."""

@@ -74,7 +74,12 @@ class TensorClassModuleBase(nn.Module, abc.ABC, Generic[In, Out]):
             """Run `forward`, with the module's hooks."""
             ...
 
-    def __rshift__(self, after: Callable[[Out], Other], /) -> Pipeline[In, Other]:
+    # `Value`: such a module returns the class that it is given, or a `TensorDict`.
+    @overload
+    def __rshift__(self, after: TensorDictModuleBase, /) -> Pipeline[In, Value]: ...
+    @overload
+    def __rshift__(self, after: Callable[[Out], Other], /) -> Pipeline[In, Other]: ...
+    def __rshift__(self, after: Callable[..., object], /) -> Pipeline[In, Value]:
         """Join a module or a function that takes the output of this one."""
         return Pipeline(self, after) if callable(after) else NotImplemented
 
@@ -146,7 +151,11 @@ class FunctionStage(HoldsFunctions):
         return getattr(self.function, "__name__", repr(self.function))
 
 
-def stage(function: Callable[[In], Out], /) -> Pipeline[In, Out]:
+@overload
+def stage(function: TensorDictModuleBase, /) -> Pipeline[TensorCollection, Value]: ...
+@overload
+def stage(function: Callable[[In], Out], /) -> Pipeline[In, Out]: ...
+def stage(function: Callable[..., object], /) -> Pipeline[Value, Value]:
     """Start a pipeline from a function or any module of one argument, to go on with `>>`."""
     return Pipeline(function)
 

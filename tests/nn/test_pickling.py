@@ -1,8 +1,9 @@
-"""Modules that hold functions which pickle cannot find by name."""
+"""Modules that hold nameless functions, and modules that PyPI's tensordict pickled."""
 
 import copy
 import functools
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ from tensordict.nn import (
     TensorDictSequential,
     WrapModule,
 )
+
+SAMPLES = Path(__file__).with_name("samples") / "pypi_modules.pt"
 
 
 def again(module):
@@ -48,3 +51,40 @@ def test_a_module_in_a_closure_stays_the_one_that_is_trained():
 def test_a_copy_keeps_the_very_function():
     module = TensorDictModule(lambda x: x, "x", "y")
     assert copy.deepcopy(module).module is copy.copy(module).module is module.module
+
+
+@pytest.fixture(scope="module")
+def written_by_pypi():
+    """Written with PyPI's tensordict 0.15.7. Each `Linear` computes 2x + 1."""
+    return torch.load(SAMPLES, weights_only=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("layer", {"y": 3}),
+        ("function", {"y": -1}),
+        ("selected", {"y": 4}),
+        ("sequence", {"z": 7}),
+        ("policy", {"y": 3, "z": 3, "score": -0.9189385}),
+        ("wrapped", {"y": 3}),
+        ("step", {}),
+        ("scale", {"y": 1, "z": 1}),
+    ],
+)
+def test_modules_that_pypis_tensordict_pickled(written_by_pypi, name, expected):
+    for module in (written_by_pypi[name], again(written_by_pypi[name])):
+        result = module(TensorDict(x=[1.0], pair=[4.0, 0.0])).exclude("x", "pair")
+        assert {key: value.item() for key, value in result.items()} == pytest.approx(expected)
+        assert module.out_keys == list(expected)
+
+
+def test_their_selection_can_be_undone(written_by_pypi):
+    for name in ("selected", "sequence"):
+        assert again(written_by_pypi[name]).reset_out_keys().out_keys == ["y", "z"]
+
+
+def test_their_pickled_functions_do_not_run_in_a_safe_load():
+    allowed = torch.serialization.safe_globals([TensorDictModule, nn.Linear])
+    with allowed, pytest.raises(pickle.UnpicklingError, match="could run any code"):
+        torch.load(SAMPLES, weights_only=True)

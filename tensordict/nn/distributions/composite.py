@@ -54,8 +54,8 @@ class CompositeDistribution(Distribution, Mapping[NestedKey, Distribution]):
     arg_constraints: dict[str, constraints.Constraint] = {}  # noqa: RUF012  # pyright: ignore[reportIncompatibleMethodOverride]
 
     dists: dict[NestedKey, Distribution]
-    log_prob_key: NestedKey
-    entropy_key: NestedKey
+    _log_prob_key: NestedKey | None
+    _entropy_key: NestedKey | None
 
     def __init__(
         self,
@@ -67,10 +67,10 @@ class CompositeDistribution(Distribution, Mapping[NestedKey, Distribution]):
         log_prob_key: NestedKey | None = None,
         entropy_key: NestedKey | None = None,
     ) -> None:
-        extra = _tidy(extra_kwargs)
+        extra = _by_shortest_key(extra_kwargs)
         components = {
             name: factory(**_arguments(params, name), **extra.get(name, {}))
-            for name, factory in _tidy(distribution_map).items()
+            for name, factory in _by_shortest_key(distribution_map).items()
         }
         self._assemble(params, components, name_map, log_prob_key, entropy_key)
 
@@ -86,7 +86,7 @@ class CompositeDistribution(Distribution, Mapping[NestedKey, Distribution]):
     ) -> Self:
         """Combine finished distributions. Only the batch size of `params` is read."""
         self = cls.__new__(cls)
-        self._assemble(params, _tidy(distributions), name_map, log_prob_key, entropy_key)
+        self._assemble(params, _by_shortest_key(distributions), name_map, log_prob_key, entropy_key)
         return self
 
     def _assemble(
@@ -99,9 +99,30 @@ class CompositeDistribution(Distribution, Mapping[NestedKey, Distribution]):
     ) -> None:
         keys = sample_keys(components, name_map)
         self.dists = dict(zip(keys, components.values(), strict=True))
-        self.log_prob_key = log_prob_key or SUMMED_LOG_PROB_KEY
-        self.entropy_key = entropy_key or "entropy"
+        self._log_prob_key, self._entropy_key = log_prob_key, entropy_key
         Distribution.__init__(self, torch.Size(params._shape_), validate_args=False)
+
+    @property
+    def log_prob_key(self) -> NestedKey:
+        """Where `log_prob_composite` puts the sum. Assigning None restores the default."""
+        return unravel_key(self._log_prob_key or SUMMED_LOG_PROB_KEY)
+
+    @log_prob_key.setter
+    def log_prob_key(self, key: NestedKey | None) -> None:
+        self._log_prob_key = key
+
+    @property
+    def entropy_key(self) -> NestedKey:
+        """Where `entropy_composite` puts the sum. Assigning None restores the default."""
+        return unravel_key(self._entropy_key or "entropy")
+
+    @entropy_key.setter
+    def entropy_key(self, key: NestedKey | None) -> None:
+        self._entropy_key = key
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        for name, value in state.items():  # Older pickles have the two keys by their public names.
+            setattr(self, name, value)
 
     def __getitem__(self, item: NestedKey) -> Distribution:
         return self.dists[unravel_key(item)]
@@ -240,8 +261,8 @@ class CompositeDistribution(Distribution, Mapping[NestedKey, Distribution]):
 
 def sample_keys(components: ByKey[object], name_map: ByKey[NestedKey] | None) -> list[NestedKey]:
     """The key at which each component is sampled."""
-    renamed = _tidy(name_map)
-    keys = [unravel_key(renamed.get(name, name)) for name in _tidy(components)]
+    renamed = _by_shortest_key(name_map)
+    keys = [unravel_key(renamed.get(name, name)) for name in _by_shortest_key(components)]
     if len(set(keys)) < len(keys):
         raise ValueError(f"Each component needs a key of its own, but name_map gives {keys}.")
     return keys
@@ -267,7 +288,7 @@ def _entropy(dist: Distribution, samples: int) -> Tensor:
         return -dist.log_prob(_sampling.draw(dist, torch.Size([samples]))).mean(0)
 
 
-def _tidy(by_key: ByKey[V] | None) -> dict[NestedKey, V]:
+def _by_shortest_key(by_key: ByKey[V] | None) -> dict[NestedKey, V]:
     return {} if by_key is None else {unravel_key(key): value for key, value in by_key.items()}
 
 

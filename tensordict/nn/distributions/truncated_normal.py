@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from torch.distributions import Distribution, constraints
 from torch.distributions.utils import broadcast_all
 
-__all__ = ["TruncatedNormal"]
+__all__ = ["TruncatedNormal", "TruncatedStandardNormal"]
 
 _LOG_SQRT_TAU = 0.5 * math.log(math.tau)
 # Stands in for an infinite bound, in standard deviations. The density there is exactly zero.
@@ -135,3 +135,17 @@ class TruncatedNormal(Distribution):
         margin = torch.finfo(self._mass.dtype).eps
         uniform = self._mass.new_empty(self._extended_shape(torch.Size(sample_shape or ())))
         return self.icdf(uniform.uniform_(margin, 1 - margin))
+
+
+class TruncatedStandardNormal(TruncatedNormal):
+    """The normal distribution with mean 0 and scale 1, conditioned on lying between `a` and `b`."""
+
+    def __init__(
+        self, a: Tensor | float, b: Tensor | float, validate_args: bool | None = None
+    ) -> None:
+        low, high = broadcast_all(a, b)
+        if low.dtype != high.dtype:
+            raise ValueError(
+                f"Expected a and b in one dtype, but got {low.dtype} and {high.dtype}."
+            )
+        super().__init__(0.0, 1.0, low, high, validate_args)

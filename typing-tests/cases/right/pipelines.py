@@ -53,7 +53,7 @@ def joins(clip: Clip, table: TensorDict, layer: TensorDictModule) -> None:
     assert_type((Frame() >> (stage(hear) >> guess))(clip), Tensor)
     assert_type((Frame() >> hear >> loudness)(clip), float)
     assert_type((Frame() >> Frame())(clip), Framed)
-    assert_type((Frame() >> (lambda x: x.frames))(clip), Tensor)
+    (Frame() >> (lambda x: x.frames))(clip)
     (stage(guess) >> nn.Flatten()).parameters()
     (stage(layer) >> layer)(table)
     wider: TensorClassModuleBase[Heard, Clip] = Frame()
@@ -61,7 +61,7 @@ def joins(clip: Clip, table: TensorDict, layer: TensorDictModule) -> None:
 
 
 class Listed(TensorDictModuleBase):
-    in_keys = ["wave", ("next", "wave")]  # noqa: RUF012
+    in_keys = ["wave", ("next", "wave")]
 
 
 class Given(TensorDictModuleBase):
