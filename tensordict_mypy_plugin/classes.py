@@ -74,7 +74,7 @@ def _keywords(cls: ClassDef) -> dict[str, Expression]:
     for call in cls.decorators:
         if isinstance(call, CallExpr) and refers_to_fullname(call.callee, names.DECORATOR):
             # mypy checks the names against the decorator's signature.
-            known = _known_options(names.TENSOR_CLASS)
+            known = _known_options(names.TENSOR_CLASS) - names.DATACLASS_OPTIONS
             keywords |= {
                 name: value
                 for name, value in zip(call.arg_names, call.args, strict=True)

@@ -17,6 +17,10 @@ EXTRA_KEY: Final = ErrorCode(
 VALUE: Final = ErrorCode("tensordict-value", "Check a value that is written by key", _CATEGORY)
 FROZEN: Final = ErrorCode("tensordict-frozen", "Check writes by key to a frozen class", _CATEGORY)
 UNPACK: Final = ErrorCode("tensordict-unpack", "Check **state in a constructor call", _CATEGORY)
+PROMOTE: Final = ErrorCode("tensordict-promote", "Check the fields given to promote()", _CATEGORY)
+LOST_WRITE: Final = ErrorCode(
+    "tensordict-lost-write", "Check for assignments to a field of indexed rows", _CATEGORY
+)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

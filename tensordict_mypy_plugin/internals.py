@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import cast
+from typing import Final, cast
 
 from mypy import errorcodes
 from mypy.checker import TypeChecker
-from mypy.nodes import Expression, Statement, TypeInfo
+from mypy.nodes import Context, Expression, MypyFile, OperatorAssignmentStmt, Statement, TypeInfo
 from mypy.plugin import CheckerPluginInterface, TypeAnalyzerPluginInterface
 from mypy.semanal import SemanticAnalyzer
 from mypy.typeanal import TypeAnalyser
 from mypy.types import ProperType, Type, UnboundType, get_proper_type
+
+# The attributes under which a statement holds further statements.
+_NESTED_STATEMENTS: Final = (
+    *("defs", "func", "items", "impl"),
+    *("body", "bodies", "else_body", "handlers", "finally_body"),
+)
 
 
 def _analyzer(api: TypeAnalyzerPluginInterface) -> SemanticAnalyzer | None:
@@ -63,6 +69,21 @@ def peek_type(
     """Infer an argument apart from its call, whose own check reports the errors."""
     with api.msg.filter_errors():
         return get_proper_type(api.get_expression_type(expression, expected))
+
+
+def is_augmented(api: CheckerPluginInterface, target: Context) -> bool:
+    """Whether an expression of the current module is the target of `+=` or its like."""
+    # mypy's visitors are compiled, and a plugin cannot subclass them.
+    pending: list[object] = [cast(TypeChecker, api).tree]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, OperatorAssignmentStmt) and node.lvalue is target:
+            return True
+        if isinstance(node, list):
+            pending += node
+        elif isinstance(node, Statement | MypyFile):
+            pending += [getattr(node, name, None) for name in _NESTED_STATEMENTS]
+    return False
 
 
 def depend_on_fields(api: CheckerPluginInterface, info: TypeInfo, members: Iterable[str]) -> None:

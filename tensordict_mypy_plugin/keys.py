@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Final, NamedTuple
 
 from mypy.messages import format_type_distinctly
-from mypy.nodes import ARG_NAMED, ARG_POS, DictExpr, Expression, NameExpr, TypeInfo
+from mypy.nodes import ARG_NAMED, ARG_POS, DictExpr, Expression, IndexExpr, NameExpr, TypeInfo
 from mypy.plugin import MethodContext
-from mypy.subtypes import is_subtype
 from mypy.typeops import make_simplified_union
 from mypy.types import Instance, NoneType, Type
 
-from tensordict_mypy_plugin import codes, internals, names, paths, schema
+from tensordict_mypy_plugin import codes, internals, lost_writes, names, paths, schema
 from tensordict_mypy_plugin.paths import Found, Missing
 
 
@@ -63,7 +62,10 @@ def _get(ctx: MethodContext, owner: Instance) -> Type | None:
 
 def _set(ctx: MethodContext, owner: Instance) -> None:
     """`state[key] = value`, and `set`."""
-    for found in _find(ctx, owner, writes=True):
+    fields = _find(ctx, owner, writes=True)
+    if fields and isinstance(ctx.context, IndexExpr):
+        lost_writes.check(ctx.api, ctx.context, ctx.context.base, f'["{fields[0].field.name}"]')
+    for found in fields:
         if "frozen" in schema.flags_of(found.owner.type) and not _argument(ctx, "inplace"):
             message = (
                 f'Field "{found.field.name}" of the frozen class "{found.owner.type.name}" cannot '
@@ -139,14 +141,9 @@ def _report(ctx: MethodContext, missing: Missing, *, writes: bool) -> None:
 
 
 def _check_value(ctx: MethodContext, found: Found, value: _Argument) -> None:
+    if schema.accepts(ctx.api, found.field, value.expression, value.type):
+        return
     expected = found.field.accepted_type
-    if is_subtype(value.type, expected):
-        return
-    if schema.derives_from(value.type, names.NON_TENSOR) and schema.is_plain(expected):
-        return
-    # The type of a display, such as `[1, 2]`, depends on what is expected of it.
-    if is_subtype(internals.peek_type(ctx.api, value.expression, expected), expected):
-        return
     has, wants = format_type_distinctly(value.type, expected, options=ctx.api.options)
     message = (
         f'Value for field "{found.field.name}" of "{found.owner.type.name}" has incompatible '

@@ -9,6 +9,7 @@ REPLACEABLE_MEMBERS: Final = "_tensordict_stubs.tensor_class.ReplaceableMembers"
 DATA: Final = REPLACEABLE_MEMBERS + ".data"
 COLLECTION: Final = "tensordict._api.collection.TensorCollection"
 NON_TENSOR: Final = "tensordict._core.entries.non_tensor.NonTensorNode"
+PROMOTE: Final = "tensordict._typed.promote.promote"
 DISPATCH: Final = "tensordict.nn._dispatch.dispatch"
 
 # How the names end of the classes that define the methods of a container.
@@ -24,13 +25,17 @@ FLAGS: Final = {
     TENSOR_CLASS: CAST_FLAGS | {"frozen", "shadow", "strict", "skip_post_init_on_rebuild"},
     TYPED_TENSORDICT: CAST_FLAGS | {"frozen", "shadow", "strict"},
 }
+# The class keywords that every checker takes, because `dataclass_transform` defines them.
+DATACLASS_OPTIONS: Final = frozenset({"eq", "init", "match_args", "order", "slots", "unsafe_hash"})
 # Options that a class may set by keyword only.
 KEYWORD_OPTIONS: Final = {
-    TENSOR_CLASS: frozenset({"kw_only", "cast_filter"}),
-    TYPED_TENSORDICT: frozenset[str](),
+    TENSOR_CLASS: DATACLASS_OPTIONS | {"kw_only", "cast_filter"},
+    TYPED_TENSORDICT: DATACLASS_OPTIONS | {"kw_only"},
 }
 
 TENSOR: Final = "torch._tensor.Tensor"
+KEY_CLASSES: Final = ("builtins.str", "builtins.tuple")
+COPYING_INDICES: Final = (TENSOR, "builtins.list", "numpy.ndarray")
 DATA_LOADER: Final = "torch.utils.data.dataloader.DataLoader"
 _TORCH: Final = "torch._C._VariableFunctions."
 TORCH_JOINS: Final = frozenset(_TORCH + name for name in ("stack", "cat", "concat"))

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from mypy.nodes import SymbolNode, TypeAlias, TypeInfo
+from mypy.nodes import SymbolNode, TypeAlias, TypeInfo, Var
 from mypy.plugin import (
     AnalyzeTypeContext,
     AttributeContext,
@@ -29,9 +29,11 @@ from tensordict_mypy_plugin import (
     decorator,
     dispatch,
     keys,
+    lost_writes,
     members,
     names,
     not_required,
+    promote,
     schema,
     torch_functions,
     unpacking,
@@ -88,7 +90,9 @@ class TensorDictPlugin(Plugin):
         return dispatch.signature if dispatch.is_marked(node) else None
 
     def get_function_hook(self, fullname: str) -> Callable[[FunctionContext], Type] | None:
-        """`**state` in a constructor call, and the bare `@dispatch`."""
+        """`**state` in a constructor call, `promote`, and the bare `@dispatch`."""
+        if fullname == names.PROMOTE:
+            return promote.check
         if fullname == names.DISPATCH:
             return dispatch.mark
         node = self._definition(fullname)
@@ -118,8 +122,17 @@ class TensorDictPlugin(Plugin):
         return None
 
     def get_attribute_hook(self, fullname: str) -> Callable[[AttributeContext], Type] | None:
-        """The member `data`."""
-        return members.data if fullname == names.DATA else None
+        """The member `data`, and the fields of typed containers."""
+        if fullname == names.DATA:
+            return members.data
+        owner, _, name = fullname.rpartition(".")
+        node = self._definition(owner)
+        if not isinstance(node, TypeInfo) or schema.is_library(node) or not schema.root_of(node):
+            return None
+        member = node.names[name].node if name in node.names else None
+        # A property's setter may do anything with the value.
+        is_field = isinstance(member, Var) and not member.is_classvar
+        return lost_writes.check_attribute if is_field else None
 
     def _definition(self, fullname: str) -> SymbolNode | None:
         if fullname.startswith(names.FOREIGN_PREFIXES):

@@ -7,10 +7,10 @@ from typing import Final, Literal, NamedTuple, TypeAlias
 
 from mypy.expandtype import expand_self_type, expand_type_by_instance
 from mypy.maptype import map_instance_to_supertype
-from mypy.nodes import TypeInfo, Var
+from mypy.nodes import Expression, TypeInfo, Var
 from mypy.plugin import CheckerPluginInterface, ClassDefContext
 from mypy.plugins.common import add_attribute_to_class
-from mypy.subtypes import find_member
+from mypy.subtypes import find_member, is_subtype
 from mypy.types import (
     CallableType,
     Instance,
@@ -42,6 +42,8 @@ class Field(NamedTuple):
     type: Type
     may_be_absent: bool
     """Whether a valid instance may lack the key, so that `get` returns its default."""
+    is_required: bool
+    """Whether the constructor must be given it."""
 
     @property
     def stored_type(self) -> Type:
@@ -133,10 +135,27 @@ def fields_of(api: CheckerPluginInterface, instance: Instance) -> dict[str, Fiel
         if var.type is not None:
             owner = map_instance_to_supertype(instance, var.info)
             typ = expand_type_by_instance(expand_self_type(var, var.type, instance), owner)
-            fields[var.name] = Field(var.name, typ, _may_be_absent(info, var.name))
+            is_required = attribute["is_in_init"] and not attribute["has_default"]
+            fields[var.name] = Field(var.name, typ, _may_be_absent(info, var.name), is_required)
     topics = ("flags", *(f"default-{name}" for name in fields))
     internals.depend_on_fields(api, info, [_NOTE + topic for topic in topics])
     return fields
+
+
+def accepts(api: CheckerPluginInterface, field: Field, value: Expression, typ: Type) -> bool:
+    """Whether a value may be written to a field."""
+    expected = field.accepted_type
+    if is_subtype(typ, expected) or (derives_from(typ, names.NON_TENSOR) and is_plain(expected)):
+        return True
+    # The type of a display, such as `[1, 2]`, depends on what is expected of it.
+    return is_subtype(internals.peek_type(api, value, expected), expected)
+
+
+def is_text(typ: Type) -> bool:
+    """Whether a value of this type is a string, or a tuple of unknown length that may hold one."""
+    proper = get_proper_type(typ)
+    instance = proper.fallback if isinstance(proper, LiteralType) else as_instance(proper)
+    return instance is not None and any(map(instance.type.has_base, names.KEY_CLASSES))
 
 
 def is_plain(typ: Type) -> bool:

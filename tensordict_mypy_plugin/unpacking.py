@@ -19,10 +19,11 @@ def check(ctx: FunctionContext) -> Type:
     """Match the fields of each unpacked TypedTensorDict with a constructor's parameters."""
     call, target = ctx.context, schema.as_instance(ctx.default_return_type)
     if isinstance(call, CallExpr) and ARG_STAR2 in call.arg_kinds and target is not None:
+        mappings = (names.TYPED_TENSORDICT,)
         unpacked = {
             argument: fields
             for argument, kind in zip(call.args, call.arg_kinds, strict=True)
-            if kind == ARG_STAR2 and (fields := _unpacked_fields(ctx, argument)) is not None
+            if kind == ARG_STAR2 and (fields := fields_left(ctx, argument, mappings)) is not None
         }
         if unpacked and (init := _init_signature(target)):
             _match(ctx, target.type.name, init, unpacked)
@@ -38,14 +39,16 @@ def _init_signature(target: Instance) -> CallableType | None:
     return expand_type_by_instance(bind_self(method.type, target), owner)
 
 
-def _unpacked_fields(ctx: FunctionContext, argument: Expression) -> list[Field] | None:
-    """The fields that `**argument` passes, or None if they are not known."""
+def fields_left(
+    ctx: FunctionContext, argument: Expression, roots: tuple[str, ...]
+) -> list[Field] | None:
+    """The fields of an argument that derives from one of `roots`. None if they are not known."""
     if isinstance(argument, CallExpr) and isinstance(argument.callee, MemberExpr):
         method = argument.callee.name
         if method in ("select", "exclude"):
-            return _filter(ctx, _unpacked_fields(ctx, argument.callee.expr), method, argument)
+            return _filter(ctx, fields_left(ctx, argument.callee.expr, roots), method, argument)
     source = schema.as_instance(internals.peek_type(ctx.api, argument))
-    if source is None or not source.type.has_base(names.TYPED_TENSORDICT):
+    if source is None or schema.root_of(source.type) not in roots:
         return None
     return list(schema.fields_of(ctx.api, source).values()) or None
 

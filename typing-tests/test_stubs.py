@@ -128,13 +128,14 @@ def test_the_methods_repeated_for_checkers_match_the_real_ones():
 
 
 def test_decorator_keywords():
+    expected = set(ALL_OPTIONS) - names.DATACLASS_OPTIONS
     for function in (tensordict.tensorclass, *typing.get_overloads(tensordict.tensorclass)):
         parameters = inspect.signature(function).parameters.values()
-        assert {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} == set(ALL_OPTIONS)
+        assert {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} == expected
 
 
 @pytest.mark.parametrize(
-    "fullname", [names.COLLECTION, names.NON_TENSOR, names.DISPATCH, names.DECORATOR]
+    "fullname", [names.COLLECTION, names.NON_TENSOR, names.DISPATCH, names.DECORATOR, names.PROMOTE]
 )
 def test_qualified_names_are_where_the_definitions_are(fullname):
     module, _, name = fullname.rpartition(".")
@@ -149,6 +150,18 @@ def test_keyed_methods_exist(method):
 @pytest.mark.parametrize("fullname", sorted(names.TORCH_JOINS | names.TORCH_UNARY))
 def test_the_torch_functions_take_containers(fullname):
     assert getattr(torch, fullname.rpartition(".")[2]) in TORCH_FUNCTIONS
+
+
+def test_the_adapters_that_checkers_see_exist():
+    (stub,) = stub_definitions("_tensordict_stubs.adapters.ContainerAdapters")
+    assert all(hasattr(tensordict.TensorDictBase, method.name) for method in stub.body)
+
+
+def test_the_operations_that_forget_shapes_exist():
+    (stub,) = stub_definitions("_tensordict_stubs.rebatching._Forgetting")
+    assigned = [t.id for node in stub.body if isinstance(node, ast.Assign) for t in node.targets]
+    assert "reshape" in assigned
+    assert [name for name in assigned if not hasattr(tensordict.TensorClass, name)] == []
 
 
 def test_the_stubs_are_not_imported_at_run_time():

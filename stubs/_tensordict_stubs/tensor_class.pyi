@@ -1,6 +1,7 @@
 import dataclasses
 from typing import Any, Literal, TypeAlias, TypeVar, dataclass_transform
 
+from _tensordict_stubs.rebatching import Rebatching
 from _tensordict_stubs.support import AnyBaseMeta, keyword
 from tensordict._core.types import CastFilter, DeviceLike, NamesLike, ShapeLike
 from tensordict._typed.tensorclass import TensorClassBase
@@ -44,9 +45,15 @@ class TensorClassMeta(AnyBaseMeta):
         strict: bool = ...,
         kw_only: bool = ...,
         cast_filter: CastFilter | None = ...,
+        init: bool = ...,
+        eq: bool = ...,
+        order: bool = ...,
+        unsafe_hash: bool = ...,
+        match_args: bool = ...,
+        slots: bool = ...,
     ) -> TensorClassMeta: ...
 
-class ReplaceableMembers(TensorClassBase):
+class ReplaceableMembers(Rebatching, TensorClassBase):
     # A field of any type may take either name without `shadow`. The mypy plugin restores the
     # members' types where no field does.
     data: Any
@@ -81,4 +88,10 @@ class TensorClass(ReplaceableMembers, metaclass=TensorClassMeta):
         strict: bool = ...,
         kw_only: bool = ...,
         cast_filter: CastFilter | None = ...,
+        init: bool = ...,
+        eq: bool = ...,
+        order: bool = ...,
+        unsafe_hash: bool = ...,
+        match_args: bool = ...,
+        slots: bool = ...,
     ) -> None: ...

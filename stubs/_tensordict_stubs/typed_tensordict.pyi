@@ -1,6 +1,7 @@
 import dataclasses
 from typing import Any, Literal, TypeAlias, TypeVar, dataclass_transform
 
+from _tensordict_stubs.rebatching import Rebatching
 from _tensordict_stubs.support import AnyBaseMeta, keyword
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike
 from tensordict._typed.typed_tensordict import TypedTensorDictBase
@@ -28,9 +29,16 @@ class TypedTensorDictMeta(AnyBaseMeta):
         autocast: bool = ...,
         nocast: bool = ...,
         tensor_only: bool = ...,
+        kw_only: bool = ...,
+        init: bool = ...,
+        eq: bool = ...,
+        order: bool = ...,
+        unsafe_hash: bool = ...,
+        match_args: bool = ...,
+        slots: bool = ...,
     ) -> TypedTensorDictMeta: ...
 
-class TypedTensorDict(TypedTensorDictBase, metaclass=TypedTensorDictMeta):
+class TypedTensorDict(Rebatching, TypedTensorDictBase, metaclass=TypedTensorDictMeta):
     """A tensordict with declared fields, which read both as attributes and by key.
 
     Subclass it and annotate the fields. The constructor takes the fields by keyword, along with
@@ -59,4 +67,11 @@ class TypedTensorDict(TypedTensorDictBase, metaclass=TypedTensorDictMeta):
         autocast: bool = ...,
         nocast: bool = ...,
         tensor_only: bool = ...,
+        kw_only: bool = ...,
+        init: bool = ...,
+        eq: bool = ...,
+        order: bool = ...,
+        unsafe_hash: bool = ...,
+        match_args: bool = ...,
+        slots: bool = ...,
     ) -> None: ...

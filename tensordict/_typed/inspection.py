@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, overload
+from typing import TYPE_CHECKING, Never, TypeGuard, overload
 
 from typing_extensions import TypeIs
 
@@ -12,9 +12,13 @@ from tensordict._typed.base import Typed
 from tensordict._typed.schema import settle
 
 if TYPE_CHECKING:
+    from _tensordict_stubs.narrowing import SomeTensorClass
     from tensordict._typed.public import TensorClass
 
 
+# Only a value of type Any fits the first overload, and would otherwise be taken for a class.
+@overload
+def is_tensorclass(obj: Never) -> TypeGuard[SomeTensorClass]: ...
 @overload
 def is_tensorclass(obj: type) -> TypeIs[type[TensorClass]]: ...  # pyright: ignore[reportOverlappingOverload]  # A class is an object too.
 @overload

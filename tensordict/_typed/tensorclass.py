@@ -11,7 +11,7 @@ from tensordict._api.collection import TensorCollection
 from tensordict._core import build, deprecations, errors
 from tensordict._core.entries import non_tensor
 from tensordict._core.entries.non_tensor import NonTensorNode
-from tensordict._core.node import Entry, Node, Route, unwrapped
+from tensordict._core.node import Entry, Route, unwrapped
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
 from tensordict._tree import resize
 from tensordict._tree.ingest import Wanted
@@ -212,6 +212,8 @@ class TensorClass(TensorClassBase):
         skip_post_init_on_rebuild: Run `__post_init__` only on data that comes from outside.
         kw_only: Take the fields of this class by keyword only.
         cast_filter: The default `cast_filter` of `to` and the dtype methods.
+        init, order, unsafe_hash, match_args, eq, slots: As for a dataclass, but that `==` always
+            compares element by element.
     """
 
     _schema_: ClassVar[Schema] = Schema("TensorClass", options.Options())
@@ -234,8 +236,6 @@ class TensorClass(TensorClassBase):
         chosen = cls._schema_.options
         options.check_exclusive(chosen)
         cls._cast_filter_ = chosen.cast_filter and staticmethod(chosen.cast_filter)
-        if chosen.frozen and vars(cls).get("__hash__") is None:
-            cls.__hash__ = _hash_fields  # type: ignore[assignment,method-assign]  # As a frozen dataclass has.
 
     def __class_getitem__(cls, item: object) -> object:
         return builder.with_flags(cls, TensorClass, item, options.FLAGS)
@@ -256,12 +256,4 @@ class TensorClass(TensorClassBase):
         object.__delattr__(self, name)
 
 
-def _hash_fields(self: Node) -> int:
-    """Equal for instances that hold the same tensors, as a tensor's hash is its identity."""
-    entries = self._entries_
-    held = entries.items() if type(entries) is dict else [("", unwrapped(self))]
-    return hash(frozenset([(key, id(entry)) for key, entry in held]))
-
-
-_hash_fields.__no_type_check__ = True  # type: ignore[attr-defined]  # As the other methods are.
 builder.exempt_from_type_checks(TensorClass)

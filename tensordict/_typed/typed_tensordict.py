@@ -147,17 +147,19 @@ class TypedTensorDict(TypedTensorDictBase):
         strict: Check values, dtypes and shapes against the annotations, and convert nothing.
         frozen: Lock each instance.
         shadow: Let fields take the names of members, such as `data` or `sum`.
+        kw_only: With False, take the fields of this class in order, and no mapping.
+        init, order, unsafe_hash, match_args, eq, slots: As for a `TensorClass`.
     """
 
     _schema_: ClassVar[Schema] = Schema("TypedTensorDict", options.Options())
 
     def __init_subclass__(cls, **keywords: Value) -> None:
-        given = builder.split_options(cls, keywords, _FLAGS)
+        given = builder.split_options(cls, keywords, (*_FLAGS, "kw_only", *options.OF_DATACLASS))
         super().__init_subclass__(**keywords)
         for option in options.CASTING:
             if given.pop(option, False):
                 deprecations.option_without_effect(option)
-        builder.define(cls, TypedTensorDict, {**given, "kw_only": True})
+        builder.define(cls, TypedTensorDict, {"kw_only": True, **given})
         fields = cls._schema_.fields
         cls.__expected_keys__ = frozenset(fields)
         cls.__optional_keys__ = frozenset([name for name, f in fields.items() if f.optional])

@@ -10,7 +10,7 @@ import pytest
 import torch
 from beartype.roar import BeartypeCallHintViolation
 from jaxtyping import TypeCheckError as JaxtypingError
-from typeguard import TypeCheckError
+from typeguard import TypeCheckError, typechecked
 
 from tensordict import TensorClass, TypedTensorDict
 
@@ -48,11 +48,24 @@ def test_the_users_methods_are_checked(classes, checker, form):
         classes[checker][form](x=X, y=Y).scaled(1.5)
 
 
-@pytest.mark.parametrize("checker", ["beartype", "jaxtyped_beartype"])
+@pytest.mark.parametrize("checker", ["beartype", "typeguard", "jaxtyped_beartype"])
 @pytest.mark.parametrize("form", FORMS)
 def test_the_generated_constructor_is_checked(classes, checker, form):
     with pytest.raises(VIOLATION):
         classes[checker][form](x="text", y=Y)
+
+
+def test_typeguard_names_the_argument_and_checks_only_its_class():
+    class Plain(TensorClass):
+        ids: list[int]
+        parent: typing.Self | None = None
+
+    @typechecked
+    class Checked(Plain): ...
+
+    assert Checked([1], Checked([2])).parent.ids == [2] and Plain("text").ids == "text"
+    with pytest.raises(TypeCheckError, match='item 0 of argument "ids" is not an instance of int'):
+        Checked(["text"])
 
 
 @pytest.mark.parametrize("form", FORMS)

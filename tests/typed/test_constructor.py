@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import traceback
 from dataclasses import KW_ONLY, InitVar, field
 from typing import ClassVar
 
@@ -387,3 +388,18 @@ def test_a_body_is_read_as_dataclasses_reads_it(quoted):
     )
     with pytest.raises(TypeError, match="no type annotation"):
         type("Made", (TensorClass,), {"x": field()})
+
+
+def test_a_traceback_shows_the_generated_constructor():
+    with pytest.raises(RuntimeError) as caught:
+        Pair(ONE, torch.ones(3), batch_size=[2])
+    frame = traceback.extract_tb(caught.tb)[1]
+    assert frame.filename == f"<generated __init__ of {__name__}.Pair>"
+    assert frame.line.startswith("_self_._constructor_.run(")
+    assert inspect.getsource(Pair.__init__).startswith("def __init__(_self_, /, a, b, *")
+
+
+def test_classes_of_one_name_keep_their_own_source():
+    first, second = [type("Same", (TensorClass,), {"__annotations__": {n: Tensor}}) for n in "xy"]
+    assert "(x, )" in inspect.getsource(first.__init__)
+    assert "(y, )" in inspect.getsource(second.__init__)

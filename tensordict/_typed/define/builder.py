@@ -17,7 +17,7 @@ from tensordict._core.node import Node
 from tensordict._core.types import Value
 from tensordict._typed import attributes, hints
 from tensordict._typed.base import Typed
-from tensordict._typed.define import constructor, declarations, options, signature
+from tensordict._typed.define import comparison, constructor, options, signature, typeguard_support
 from tensordict._typed.define.post_init import PostInit
 from tensordict._typed.schema import Field, Schema, collect
 from tensordict._typed.versioning import ClassVersioning
@@ -39,9 +39,19 @@ def split_options(
     cls: type, keywords: dict[str, Value], known: Collection[str]
 ) -> dict[str, Value]:
     """Take our options out of the class keywords. The rest must be meant for another base."""
-    given = {name: keywords.pop(name) for name in list(keywords) if name in known}
-    others = (c for c in cls.__mro__[1:-1] if "__init_subclass__" in vars(c))
-    if keywords and all(issubclass(c, Node) or c is typing.Generic for c in others):
+    if not keywords:
+        return {}
+    others = [
+        vars(base)["__init_subclass__"]
+        for base in cls.__mro__[1:-1]
+        if "__init_subclass__" in vars(base)
+        if not (issubclass(base, Node) or base is typing.Generic)
+    ]
+    # Names as common as `order` and `init` go to another base that asks for them.
+    asked = {name for hook in others for name in inspect.signature(hook.__func__).parameters}
+    ours = set(known) - (asked & set(options.OF_DATACLASS))
+    given = {name: keywords.pop(name) for name in list(keywords) if name in ours}
+    if keywords and not others:
         raise options.unknown_option(cls.__name__, next(iter(keywords)), known)
     return given
 
@@ -72,11 +82,11 @@ def define(cls: Class, root: type[Typed], given: Mapping[str, Value]) -> None:
         _check_field(cls, root, schema, field)
     cls._schema_ = schema
     _add_accessors(cls, schema)
-    _keep_operators(cls)
+    comparison.add_operators(cls, schema)
     _add_constructor(cls, schema, parents)
     cls.__dataclass_fields__ = {name: field.declared for name, field in schema.arguments.items()}
     cls.__dataclass_params__ = _PARAMS[chosen.frozen]
-    if "__match_args__" not in body:
+    if chosen.match_args and "__match_args__" not in body:
         declared = cls.__dataclass_fields__.values()
         positional = tuple([f.name for f in declared if f.init and not f.kw_only])
         cls.__match_args__ = positional  # type: ignore[misc]  # mypy takes it for a constant.
@@ -100,7 +110,8 @@ def _check_field(cls: type[Typed], root: type[Typed], schema: Schema, field: Fie
             f"{schema.name} cannot have a field named {name!r}: names with an underscore at each "
             "end belong to the library. Rename it."
         )
-    replaceable = cls._is_tensorclass_ and name in _REPLACEABLE
+    is_deprecated = hasattr(getattr(root, name, None), "__deprecated__")
+    replaceable = is_deprecated or (cls._is_tensorclass_ and name in _REPLACEABLE)
     if hasattr(root, name) and not (chosen.shadow or replaceable):
         raise AttributeError(
             f"{schema.name} cannot have a field named {name!r}, which would hide the member of "
@@ -147,19 +158,6 @@ def _add_accessors(cls: Class, schema: Schema) -> None:
     )
 
 
-def _keep_operators(cls: Class) -> None:
-    """Keep out the `==` and repr of `@dataclass`, on a base or on this class itself.
-
-    That decorator leaves alone what a class has of its own.
-    """
-    for name in ("__eq__", "__repr__"):
-        for base in cls.__mro__:
-            member = vars(base).get("_body_", vars(base)).get(name)
-            if member is not None and not declarations.made_by_dataclass(member):
-                setattr(cls, name, member)
-                break
-
-
 def _is_users_property(member: object) -> bool:
     return isinstance(member, property) and not member.fget.__module__.startswith("tensordict.")
 
@@ -175,8 +173,12 @@ def _add_constructor(cls: Class, schema: Schema, parents: list[Schema]) -> None:
     custom = schema.body.get("__init__")
     if custom is not None:
         cls.__init__ = constructor.around_custom(cls, custom)
+    elif not schema.options.init:
+        cls.__init__ = constructor.inherited(cls)
+        return
     elif not (parents[0].has_custom_init and parents[0].arguments == schema.arguments):
         cls.__init__ = signature.generate(cls)
+        typeguard_support.watch(cls)
         return
     elif "__init__" in vars(cls):
         del cls.__init__

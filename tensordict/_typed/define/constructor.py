@@ -249,6 +249,12 @@ def lay_out(
         resize.set_names(instance, as_names(names, len(instance._shape_)))
 
 
+def inherited(cls: type[Typed]) -> Init:
+    """Serve `init=False`: the `__init__` of the parent, after which new fields may stay unset."""
+    parent: Init = next(vars(c)["__init__"] for c in cls.__mro__[1:] if "__init__" in vars(c))
+    return around_custom(cls, parent)
+
+
 def around_custom(cls: type[Typed], custom: Init) -> Init:
     """Make the instance before the user's `__init__` runs, and complete it afterwards."""
     signature = inspect.signature(custom)
@@ -283,19 +289,20 @@ def around_custom(cls: type[Typed], custom: Init) -> Init:
 
 def _complete(instance: Typed, lock: bool) -> None:
     schema, assigned = instance._schema_, instance._assigned_ or set()
-    store = instance._source_
+    store, insists = instance._source_, schema.options.init or schema.has_custom_init
     lock, store._locked_ = lock or store._locked_ or schema.options.frozen, False
     for name, field in schema.fields.items():
         if name in assigned or name in instance._keys_():
             continue
-        if not field.optional:
+        if insists and not field.optional:
             raise TypeError(f"{schema.name}.__init__() did not set the required field {name!r}.")
         if field.has_default and field.default is not None and instance._stores_default_(field):
             instance._assign_field_(name, field.initial(schema.options.strict))
     _set(instance, "_assigned_", None)
     if schema.options.strict:
         settle(type(instance))
-        instance._check_complete_()
+        if insists:
+            instance._check_complete_()
         instance._check_entries_(as_stored=True)
     if lock:
         locking.lock(instance)

@@ -15,9 +15,12 @@ CASTING = ("autocast", "nocast", "tensor_only")
 FLAGS = (*CASTING, "frozen", "shadow", "skip_post_init_on_rebuild", "strict")
 """The options that brackets take."""
 
+OF_DATACLASS = ("init", "match_args", "order", "unsafe_hash", "eq", "slots")
+"""The class keywords that every checker accepts, because `dataclass_transform` defines them."""
+
 
 class Options(NamedTuple):
-    """The options in force for one class. All but `kw_only` are inherited."""
+    """The options in force for one class. `kw_only` and `OF_DATACLASS` are not inherited."""
 
     autocast: bool = False
     nocast: bool = False
@@ -28,6 +31,14 @@ class Options(NamedTuple):
     strict: bool = False
     kw_only: bool = False
     cast_filter: CastFilter | None = None
+    init: bool = True
+    match_args: bool = True
+    order: bool = False
+    unsafe_hash: bool = False
+    # These two ask for what holds anyway: `==` compares every field, and a name that is no field
+    # cannot be assigned.
+    eq: bool = False
+    slots: bool = False
 
 
 def inherit(parents: Collection[Options], given: Mapping[str, Value]) -> Options:
@@ -35,7 +46,7 @@ def inherit(parents: Collection[Options], given: Mapping[str, Value]) -> Options
     chosen: dict[str, Value] = {}
     for parent in parents:
         for name, value in zip(Options._fields, parent, strict=True):
-            if value and name != "kw_only":
+            if value and name != "kw_only" and name not in OF_DATACLASS:
                 chosen.setdefault(name, value)
     if chosen.get("frozen") and not given.get("frozen", True):
         raise TypeError("cannot inherit non-frozen dataclass from a frozen one")

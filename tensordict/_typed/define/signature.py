@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import keyword
+import linecache
 from collections.abc import Mapping
 from types import CodeType, FunctionType
 from typing import Any
@@ -34,14 +35,15 @@ def generate(cls: type[Typed]) -> Init:
         for name, field in schema.arguments.items()
         if name in stored and (field.declared.init or not strict)
     ]
+    by_keyword = is_mapping and _takes_mapping(cls)
     positional = [
-        f.name for f in accepted if f.declared.init and not (f.declared.kw_only or is_mapping)
+        f.name for f in accepted if f.declared.init and not (f.declared.kw_only or by_keyword)
     ]
     keywords = [field.name for field in accepted if field.name not in positional]
     every_option = _MAPPING_LAYOUT if is_mapping else LAYOUT
     layout = {name: default for name, default in every_option.items() if name not in stored}
     init = _function(cls, constructor, positional, keywords, layout)
-    shown = _shown(cls, positional, keywords, layout)
+    shown = _shown(cls, positional, keywords, layout, init.__code__.co_filename)
     annotations = {field.name: _annotation(cls, field) for field in accepted} | {"return": None}
     init.__annotations__ = shown.__annotations__ = annotations
     init.__wrapped__ = shown  # type: ignore[attr-defined]  # inspect reads it.
@@ -56,6 +58,12 @@ def generate(cls: type[Typed]) -> Init:
     )
 
 
+def _takes_mapping(cls: type[Typed]) -> bool:
+    """Whether the first place is that of a mapping, as it is unless a class has `kw_only=False`."""
+    schemas = [vars(base)["_schema_"] for base in cls.__mro__ if "_schema_" in vars(base)]
+    return issubclass(cls, TensorDictBase) and all(s.is_root or s.options.kw_only for s in schemas)
+
+
 def _function(
     cls: type[Typed],
     constructor: Constructor,
@@ -68,12 +76,13 @@ def _function(
     for name in stored:
         if not name.isidentifier() or keyword.iskeyword(name):
             raise TypeError(f"{cls.__name__} cannot have a field named {name!r}.")
-    template = _template(
+    template, source = _template(
         len(stored),
         tuple(map(stored.index, positional)),
         tuple(map(stored.index, keywords)),
         tuple(layout),
         issubclass(cls, TensorDictBase),
+        _takes_mapping(cls),
     )
     # The body is found through the instance, as Dynamo cannot trace an object in a closure. A
     # subclass has a body of its own under another name, and reaches this one with `super()`.
@@ -85,6 +94,7 @@ def _function(
         ),
         co_names=tuple([attribute if name == _BODY else name for name in template.co_names]),
         co_qualname=f"{cls.__qualname__}.__init__",
+        co_filename=_publish(cls, source.format(*stored)),
     )
     defaults = (None,) * (code.co_posonlyargcount - 1) + (ABSENT,) * len(positional)
     # In the module of the class, where a run-time checker looks up the names in annotations.
@@ -101,33 +111,53 @@ def _template(
     keywords: tuple[int, ...],
     layout: tuple[str, ...],
     is_mapping: bool,
-) -> CodeType:
-    """The code of an `__init__` whose fields are called `_0`, `_1` and so on."""
-    body = f"_self_.{_BODY}"
-    taken = positional + keywords
-    values = "".join(f"_{at}," if at in taken else f"{body}.absent," for at in range(count))
-    rest = f"({values}), _unknown_, " + ", ".join(n if n in layout else "None" for n in LAYOUT)
+    takes_mapping: bool,
+) -> tuple[CodeType, str]:
+    """The code of an `__init__` whose fields are `_0`, `_1`, ..., and its source with `{0}`, `{1}`.
+
+    No line that can fail names a field, so the columns in a traceback suit any names.
+    """
+    body, taken = f"_self_.{_BODY}", positional + keywords
     parameters = [
-        *[f"_{at}" for at in positional],
+        "_self_, _mapping_, /" if takes_mapping else "_self_, /",
+        *[f"{{{at}}}" for at in positional],
         "*_surplus_",
-        *[f"_{at}" for at in keywords],
+        *[f"{{{at}}}" for at in keywords],
         *layout,
+        "**_unknown_",
     ]
-    limit, first, call = len(positional), "_self_", f"{body}.run(_self_, {rest})"
+    values = "".join(f"{{{at}}}, " if at in taken else f"{body}.absent, " for at in range(count))
+    rest = "_values_, _unknown_, " + ", ".join(n if n in layout else "None" for n in LAYOUT)
+    lines = [
+        f"def __init__({', '.join(parameters)}):",
+        "    if _surplus_:",
+        f"        {body}.refuse_surplus({1 if takes_mapping else len(positional)}, _surplus_)",
+        f"    _values_ = ({values})",
+    ]
     if is_mapping:
+        mapping = "_mapping_" if takes_mapping else "None"
         later = "non_blocking" if "non_blocking" in layout else "None"
-        limit, first = 1, "_self_, _mapping_"
-        call += f" if _mapping_ is None and not {later}"
-        call += f" else {body}.run_mapping(_self_, _mapping_, {later}, {rest})"
+        lines += [
+            f"    if {mapping} is not None or {later}:",
+            f"        return {body}.run_mapping(_self_, {mapping}, {later}, {rest})",
+        ]
+    source = "\n".join([*lines, f"    {body}.run(_self_, {rest})", ""])
     scope: dict[str, Any] = {}  # Any: it receives the function.
-    exec(
-        f"def __init__({first}, /, {', '.join(parameters)}, **_unknown_):\n"
-        f"    if _surplus_: {body}.refuse_surplus({limit}, _surplus_)\n"
-        f"    {call}",
-        scope,
-    )
-    code: CodeType = scope["__init__"].__code__
-    return code
+    exec(source.format(*[f"_{at}" for at in range(count)]), scope)
+    return scope["__init__"].__code__, source
+
+
+def _publish(cls: type, source: str) -> str:
+    """Put source text where tracebacks and debuggers find it, and return its file name."""
+    lines, number = source.splitlines(keepends=True), 1
+    while True:  # A class may be defined again with other fields, as in a notebook.
+        suffix = f" #{number}" if number > 1 else ""
+        filename = f"<generated __init__ of {cls.__module__}.{cls.__qualname__}{suffix}>"
+        # Without a time of modification, `linecache` never drops an entry as stale.
+        entry = (len(source), None, lines, filename)
+        if linecache.cache.setdefault(filename, entry) == entry:
+            return filename
+        number += 1
 
 
 def _nothing() -> None:
@@ -135,13 +165,17 @@ def _nothing() -> None:
 
 
 def _shown(
-    cls: type[Typed], positional: list[str], keywords: list[str], layout: Mapping[str, object]
+    cls: type[Typed],
+    positional: list[str],
+    keywords: list[str],
+    layout: Mapping[str, object],
+    filename: str,
 ) -> FunctionType:
     """An empty function with the signature for `help` to show. An `inspect.Signature` is slow."""
     fields = cls._schema_.arguments
     first = ["_self_" if "self" in fields else "self"]
     defaults: list[Value] = []
-    if issubclass(cls, TensorDictBase):
+    if _takes_mapping(cls):
         first.append("_source_" if "source" in fields else "source")
         defaults.append(None)
     for name in positional:
@@ -157,6 +191,8 @@ def _shown(
         co_kwonlyargcount=len(keywords) + len(layout),
         co_nlocals=len(names),
         co_varnames=names,
+        co_filename=filename,
+        co_firstlineno=1,
         co_qualname=f"{cls.__qualname__}.__init__",
     )
     function = FunctionType(code, module_of(cls), "__init__", tuple(defaults))
