@@ -139,7 +139,8 @@ def test_decorator_keywords():
 )
 def test_qualified_names_are_where_the_definitions_are(fullname):
     module, _, name = fullname.rpartition(".")
-    assert getattr(importlib.import_module(module), name).__module__ == module
+    # Not `__module__`, which gives the public path.
+    assert named(ast.parse(inspect.getsource(importlib.import_module(module))), name)
 
 
 @pytest.mark.parametrize("method", keys.METHODS)

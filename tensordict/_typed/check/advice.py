@@ -18,6 +18,8 @@ def for_value(hint: Hint, contract: Contract, value: Value) -> str:
     """Advise on an object that is no tensor."""
     kind = hint.container
     if kind is not None and isinstance(value, Node) and value._source_ is None:
+        if not hasattr(kind, "_schema_"):
+            return "Annotate the field TensorDictBase to allow every kind of tensordict."
         return f"Wrap it with {kind.__name__}.from_tensordict()."
     if kind is not None and isinstance(value, Mapping) and not isinstance(value, Node):
         return f"Build it with {kind.__name__}.from_dict(), or set autocast=True on a tensorclass."

@@ -12,7 +12,7 @@ from tensordict._core.entries.cells import interchangeable
 from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.index import BatchIndex
 from tensordict._core.layout import numel
-from tensordict._core.node import Changes, Entry, EntryInfo, Node
+from tensordict._core.node import Changes, Entry, EntryInfo, Node, unwrapped
 from tensordict._core.types import Shape, Value
 from tensordict._tree import walk
 from tensordict._typed.check import advice, dims, ragged
@@ -91,7 +91,7 @@ class Check:
     def _container(self, field: Field, child: Node) -> None:
         contract, reason = _contract(field), ""
         for rule in contract.container_rules:
-            if isinstance(child, rule.kind):
+            if isinstance(child, rule.kind) or self._stands_for(child, rule.kind):
                 problem = self._fit(field, rule, child._shape_)
                 if problem is None:
                     return
@@ -102,6 +102,13 @@ class Check:
                 self.schema, field, f"{found} of batch size {list(child._shape_)}", reason
             )
         raise mismatch(self.schema, field, found, advice.for_value(field.hint, contract, child))
+
+    def _stands_for(self, child: Node, kind: type[Node]) -> bool:
+        """A lazy stack or a store shows each plain child as one of its own sort."""
+        is_plain = child._source_ is None and not (
+            kind._is_non_tensor_ or hasattr(kind, "_schema_")
+        )
+        return is_plain and not unwrapped(self.node)._is_dense_
 
     def _tensor(self, field: Field, tensor: Tensor | EntryInfo) -> None:
         kind, shape = walk.kind_of(tensor), walk.entry_shape(tensor)
