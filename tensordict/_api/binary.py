@@ -93,11 +93,11 @@ class BinaryOps(Node):
 
     def logical_and(self, other: OperandLike, *, default: Default = None) -> Self:
         """Mark the elements that are nonzero on both sides. The arguments are those of `add`."""
-        return binary(self, _of_tensors(torch.logical_and), other, default)
+        return binary(self, _taking(torch.logical_and, other), other, default)
 
     def maximum(self, other: OperandLike, *, default: Default = None) -> Self:
         """Return the larger of each pair of elements. The arguments are those of `add`."""
-        return binary(self, _maximum, other, default)
+        return binary(self, torch.maximum if isinstance(other, Node) else _maximum, other, default)
 
     def maximum_(self, other: OperandLike) -> Self:
         """Apply `maximum` in place."""
@@ -105,7 +105,7 @@ class BinaryOps(Node):
 
     def minimum(self, other: OperandLike, *, default: Default = None) -> Self:
         """Return the smaller of each pair of elements. The arguments are those of `add`."""
-        return binary(self, _minimum, other, default)
+        return binary(self, torch.minimum if isinstance(other, Node) else _minimum, other, default)
 
     def minimum_(self, other: OperandLike) -> Self:
         """Apply `minimum` in place."""
@@ -136,7 +136,8 @@ class BinaryOps(Node):
     ) -> Self:
         """Apply `clamp_min` and then `clamp_max`. `out` must match the result, and takes a copy."""
         if min is not None and max is not None:
-            result = pointwise(self, _clamp, [min, max], locks=False)
+            numbers = isinstance(min, (int, float)) and isinstance(max, (int, float))
+            result = pointwise(self, torch.clamp if numbers else _clamp, [min, max], locks=False)
         elif min is not None:
             result = binary(self, torch.clamp_min, min)
         elif max is not None:
@@ -147,7 +148,7 @@ class BinaryOps(Node):
 
     def lerp(self, end: OperandLike, weight: OperandLike) -> Self:
         """Return `self + weight * (end - self)`. Each operand is read as in `add`."""
-        return pointwise(self, _lerp, [end, weight])
+        return pointwise(self, torch.lerp if isinstance(end, Node) else _lerp, [end, weight])
 
     def lerp_(self, end: OperandLike, weight: OperandLike) -> Self:
         """Apply `lerp` in place."""
@@ -155,19 +156,23 @@ class BinaryOps(Node):
 
     def addcmul(self, other1: OperandLike, other2: OperandLike, *, value: complex = 1) -> Self:
         """Return `self + value * other1 * other2`. Each operand is read as in `add`."""
-        return pointwise(self, _of_tensors(partial(torch.addcmul, value=value)), [other1, other2])
+        fn = _taking(partial(torch.addcmul, value=value), other1, other2)
+        return pointwise(self, fn, [other1, other2])
 
     def addcmul_(self, other1: OperandLike, other2: OperandLike, *, value: complex = 1) -> Self:
         """Apply `addcmul` in place."""
-        return _accumulate(self, partial(Tensor.addcmul_, value=value), other1, other2)
+        fn = _taking(partial(Tensor.addcmul_, value=value), other1, other2)
+        return modify(self, fn, other1, other2)
 
     def addcdiv(self, other1: OperandLike, other2: OperandLike, value: complex = 1) -> Self:
         """Return `self + value * other1 / other2`. Each operand is read as in `add`."""
-        return pointwise(self, _of_tensors(partial(torch.addcdiv, value=value)), [other1, other2])
+        fn = _taking(partial(torch.addcdiv, value=value), other1, other2)
+        return pointwise(self, fn, [other1, other2])
 
     def addcdiv_(self, other1: OperandLike, other2: OperandLike, *, value: complex = 1) -> Self:
         """Apply `addcdiv` in place."""
-        return _accumulate(self, partial(Tensor.addcdiv_, value=value), other1, other2)
+        fn = _taking(partial(Tensor.addcdiv_, value=value), other1, other2)
+        return modify(self, fn, other1, other2)
 
     # Operators.
 
@@ -289,7 +294,7 @@ class BinaryOps(Node):
 def operate(node: N, fn: LeafFunction, other: OperandLike, locks: bool = True) -> N:
     """Apply a binary operator, or leave an operand of another kind to its own class."""
     if isinstance(other, Node) or is_operand(other):
-        return binary(node, fn, other, None, locks)
+        return pointwise(node, fn, (other,), None, locks)
     return NotImplemented  # type: ignore[no-any-return]  # Python then asks the other operand.
 
 
@@ -301,11 +306,6 @@ def _scaled(fn: LeafFunction, alpha: complex | None) -> LeafFunction:
     return fn if alpha is None else partial(fn, alpha=alpha)
 
 
-def _accumulate(node: N, fn: LeafFunction, first: OperandLike, second: OperandLike) -> N:
-    containers = isinstance(first, Node) and isinstance(second, Node)
-    return modify(node, fn if containers else _of_tensors(fn), first, second)
-
-
 def _as_tensor(value: LeafOperand, leaf: Tensor) -> Tensor:
     if isinstance(value, Tensor):
         return value
@@ -313,8 +313,10 @@ def _as_tensor(value: LeafOperand, leaf: Tensor) -> Tensor:
     return torch.tensor(value, dtype=leaf.dtype if inexact else None, device=leaf.device)
 
 
-def _of_tensors(fn: LeafFunction) -> LeafFunction:
-    """Let a torch function that takes only tensors take numbers."""
+def _taking(fn: LeafFunction, *operands: OperandLike) -> LeafFunction:
+    """Let a torch function that takes only tensors take the numbers among these operands."""
+    if all([isinstance(operand, Node) for operand in operands]):
+        return fn
     return lambda leaf, *values: fn(leaf, *[_as_tensor(value, leaf) for value in values])
 
 

@@ -109,12 +109,20 @@ def _check_tensors(
     atol: float | None,
     equal_nan: bool,
 ) -> None:
+    if (rtol is None) == (atol is None) and _identical(found, wanted):
+        return  # It takes a fiftieth of the time. torch reports a single tolerance below.
     by_rows = found.is_nested and wanted.is_nested
     sides = (found.unbind(), wanted.unbind()) if by_rows else (found, wanted)
     try:
         torch.testing.assert_close(*sides, rtol=rtol, atol=atol, equal_nan=equal_nan)
     except AssertionError as error:
         raise AssertionError(f"key {path} does not match. {error}") from None
+
+
+def _identical(found: Tensor, wanted: Tensor) -> bool:
+    facts = [(t.dtype, t.device, t.layout, t.is_nested, t.is_meta) for t in (found, wanted)]
+    usual = (found.dtype, found.device, torch.strided, False, False)
+    return facts[0] == facts[1] == usual and torch.equal(found, wanted)
 
 
 def _check_nodes(path: KeyPath, found: Node, wanted: Node, equal_nan: bool) -> None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import operator
+
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from tensordict._core.entries import non_tensor
 from tensordict._core.entries.cells import same_value
@@ -11,14 +14,15 @@ from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.index import along
 from tensordict._core.node import Entry, N, Node
 from tensordict._core.types import KeyPath
-from tensordict._math import pairwise
+from tensordict._math import lockstep, pairwise
 from tensordict._math.closeness import assert_close as assert_close
 from tensordict._math.operands import Operand, OperandLike, expanded, line_up
 
 
 def compare(node: N, other: OperandLike, equal: bool) -> N:
     """`node == other`, or `node != other` if `equal` is false."""
-    return _Equality(equal).run(*line_up(node, [other]))
+    result = lockstep.mapped(node, torch.eq if equal else torch.ne, (other,), keeps_text=False)
+    return _Equality(equal).run(*line_up(node, [other])) if result is None else result
 
 
 def compare_values(first: NonTensorNode, second: NonTensorNode, equal: bool) -> Tensor:
@@ -35,10 +39,11 @@ def compare_values(first: NonTensorNode, second: NonTensorNode, equal: bool) -> 
     while ndim < len(first._shape_) and first._shape_[: ndim + 1] == second._shape_[: ndim + 1]:
         ndim += 1
     first, second = non_tensor.folded(first, ndim), non_tensor.folded(second, ndim)
-    flags = [
-        same_value(a, b) == equal for a, b in zip(first._flat_(), second._flat_(), strict=True)
-    ]
-    return torch.tensor(flags, dtype=torch.bool, device=first._device_).view(first._shape_)
+    ours, theirs = first._flat_(), second._flat_()
+    text = not is_compiling() and {*map(type, ours), *map(type, theirs)} <= {str}
+    flags = list(map(operator.eq if text else same_value, ours, theirs))
+    same = torch.tensor(flags, dtype=torch.bool, device=first._device_).view(first._shape_)
+    return same if equal else ~same
 
 
 class _Equality(pairwise.Pairing):

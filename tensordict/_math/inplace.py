@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 
-import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
@@ -16,16 +14,14 @@ from tensordict._core.layout import broadcasts_to
 from tensordict._core.leaves import shape_of, storages, write_obstacle
 from tensordict._core.node import EntryInfo, N, Node, Plan
 from tensordict._core.types import KeyPath, Value
-from tensordict._math import pairwise
+from tensordict._math import lockstep, pairwise
 from tensordict._math.operands import Operand, OperandLike, line_up
 from tensordict._tree import walk
-
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def modify(node: N, fn: Callable[..., object], *others: OperandLike, fills: bool = False) -> N:
     """Call an in-place function on each leaf and the matching part of each other operand."""
-    if not is_traced() and _all_at_once(node, fn, others):
+    if lockstep.modified(node, fn, others):
         return node
     return Modification(fn, fills).run(*line_up(node, others, grows=False))
 
@@ -120,7 +116,7 @@ class Modification:
         mix = (leaf.dtype, leaf.device, *kinds)
         if mix not in self.rehearsed:
             self.rehearsed.add(mix)
-            _rehearse(self.fn, leaf, values)
+            lockstep.rehearse(self.fn, leaf, values)
 
 
 def _partners(operands: list[Operand], path: KeyPath, nested: bool) -> list[Operand]:
@@ -131,78 +127,6 @@ def _partners(operands: list[Operand], path: KeyPath, nested: bool) -> list[Oper
         if partner is not operand and nested != isinstance(partner.value, Node):
             raise pairwise.unlike_kinds(path)
     return partners
-
-
-def _all_at_once(node: Node, fn: Callable[..., object], others: Sequence[Value]) -> bool:
-    """The shortcut through `torch._foreach_*`, which takes few kernels on an accelerator.
-
-    It is for numbers, and for containers in memory whose tensors are just like those of `node`.
-    It says whether it did the work. If not, nothing has changed.
-    """
-    method, keywords = (fn.func, fn.keywords) if isinstance(fn, partial) else (fn, {})
-    foreach = getattr(torch, f"_foreach_{method.__name__}", None)
-    leaves: list[Tensor] = []
-    if foreach is None or not _gather(node, node, leaves) or not leaves:
-        return False
-    columns: list[Value] = [other if type(other) in (int, float) else [] for other in others]
-    for other, column in zip(others, columns, strict=True):
-        if column is not other and not (isinstance(other, Node) and _gather(node, other, column)):
-            return False
-    read = [tensor for column in columns if isinstance(column, list) for tensor in column]
-    if read and storages(read) & storages(leaves):
-        return False
-    mixes = {(leaf.dtype, leaf.device): place for place, leaf in enumerate(leaves)}
-    try:
-        for place in mixes.values() if len(mixes) > 1 else ():  # Else the first leaf fails first.
-            values = [column[place] if isinstance(column, list) else column for column in columns]
-            _rehearse(fn, leaves[place], values)
-        foreach(leaves, *columns, **keywords)
-    except (RuntimeError, TypeError):
-        return False  # The general way succeeds, or names the key.
-    return True
-
-
-def _gather(node: Node, other: Node, found: list[Tensor]) -> bool:
-    """List the tensors of `other` in the order of `node`, and say whether all were ordinary."""
-    ours, theirs = node._entries_, other._entries_
-    if type(ours) is not dict or type(theirs) is not dict or node._shape_ != other._shape_:
-        return False
-    watched = torch.is_grad_enabled()
-    for key, entry in ours.items():
-        partner: Value = theirs.get(key)
-        if isinstance(entry, Node):
-            below = isinstance(partner, Node) and _gather(entry, partner, found)
-            if not (below or entry._is_non_tensor_):
-                return False
-        elif type(partner) not in _PLAIN or (watched and partner.requires_grad):
-            return False
-        elif _is_ordinary(entry) if partner is entry else _is_like(partner, entry):
-            found.append(partner)
-        else:
-            return False
-    return True
-
-
-def _is_ordinary(leaf: Tensor) -> bool:
-    dense = leaf.layout is torch.strided and not leaf.is_nested
-    return dense and leaf.is_contiguous() and not leaf.is_inference()
-
-
-def _is_like(tensor: Tensor, leaf: Tensor) -> bool:
-    if tensor.dtype is not leaf.dtype or tensor.layout is not torch.strided or tensor.is_nested:
-        return False
-    return tensor.shape == leaf.shape and tensor.device == leaf.device
-
-
-def _rehearse(fn: Callable[..., object], leaf: Tensor | EntryInfo, values: list[Value]) -> None:
-    """Let torch judge the dtypes, devices and numbers, on single elements."""
-    samples = [
-        torch.ones((1,) if v.ndim else (), dtype=v.dtype, device=v.device)
-        if isinstance(v, Tensor)
-        else v
-        for v in values
-    ]
-    fn(torch.ones(1, dtype=leaf.dtype, device=leaf.device or "cpu"), *samples)
 
 
 def _check_shapes(leaf: Tensor | EntryInfo, values: list[Value]) -> None:

@@ -8,7 +8,6 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from tensordict._core import build
 from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.entries.unbatched import UnbatchedTensor
 from tensordict._core.errors import DimensionError, KeyMismatchError, show_key
@@ -16,6 +15,7 @@ from tensordict._core.leaves import nested_like, shape_of
 from tensordict._core.locking import lock, locked_like
 from tensordict._core.node import Entry, N, Node
 from tensordict._core.types import KeyPath, Value
+from tensordict._math import lockstep
 from tensordict._math.operands import Operand, OperandLike, line_up, spread
 from tensordict._tree import structure, walk
 from tensordict._tree.write import coerce, rows
@@ -32,7 +32,8 @@ def unary(
 ) -> N:
     """Apply a function of one tensor, as `_map_` does. The result is locked if `node` is."""
     try:
-        result = node._map_(fn, views, device)
+        result = None if views or device else lockstep.mapped(node, fn, ())
+        result = node._map_(fn, views, device) if result is None else result
     except RuntimeError:
         result = Pairing(fn).run(node, [])  # It fails again, and names the key.
     return locked_like(result, node)
@@ -42,17 +43,7 @@ def binary(
     node: N, fn: LeafFunction, other: OperandLike, default: Default = None, locks: bool = True
 ) -> N:
     """Apply a function of a leaf and the matching part of `other`."""
-    result = None
-    try:
-        if isinstance(other, Node):
-            result = _alike(node, other, fn)
-        elif type(other) is float or type(other) is int:
-            result = node._map_(lambda leaf: fn(leaf, other))
-    except RuntimeError:
-        pass  # The general way fails too, and names the key.
-    if result is None:
-        return pointwise(node, fn, [other], default, locks)
-    return lock(result) if locks and node._locked_ else result
+    return pointwise(node, fn, (other,), default, locks)
 
 
 def pointwise(
@@ -63,11 +54,13 @@ def pointwise(
     locks: bool = True,
 ) -> N:
     """Apply a function of a leaf and the matching part of each other operand."""
-    first, operands = line_up(node, others)
-    result = Pairing(fn, default).run(first, operands)
-    # Programs written for PyPI's tensordict go on to set keys in `locked * mask`.
-    locks = locks and node._locked_ and not any([operand.per_row for operand in operands])
-    return lock(result) if locks else result
+    result = lockstep.mapped(node, fn, others)
+    if result is None:
+        first, operands = line_up(node, others)
+        result = Pairing(fn, default).run(first, operands)
+        # Programs written for PyPI's tensordict go on to set keys in `locked * mask`.
+        locks = locks and not any([operand.per_row for operand in operands])
+    return lock(result) if locks and node._locked_ else result
 
 
 def into(out: N | None, result: N, missing: rows.Missing = rows.Missing.CREATE) -> N:
@@ -88,32 +81,6 @@ def _tensor_type(node: Node, key: str) -> str:
     described = node._describe_(key)
     dtype = "non-tensor" if isinstance(described, Node) else described.dtype
     return f"{dtype}{list(walk.entry_shape(described))}"
-
-
-def _alike(node: N, other: Node, fn: LeafFunction) -> N | None:
-    """The shortcut for containers in memory with the same keys, batch sizes and ranks."""
-    if node._source_ is not None:
-        inner = _alike(node._source_, other, fn)
-        return None if inner is None else node._wrap_(inner)
-    ours, theirs, shape = node._entries_, other._entries_, node._shape_
-    if type(ours) is not dict or type(theirs) is not dict:
-        return None
-    if len(ours) != len(theirs) or other._shape_ != shape:
-        return None
-    entries: dict[str, Entry] = {}
-    for key, entry in ours.items():
-        partner = theirs.get(key)
-        if type(entry) is Tensor and type(partner) is Tensor and entry.ndim == partner.ndim:
-            entries[key] = fn(entry, partner)
-        elif not (isinstance(entry, Node) and isinstance(partner, Node)):
-            return None
-        elif isinstance(entry, NonTensorNode) and partner._is_non_tensor_:
-            entries[key] = entry._copy_()
-        elif (child := _alike(entry, partner, fn)) is None:
-            return None
-        else:
-            entries[key] = child
-    return build.dense(entries, shape, node._device_, node._names_)  # type: ignore[return-value]  # Unwrapped containers share one interface.
 
 
 class Pairing:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tensordict import TensorDict, lazy_stack
-from tensordict._math import inplace
+from tensordict._math import lockstep
 from tests.math.samples import (
     LABELS,
     Copying,
@@ -61,8 +61,8 @@ def test_the_shortcut_agrees_with_the_general_way(monkeypatch):
     quick, other = batch().set("wide", torch.ones(2, 3).double()), batch()
     other["wide"] = quick["wide"] * 3
     slow = quick.clone()
-    assert inplace._all_at_once(quick, torch.Tensor.lerp_, [other, 0.5])
-    monkeypatch.setattr(inplace, "_all_at_once", lambda *args: False)
+    assert lockstep.modified(quick, torch.Tensor.lerp_, [other, 0.5])
+    monkeypatch.setattr(lockstep, "modified", lambda *args: False)
     assert (slow.lerp_(other, 0.5) == quick).all()
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tensordict import NonTensorData, TensorClass, TensorDict, UnbatchedTensor, lazy_stack
-from tensordict._math import pairwise
+from tensordict._math import lockstep, pairwise
 from tests.math.samples import (
     LABELS,
     agree,
@@ -235,7 +235,7 @@ def test_unbatched_tensors():
 def test_the_shortcuts_agree_with_the_general_way(make, monkeypatch):
     td, other = make(), batch()
     quick = [td - other, td - 2, td.lerp(other, 0.5), td.where(other["id"] > 0.5, other)]
-    monkeypatch.setattr(pairwise, "_alike", lambda *args: None)
+    monkeypatch.setattr(lockstep, "mapped", lambda *args, **kwargs: None)
     monkeypatch.setattr(pairwise, "_tables", lambda *args: None)
     slow = [
         td - other,
@@ -258,3 +258,17 @@ def test_fields_may_hide_the_methods():
     one = torch.ones(2)
     item = Hiding(add=one, sum=one, where=one, batch_size=[2])
     assert torch.sum(torch.where(one > 0, item + item, item)).add == 4
+
+
+def test_a_subclass_survives_arithmetic():
+    class Batch(TensorDict):
+        pass
+
+    td = Batch(a=torch.ones(2), inner=Batch(b=torch.ones(2), batch_size=[2]), batch_size=[2])
+    results = [td + td, -td, td * 2, td * torch.ones(2), td.lerp(td, 0.5), td > td, td.sum(0)]
+    assert {type(part) for result in results for part in (result, result["inner"])} == {Batch}
+
+
+def test_only_the_leaves_that_need_a_gradient_get_one():
+    td = TensorDict(a=torch.ones(2, requires_grad=True), b=torch.ones(2))
+    assert [leaf.requires_grad for leaf in (td + td).exp().values()] == [True, False]
