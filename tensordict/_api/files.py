@@ -5,22 +5,24 @@ from __future__ import annotations
 import os
 from functools import partial
 from pathlib import Path
-from typing import Literal, Self, overload
+from typing import Literal, Self, cast, overload
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from tensordict._api import formats
 from tensordict._core import locking
 from tensordict._core.keys import NestedKey, as_path
 from tensordict._core.layout import as_device, as_shape
 from tensordict._core.node import Node
-from tensordict._core.types import DeviceLike, PathLike, Value
-from tensordict._io import consolidated, sharing
-from tensordict._io.memmap import directory, growing, saving
-from tensordict._io.memmap.directory import Options
+from tensordict._core.types import DeviceLike, KeyPath, PathLike, Value
+from tensordict._io import building, consolidated, loading, sharing
+from tensordict._io.format import LoadOptions, SaveOptions
+from tensordict._io.memmap import adding, archive, directory, reopening
 from tensordict._io.memmap.mapped import MemoryMappedTensor, Sizes
-from tensordict._io.progress import TensorDictFuture, now_or_later
+from tensordict._io.progress import TensorDictFuture, in_background
 from tensordict._io.storages import Mode
+from tensordict._io.stored import tree_of
 
 
 class FileOps(Node):
@@ -97,7 +99,7 @@ class FileOps(Node):
             checksums: Record a checksum of each entry, for `verify_saved`.
             progress: Show a progress bar.
         """
-        options = Options(
+        options = SaveOptions(
             copy_existing,
             num_threads,
             share_non_tensor,
@@ -105,9 +107,10 @@ class FileOps(Node):
             robust_key is not False,
             checksums,
             progress,
+            compression,
         )
-        job = partial(saving.save, self, prefix, options, archive, compression, atomic)
-        return now_or_later(job, return_early, num_threads)
+        job = partial(_save, self, prefix, options, archive, atomic)
+        return in_background(job) if return_early and num_threads > 1 else job()
 
     save = memmap
     dumps = memmap
@@ -160,7 +163,7 @@ class FileOps(Node):
         progress: bool = False,
     ) -> Node | TensorDictFuture[Node]:
         """As `memmap`, but this container takes the mapped tensors and is locked."""
-        options = Options(
+        options = SaveOptions(
             copy_existing,
             num_threads,
             share_non_tensor,
@@ -169,8 +172,8 @@ class FileOps(Node):
             checksums,
             progress,
         )
-        job = partial(saving.save_in_place, self, prefix, options, atomic)
-        return now_or_later(job, return_early, num_threads)
+        job = partial(_save_in_place, self, prefix, options, atomic)
+        return in_background(job) if return_early and num_threads > 1 else job()
 
     @overload
     def memmap_like(
@@ -184,6 +187,7 @@ class FileOps(Node):
         existsok: bool = True,
         robust_key: bool | None = True,
         archive: bool | None = None,
+        progress: bool = False,
     ) -> Self: ...
     @overload
     def memmap_like(
@@ -214,17 +218,25 @@ class FileOps(Node):
         existsok: bool = True,
         robust_key: bool | None = True,
         archive: bool | None = None,
+        progress: bool = False,
     ) -> Node | TensorDictFuture[Node]:
         """As `memmap`, but with zeros that take no space until they are written to.
 
         Where the directory holds a key with the same dtype and row shape, its rows are kept, so
-        that a buffer can be reopened. Writes to the result reach an archive too.
+        that a buffer can be reopened. Keys that this container lacks stay in the directory, and a
+        warning names each key whose values are zeroed or cut. An archive starts from zeros, and
+        writes reach it too.
         """
-        options = Options(
-            copy_existing, num_threads, share_non_tensor, existsok, robust_key is not False
+        options = SaveOptions(
+            copy_existing,
+            num_threads,
+            share_non_tensor,
+            existsok,
+            robust_key is not False,
+            progress=progress,
         )
-        job = partial(saving.allocate, self, prefix, options, archive)
-        return now_or_later(job, return_early, num_threads)
+        job = partial(_allocate, self, prefix, options, archive)
+        return in_background(job) if return_early and num_threads > 1 else job()
 
     @classmethod
     def load_memmap(
@@ -240,12 +252,12 @@ class FileOps(Node):
         num_threads: int = 0,
         allow_pickle: bool | None = None,
     ) -> Self:
-        """Map a directory or an archive. No tensor is read until it is used.
+        """Map a directory, an archive or a file of another format. No tensor is read until used.
 
         The result is not locked. It has the class that was saved, or else this class.
 
         Args:
-            prefix: The directory or the archive.
+            prefix: The saved data.
             device: Copy the tensors there. `"meta"` gives only their shapes.
             non_blocking: Do not wait for those copies.
             out: A container to take the loaded entries in place of its own, and to be returned.
@@ -260,16 +272,17 @@ class FileOps(Node):
             DamagedDataError: A file is short, or contradicts another.
             FileNotFoundError: A file is missing.
         """
-        target = as_device(device)
-        if out is not None and out._device_ is not None:
-            if target not in (None, out._device_):
-                raise ValueError(f"Cannot load to {target}: out is on {out._device_}.")
-            target = out._device_
-        asked, robust = cls if out is None else type(out), robust_key is not False
-        loaded = saving.load(
-            asked, prefix, target, non_blocking, subpath, mode, robust, allow_pickle, num_threads
+        options = LoadOptions(
+            cls,
+            as_device(device),
+            non_blocking,
+            as_subpath(subpath),
+            mode,
+            robust_key is not False,
+            allow_pickle,
+            num_threads,
         )
-        return loaded if out is None else saving.load_into(out, loaded)  # type: ignore[return-value]  # The saved class is known only at run time.
+        return cast("Self", load_saved(prefix, options, out))  # Only the data knows its class.
 
     @classmethod
     def load(
@@ -307,17 +320,11 @@ class FileOps(Node):
         mode: Mode = None,
     ) -> Self:
         """Replace the entries of this container with loaded ones. See `load_memmap`."""
-        loaded = saving.load(
-            type(self),
-            prefix,
-            self._device_,
-            False,
-            None,
-            mode,
-            robust_key is not False,
-            allow_pickle,
+        options = LoadOptions(
+            mode=mode, robust_key=robust_key is not False, allow_pickle=allow_pickle
         )
-        return saving.load_into(self, loaded)
+        load_saved(prefix, options, self)
+        return self
 
     def memmap_refresh_(self, *, allow_pickle: bool | None = None) -> Self:
         """Load `saved_path` again, to see the keys, rows and values that others have saved."""
@@ -346,8 +353,8 @@ class FileOps(Node):
             like: Tensor = MemoryMappedTensor.zeros(shape, dtype=dtype)
         else:
             like = torch.zeros((), dtype=dtype, device="cpu").expand(as_shape(shape))
-        return growing.add_tensor(
-            self, as_path(key), like, Options(robust_key=robust_key is not False), blank=True
+        return adding.add_tensor(
+            self, as_path(key), like, SaveOptions(robust_key=robust_key is not False), blank=True
         )
 
     def make_memmap_from_tensor(
@@ -360,8 +367,8 @@ class FileOps(Node):
         robust_key: bool | None = True,
     ) -> MemoryMappedTensor:
         """As `make_memmap`, with the shape and dtype of a tensor, and its values if `copy_data`."""
-        options = Options(existsok=existsok, robust_key=robust_key is not False)
-        return growing.add_tensor(self, as_path(key), tensor, options, blank=not copy_data)
+        options = SaveOptions(existsok=existsok, robust_key=robust_key is not False)
+        return adding.add_tensor(self, as_path(key), tensor, options, blank=not copy_data)
 
     def make_memmap_from_storage(
         self,
@@ -465,7 +472,7 @@ class FileOps(Node):
             checksums: Record a checksum of each tensor in the file, for `verify_saved`.
             progress: Show a progress bar.
         """
-        options = consolidated.Options(
+        options = consolidated.ConsolidateOptions(
             filename,
             num_threads,
             as_device(device),
@@ -478,7 +485,7 @@ class FileOps(Node):
             progress,
         )
         job = partial(consolidated.consolidate, self, options)
-        return now_or_later(job, return_early, num_threads)
+        return in_background(job) if return_early and num_threads > 1 else job()
 
     def is_consolidated(self) -> bool:
         """Say whether all tensors are views of the block that `consolidate` made for them."""
@@ -487,4 +494,75 @@ class FileOps(Node):
     @classmethod
     def from_consolidated(cls, filename: PathLike) -> Self:
         """Map a file that `consolidate` wrote. Writes to the result stay in this process."""
-        return consolidated.load(filename, cls)  # type: ignore[return-value]  # The saved class is known only at run time.
+        return cast("Self", loading.load(formats.CONSOLIDATED, filename, LoadOptions(cls)))
+
+
+def _save(
+    node: Node, prefix: PathLike | None, options: SaveOptions, as_archive: bool | None, atomic: bool
+) -> Node:
+    if _is_archive(prefix, as_archive) and prefix is not None:
+        return archive.save(tree_of(node), prefix, options)
+    if options.compression is not None:
+        raise ValueError("Only an archive can be compressed. Pass archive=True or a .tdz name.")
+    prefix = _destination(node, prefix, atomic)
+    if prefix is None:
+        return directory.to_memory(tree_of(node), options)
+    return directory.save(tree_of(node), prefix, options)
+
+
+def _save_in_place(node: Node, prefix: PathLike | None, options: SaveOptions, atomic: bool) -> Node:
+    sharing.check_exclusive(node, "is_shared")
+    tree = tree_of(node)
+    building.check_in_memory(tree, "memmap_()")
+    if _is_archive(prefix, None):
+        raise ValueError(
+            f"memmap_() writes a directory. To write the archive {prefix}, call save()."
+        )
+    prefix = _destination(node, prefix, atomic)
+    if prefix is None:
+        return directory.to_memory(tree, options, node)
+    directory.check_distinct(tree)
+    return directory.save(tree, prefix, options, node)
+
+
+def _allocate(
+    node: Node, prefix: PathLike | None, options: SaveOptions, as_archive: bool | None
+) -> Node:
+    tree, as_archive = reopening.blank(tree_of(node)), _is_archive(prefix, as_archive)
+    if prefix is None:
+        return directory.to_memory(tree, options)
+    allocate = reopening.new_archive if as_archive else reopening.allocate
+    return allocate(tree, prefix, options)
+
+
+def _is_archive(prefix: PathLike | None, asked: bool | None) -> bool:
+    if asked and prefix is None:
+        raise ValueError("An archive needs a file. Pass its name as prefix.")
+    if asked is None and prefix is not None:
+        return os.fspath(prefix).endswith(archive.SUFFIX) and not os.path.isdir(prefix)
+    return bool(asked)
+
+
+def _destination(node: Node, prefix: PathLike | None, atomic: bool) -> PathLike | None:
+    """Without a prefix, a container that maps a directory is saved there."""
+    prefix = directory.home_of(node) if prefix is None else prefix
+    if prefix is None and atomic:
+        raise ValueError("atomic=True needs a place to save to. Pass a prefix.")
+    return prefix
+
+
+def as_subpath(subpath: NestedKey | None) -> KeyPath:
+    """Read a nested key, or its parts joined by `/`."""
+    if subpath is None or isinstance(subpath, str):
+        return tuple([part for part in (subpath or "").split("/") if part])
+    return as_path(subpath)
+
+
+def load_saved(prefix: PathLike, options: LoadOptions, out: Node | None) -> Node:
+    """Load data of any format, into `out` if there is one."""
+    if out is None:
+        return formats.load(prefix, options)
+    if out._device_ is not None and options.device not in (None, out._device_):
+        raise ValueError(f"Cannot load to {options.device}: out is on {out._device_}.")
+    options.asked, options.device = type(out), out._device_ or options.device
+    return loading.load_into(out, formats.load(prefix, options))

@@ -12,8 +12,14 @@ import torch
 
 from tensordict._core.leaves import common_shape
 from tensordict._core.types import KeyPath
-from tensordict._io.blocks import Leaf
-from tensordict._io.outline import Group, Item, Outline, Values, items_in
+from tensordict._io.stored import (
+    SavedGroup,
+    SavedItem,
+    SavedTensor,
+    SavedTree,
+    SavedValues,
+    items_in,
+)
 from tensordict._typed.public import TensorClass
 
 _DTYPES = ["Bool", "BFloat16", "Float16", "Float32", "Float64", "Complex64", "Complex128"]
@@ -40,12 +46,12 @@ _RENAME = '''
 '''
 
 
-def schema_source(outline: Outline, name: str | None = None) -> str:
+def schema_source(tree: SavedTree, name: str | None = None) -> str:
     """A module whose last class wraps the data."""
-    if not isinstance(outline, Group):
+    if not isinstance(tree, SavedGroup):
         raise ValueError("it holds one non-tensor entry, which needs no class")
-    writer = _Writer({path[-1] for path, _ in items_in(outline) if path})
-    writer.add_class([outline], name or _saved_name([outline]) or "Data", ())
+    writer = _Writer({path[-1] for path, _ in items_in(tree) if path})
+    writer.add_class([tree], name or _saved_name([tree]) or "Data", ())
     lines = [f"        renamed.rename_key_({old!a}, {new!a})" for old, new in writer.renames]
     if lines:
         writer.used |= {"Any", "Self"}
@@ -68,7 +74,7 @@ class _Writer:
         self.used = {"TensorClass"}
         self.renames: list[tuple[KeyPath, KeyPath]] = []
 
-    def add_class(self, groups: list[Group], wanted: str, path: KeyPath) -> str:
+    def add_class(self, groups: list[SavedGroup], wanted: str, path: KeyPath) -> str:
         """Write one class for containers that lie at the same key, and return its name."""
         groups = [member for group in groups for member in _members(group)]
         keys = dict.fromkeys(key for group in groups for key in group.entries)
@@ -89,19 +95,19 @@ class _Writer:
         self.classes.append(f"class {name}(TensorClass):\n" + "".join(body))
         return name
 
-    def annotation(self, holders: list[Group], key: str, path: KeyPath) -> str:
+    def annotation(self, holders: list[SavedGroup], key: str, path: KeyPath) -> str:
         """The type of the entries that several containers have under one key."""
         items = [holder.entries[key] for holder in holders]
-        if all(isinstance(item, Group) for item in items):
-            groups = [item for item in items if isinstance(item, Group)]
+        if all(isinstance(item, SavedGroup) for item in items):
+            groups = [item for item in items if isinstance(item, SavedGroup)]
             wanted = _saved_name(groups) or key.title().replace("_", "")
             return self.add_class(groups, wanted, path)
-        if all(isinstance(item, Leaf) for item in items):
-            leaves = [item for item in items if isinstance(item, Leaf)]
+        if all(isinstance(item, SavedTensor) for item in items):
+            leaves = [item for item in items if isinstance(item, SavedTensor)]
             return self.tensor(leaves, len(holders[0].shape))
         return self.value(items)
 
-    def tensor(self, leaves: list[Leaf], batch_ndim: int) -> str:
+    def tensor(self, leaves: list[SavedTensor], batch_ndim: int) -> str:
         """The jaxtyping annotation of tensors."""
         kinds = {_ANNOTATIONS.get(leaf.blocks["data"].dtype, "Shaped") for leaf in leaves}
         kind = kinds.pop() if len(kinds) == 1 else "Shaped"
@@ -113,26 +119,26 @@ class _Writer:
         self.used |= {kind, "Tensor"}
         return f'{kind}[Tensor, "{" ".join(dims)}"]'
 
-    def value(self, items: list[Item]) -> str:
+    def value(self, items: list[SavedItem]) -> str:
         """The type of non-tensor entries."""
-        entries = [item for item in items if isinstance(item, Values)]
+        entries = [item for item in items if isinstance(item, SavedValues)]
         types = {type(value) for entry in entries for value in entry.items}
         is_known = len(entries) == len(items) and len(types) == 1 and types <= set(_VALUE_TYPES)
         name = types.pop().__name__ if is_known else "Any"
-        per_row = entries and (len(items) > 1 or entries[0].kind == "rows")
+        per_row = entries and (len(items) > 1 or entries[0].form == "rows")
         self.used |= {name, "PerRow"} if per_row else {name}
         return f"PerRow[{name}]" if per_row else name
 
 
-def _members(group: Group) -> list[Group]:
+def _members(group: SavedGroup) -> list[SavedGroup]:
     if group.stack_dim is None:
         return [group]
-    members = [member for member in group.entries.values() if isinstance(member, Group)]
+    members = [member for member in group.entries.values() if isinstance(member, SavedGroup)]
     return [inner for member in members for inner in _members(member)]
 
 
-def _saved_name(groups: list[Group]) -> str:
-    return (groups[0].cls or "").rpartition(".")[2]
+def _saved_name(groups: list[SavedGroup]) -> str:
+    return (groups[0].kind or "").rpartition(".")[2]
 
 
 def _identifier(text: str, taken: Collection[str], fallback: str) -> str:

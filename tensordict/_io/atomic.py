@@ -3,7 +3,7 @@
 A file, and a folder that does not exist yet, are written aside and renamed. An existing folder
 keeps its place, since it may be the current directory, a mount point or hold the user's files:
 
-1. The new data is written to `WORK/new` inside it.
+1. The new data is written below `WORK` inside it, in a folder that is named after the writer.
 2. Renaming that to `WORK/ready` commits it. From here on `current` points readers there.
 3. The old files are removed and the new ones are hard-linked into place.
 4. `WORK` is removed. If the process dies first, the next save repeats step 3.
@@ -14,8 +14,14 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import random
+import re
 import shutil
+import socket
+import stat
 import sys
+import threading
+import time
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
@@ -28,6 +34,12 @@ R = TypeVar("R")
 
 WORK = ".tensordict-save"
 _ATTEMPTS = 100
+_LOCK = "lock"
+_WRITER = re.compile(r"by-(?P<host>[0-9a-f]{8})-(?P<pid>[0-9]{1,9})-[0-9a-f]+")
+_PATIENCE = 30.0
+"""The seconds for which a writer that the lock did not keep out may do nothing."""
+_held: dict[tuple[int, int, str], Path] = {}
+"""The folder of each workspace in use, by process, thread and place."""
 _MANIFESTS = ("meta.json", "zarr.json", ".zgroup", ".zarray", ".zmetadata")
 
 Owned: TypeAlias = Callable[[Path, Collection[str]], Iterable[str]]
@@ -44,11 +56,12 @@ def replacing_file(path: PathLike) -> Iterator[Path]:
     if target.is_dir():
         raise IsADirectoryError(f"Cannot save a file as {target}: it is a folder.")
     with _workspace(_beside(target)) as work:
-        yield work / "new"
+        staged = work / target.name  # Libraries choose a compression, or name a member, by it.
+        yield staged
         if target.exists():
-            shutil.copymode(target, work / "new")
-        sync(work / "new")
-        os.replace(work / "new", target)
+            shutil.copymode(target, staged)
+        sync(staged)
+        os.replace(staged, target)
     sync(target.parent)
 
 
@@ -60,30 +73,47 @@ def replacing_folder(path: PathLike, owned: Owned) -> Iterator[Path]:
     `FileExistsError` is raised and nothing has changed.
     """
     target = Path(os.path.realpath(path))
-    aside = _beside(target)
-    if not target.exists() or aside.exists():
-        with _workspace(aside) as work:
-            if not target.exists():
-                (work / "new").mkdir()
-                yield work / "new"
-                _sync_tree(work / "new")
-                os.rename(work / "new", target)
-                sync(target.parent)
-                return
-    with writing(target) as work:
-        (work / "new").mkdir()
-        yield work / "new"
-        incoming = _sync_tree(work / "new")
+    with exclusive(target) as work:
+        if target.exists() and not target.is_dir():
+            raise NotADirectoryError(f"Cannot write into {target}: it is not a folder.")
+        staged = work / "new"
+        staged.mkdir()
+        yield staged
+        incoming = _sync_tree(staged)
+        if not target.exists():
+            os.rename(staged, target)
+            sync(target.parent)
+            return
+        if not work.is_relative_to(target):
+            raise FileExistsError(f"Another program created {target} during the save. Save again.")
         old = set(owned(target, incoming))
         _check_room(target, incoming, old)
         for name in old.intersection(incoming):  # Private data stays private.
             if (target / name).is_file():
-                shutil.copymode(target / name, work / "new" / name)
+                shutil.copymode(target / name, staged / name)
         (work / "old.json").write_text(json.dumps(list(old)))
         sync(work / "old.json")
-        os.rename(work / "new", work / "ready")
-        sync(work)
-        _install(target)
+        os.replace(work / "old.json", target / WORK / "old.json")
+        os.rename(staged, target / WORK / "ready")
+        sync(target / WORK)
+        _install(target, work)
+
+
+@contextlib.contextmanager
+def exclusive(path: PathLike) -> Iterator[Path]:
+    """Keep other writers from a file, a folder or a free name. Gives scratch space.
+
+    The thread that holds it may save there, so that it can read and then write as one step.
+    """
+    target = Path(os.path.realpath(path))
+    aside = _beside(target)
+    if not target.is_dir() or aside.exists():
+        with _workspace(aside) as work:
+            if not target.is_dir():  # The writer that was waited for may have created it.
+                yield work
+                return
+    with _workspace(target / WORK) as work:
+        yield work
 
 
 @contextlib.contextmanager
@@ -166,6 +196,14 @@ def link(source: PathLike, target: PathLike) -> None:
         sync(target)
 
 
+def link_unshared(source: PathLike, target: PathLike) -> None:
+    """As `link`, for a file about to be changed. One that a backup has linked to is copied."""
+    if os.stat(source).st_nlink > 1:
+        shutil.copyfile(source, target)
+    else:
+        link(source, target)
+
+
 def _beside(target: Path) -> Path:
     name = target.name
     if len(os.fsencode(name)) > 200:
@@ -175,46 +213,129 @@ def _beside(target: Path) -> Path:
 
 @contextlib.contextmanager
 def _workspace(work: Path) -> Iterator[Path]:
-    """An empty folder that no other writer uses. It is removed afterwards."""
-    with _locked(work):
-        if (work / "ready").is_dir():
-            _install(work.parent)
-        for left in work.iterdir():
-            shutil.rmtree(left) if left.is_dir() and not left.is_symlink() else left.unlink()
+    """An empty folder in `work` that no other writer uses. It is removed afterwards."""
+    key = os.getpid(), threading.get_ident(), os.path.realpath(work)
+    if key in _held:
+        inner = _held[key] / os.urandom(4).hex()
+        inner.mkdir()
         try:
-            yield work
+            yield inner
         finally:
-            if not (work / "ready").is_dir():
-                shutil.rmtree(work, ignore_errors=True)
+            shutil.rmtree(inner, ignore_errors=True)
+        return
+    with _locked(work):
+        own = _held[key] = _claim(work)
+        try:
+            if (work / "ready").is_dir():
+                _install(work.parent, own)
+            yield own
+        finally:
+            del _held[key]
+            try:
+                own.rmdir()
+            except OSError:
+                shutil.rmtree(own, ignore_errors=True)
 
 
 @contextlib.contextmanager
 def _locked(work: Path) -> Iterator[None]:
     """Create a folder and hold its lock, which the system releases if this process dies."""
-    if sys.platform == "win32":  # pragma: no cover  # Folders cannot be locked there.
-        work.mkdir(parents=True, exist_ok=True)
-        yield
-        return
-    import fcntl
-
+    # A network file system locks only a regular file that is open for writing.
+    flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
     while True:
-        with contextlib.suppress(FileExistsError):
-            os.makedirs(work)
         try:
-            descriptor = os.open(work, os.O_RDONLY | os.O_NOFOLLOW | os.O_DIRECTORY)
-        except FileNotFoundError:
+            with contextlib.suppress(FileExistsError):
+                os.makedirs(work)
+            if not stat.S_ISDIR(os.lstat(work).st_mode):
+                raise damaged(work, "it is a symbolic link or a file, where a save needs a folder")
+            descriptor = os.open(work / _LOCK, flags, 0o666)
+        except FileNotFoundError:  # The last writer has just removed the folder.
             continue
         try:
-            with contextlib.suppress(OSError):  # Some network file systems have no locks.
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            # The writer that was waited for has removed the folder that it locked.
-            if _is_open_as(work, descriptor):
-                yield
+            _flock(descriptor, release=False)
+            # The writer that was waited for has removed the file that it locked.
+            if _is_open_as(work / _LOCK, descriptor):
+                try:
+                    yield
+                finally:
+                    with contextlib.suppress(OSError):
+                        os.unlink(work / _LOCK)
                 return
         finally:
-            with contextlib.suppress(OSError):  # Closing is not enough if a fork shares the lock.
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
+            _flock(descriptor, release=True)  # Closing is not enough if a fork shares the lock.
             os.close(descriptor)
+            with contextlib.suppress(OSError):  # Another writer has come, or a save is unfinished.
+                work.rmdir()
+
+
+def _flock(descriptor: int, release: bool) -> None:
+    if sys.platform != "win32":
+        import fcntl
+
+        with contextlib.suppress(OSError):  # Some file systems have no locks. See `_claim`.
+            fcntl.flock(descriptor, fcntl.LOCK_UN if release else fcntl.LOCK_EX)
+
+
+def _claim(work: Path) -> Path:
+    """Create this writer's folder, once it is the only one, and clear what dead writers left.
+
+    Under the lock it is, at once. But the lock of a network folder may hold on one host only, or
+    not at all. A writer that is wrongly taken for dead loses its folder, and so cannot commit.
+    """
+    host = f"{zlib.crc32(socket.gethostname().encode()):08x}"
+    own = work / f"by-{host}-{os.getpid()}-{os.urandom(8).hex()}"
+    seen, since = None, time.monotonic()
+    while True:
+        try:
+            own.mkdir(parents=True)
+            others = set(os.listdir(work)) - {own.name, _LOCK}
+        except FileNotFoundError:
+            continue
+        rivals = [work / name for name in sorted(others) if _may_be_writing(name, host)]
+        if rivals and (activity := _activity(rivals)) != seen:
+            seen, since = activity, time.monotonic()
+        if not rivals or time.monotonic() - since > _PATIENCE:
+            break
+        own.rmdir()
+        time.sleep(random.SystemRandom().uniform(0.001, 0.05))  # Forks must not draw alike.
+    for name in others - {"ready", "old.json"} if "ready" in others else others:
+        if (work / name).is_dir() and not (work / name).is_symlink():
+            # Renaming it first keeps a writer that still lives from committing a part of it.
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree((work / name).rename(own / name), ignore_errors=True)
+        else:
+            (work / name).unlink(missing_ok=True)
+    return own
+
+
+def _may_be_writing(name: str, host: str) -> bool:
+    writer = _WRITER.fullmatch(name)
+    if writer is None or writer["host"] != host or not os.path.isdir("/proc/self"):
+        return writer is not None and (writer["host"] != host or _exists(int(writer["pid"])))
+    try:
+        status = Path(f"/proc/{writer['pid']}/stat").read_text()
+    except OSError:
+        return False
+    return status.rpartition(")")[2].split()[0] not in "ZX"  # It has ended, unnoticed so far.
+
+
+def _exists(pid: int) -> bool:
+    if sys.platform == "win32":  # pragma: no cover  # There, the signal below would end it.
+        return True
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+def _activity(folders: list[Path]) -> list[object]:
+    """Something that changes while writers work in these folders."""
+    found: list[object] = [*folders]
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            found += [stamp(folder / name) for name in files_in(folder)]
+    return found
 
 
 def _is_open_as(path: Path, descriptor: int) -> bool:
@@ -257,7 +378,7 @@ def _check_room(target: Path, incoming: list[str], old: set[str]) -> None:
         )
 
 
-def _install(target: Path) -> None:
+def _install(target: Path, trash: Path) -> None:
     """Move committed data into place. It can be repeated after a crash at any point."""
     work = target / WORK
     incoming = files_in(current(target))
@@ -285,4 +406,6 @@ def _install(target: Path) -> None:
         link(work / "ready" / name, target / name)
     for folder in [*_folders(incoming), ""]:
         sync(target / folder)
-    os.rename(work / "ready", work / "done")
+    os.rename(work / "ready", trash / "done")
+    shutil.rmtree(trash / "done")
+    (work / "old.json").unlink()

@@ -1,8 +1,9 @@
-"""Turning an outline into containers, or back into the container that it was made from."""
+"""Turning a saved tree into containers, or back into the container that it was made from."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,102 +11,144 @@ from torch import Tensor
 from tensordict._core import build, deprecations, locking
 from tensordict._core.entries import non_tensor
 from tensordict._core.entries.non_tensor import NonTensorNode
-from tensordict._core.errors import show_key
+from tensordict._core.errors import show_key, show_place
 from tensordict._core.index import along
 from tensordict._core.layout import padded_names
 from tensordict._core.node import Entry, N, Node, Reason, unwrapped
 from tensordict._core.types import KeyPath, Names
-from tensordict._io.blocks import Block, Leaf, assemble
-from tensordict._io.classes import find_class
-from tensordict._io.outline import Group, Item, Outline, Values, ingests, is_typed, items_in
+from tensordict._io.classes import find_class, ingests, is_typed
+from tensordict._io.nested import Aligner, assemble
+from tensordict._io.stored import (
+    Block,
+    SavedGroup,
+    SavedItem,
+    SavedTensor,
+    SavedTree,
+    SavedValues,
+    groups_in,
+)
 from tensordict._io.values import damaged
+from tensordict._tree import versions
 from tensordict._tree.walk import entry_shape
-
-CPU = torch.device("cpu")
 
 
 class Builder:
-    """Makes the containers of an outline, and checks that its parts fit together.
+    """Makes the containers of a tree, and checks that its parts fit together.
 
     Args:
-        fetch: Gives the tensor of a block.
         where: The file to blame.
         device: The device of every container. With None, each keeps the one of its source.
         asked: The class on which a loader was called.
         move: Brings a finished tensor to `device`.
         typed: With False, saved classes are not looked for.
-        rebuilds: Whether the result is handed out as a copy of the outline's source, so that
+        rebuilds: Whether the result is handed out as a copy of the tree's source, so that
             `__post_init__` runs on it.
+        fetch: Gives the tensor of a block.
     """
 
     def __init__(
         self,
-        fetch: Callable[[Block], Tensor],
         where: object = None,
         device: torch.device | None = None,
         asked: type[Node] | None = None,
         move: Callable[[Tensor], Tensor] | None = None,
         typed: bool = True,
         rebuilds: bool = False,
+        fetch: Callable[[Block], Tensor] = Block.tensor,
     ) -> None:
         self.fetch, self.where, self.device, self.move = fetch, where, device, move
         self.asked = asked if asked is not None and ingests(asked) else None
         self.typed, self.rebuilds = typed, rebuilds
         self.classes: dict[str, type[Node]] = {}
+        self.aligner: Aligner | None = None
 
-    def run(self, outline: Outline) -> Node:
+    def migration(self, tree: SavedTree) -> versions.Migration | None:
+        """What brings the data up to its classes, if it is older. Newer data is refused."""
+        if not self.typed or isinstance(tree, SavedValues):
+            return None
+        if self.asked is None and not any(group.kind for group in groups_in(tree)):
+            return None
+        migration = versions.Migration(self.record(tree), self.asked, self.where)
+        return migration if migration.needed else None
+
+    def record(self, group: SavedGroup) -> versions.Saved:
+        """The classes and versions in a tree."""
+        children = {
+            key: self.record(e) for key, e in group.entries.items() if isinstance(e, SavedGroup)
+        }
+        cls = self.find(group.kind) if group.kind else None
+        return versions.Saved(cls, group.schema_version, children, group.stack_dim is not None)
+
+    def run(self, tree: SavedTree) -> Node:
         """The root container."""
-        if isinstance(outline, Values):
-            return self.values(outline, None)
+        if isinstance(tree, SavedValues):
+            return self.values(tree, None)
         schema = getattr(self.asked, "_schema_", None)
         # A strict class gives what the type checkers expect, or raises.
         is_strict = schema is not None and schema.options.strict
-        if self.asked is not None and (is_strict or not outline.needs_class):
-            saved = self.find(outline.cls) if outline.cls else None
+        if self.asked is not None and (is_strict or not tree.needs_class):
+            saved = self.find(tree.kind) if tree.kind else None
             wanted = saved if saved is not None and issubclass(saved, self.asked) else self.asked
-            return wanted._ingest_(self.store(outline, ()))
-        return self.group(outline, ())
+            return versions.ingest(wanted, self.store(tree, ()), self.where)
+        return self.group(tree, ())
 
-    def entry(self, item: Item, holder: Group, path: KeyPath) -> Entry:
+    def entry(self, item: SavedItem, holder: SavedGroup, path: KeyPath) -> Entry:
         """Any entry of a container."""
-        if isinstance(item, Leaf):
-            parts = {part: self.fetch(block) for part, block in item.blocks.items()}
-            tensor = assemble(item, parts, holder.shape, self.where)
+        if isinstance(item, SavedTensor):
+            tensor = (
+                self.fetch(item.blocks["data"])
+                if item.form == "plain"
+                else self.assembled(item, holder)
+            )
             return tensor if self.move is None else self.move(tensor)
         return (
-            self.group(item, path) if isinstance(item, Group) else self.values(item, holder.names)
+            self.group(item, path)
+            if isinstance(item, SavedGroup)
+            else self.values(item, holder.names)
         )
 
-    def values(self, item: Values, above: Names) -> NonTensorNode:
+    def assembled(self, item: SavedTensor, holder: SavedGroup) -> Tensor:
+        """A tensor that is not plain."""
+        parts = {part: self.fetch(block) for part, block in item.blocks.items()}
+        if item.form == "jagged":
+            self.aligner = self.aligner or Aligner()
+            parts = self.aligner.shared(item, parts)
+        return assemble(item, parts, holder.shape, self.where)
+
+    def values(self, item: SavedValues, above: Names) -> NonTensorNode:
         """A non-tensor entry with cells of its own, in a container with these names."""
-        if item.kind == "rows":
-            entry = non_tensor.per_row(list(item.items), item.shape)
+        if item.form == "rows":
+            items: Any = (
+                item.items if item.in_file else list(item.items)
+            )  # Any: it stands for a list.
+            entry = non_tensor.per_row(items, item.shape)
         else:
             entry = non_tensor.single(item.items[0], item.shape)
-        if item.kind == "meta":
+        if item.form == "meta":
             entry.__class__ = build.meta_data if item.node is None else type(item.node)
-        if item.node is not None and item.kind == "rows":
+        if item.node is not None and item.form == "rows":
             entry._varying_ = item.node._varying_
         entry._names_ = item.names or (above and padded_names(above, len(item.shape)))
         entry._device_ = self.device
         return entry
 
-    def group(self, group: Group, path: KeyPath) -> Node:
+    def group(self, group: SavedGroup, path: KeyPath) -> Node:
         """A container, in its class."""
         store = self.store(group, path)
         if group.node is not None and self.rebuilds and is_typed(type(group.node)):
             return _rebuilt(group.node, store)
         if group.node is not None:
             return group.node._wrap_(store, Reason.SHELL)
-        if group.cls is None or not self.typed:
+        if group.kind is None or not self.typed:
             return store
-        cls = self.find(group.cls)
+        cls = self.find(group.kind)
         if cls is not None:
-            return cls._ingest_(store)
-        name = group.cls.rpartition(".")[2]
+            return versions.ingest(cls, store, f"{self.where}{show_place(path)}")
+        name = group.kind.rpartition(".")[2]
         problem = (
-            f"Could not find the class {group.cls} saved in {self.where} among the container "
-            f"classes. Import the module that defines it, or load with the method of {name}."
+            f"Could not find the class {group.kind} saved in {self.where} among the container "
+            f"classes. Import the module that defines it, load with the method of {name}, or "
+            "call tensordict.load(path, raw=True) for the data alone."
         )
         if group.needs_class:
             raise RuntimeError(problem)
@@ -121,7 +164,7 @@ class Builder:
             return None
         return self.classes.setdefault(name, cls)
 
-    def store(self, group: Group, path: KeyPath) -> Node:
+    def store(self, group: SavedGroup, path: KeyPath) -> Node:
         """A dense container or a lazy stack."""
         shape = group.shape
         entries = {
@@ -149,7 +192,7 @@ class Builder:
         members: list[Node] = [dense._index_(along(dim, at, shape)) for at in range(shape[dim])]
         return build.lazy(members, dim, names and names[dim])  # type: ignore[arg-type]  # Names are never empty.
 
-    def stack(self, group: Group, dim: int, entries: list[Entry], path: KeyPath) -> Node:
+    def stack(self, group: SavedGroup, dim: int, entries: list[Entry], path: KeyPath) -> Node:
         """A lazy stack of members that agree on their batch size."""
         members = [e for e in entries if isinstance(e, Node) and not e._is_non_tensor_]
         shapes = {member._shape_ for member in members}
@@ -158,7 +201,7 @@ class Builder:
             raise damaged(self.place(group), f"the members of the stack at {path} do not agree")
         return build.lazy(members, dim, group.names[0] if group.names else None)
 
-    def place(self, group: Group) -> str:
+    def place(self, group: SavedGroup) -> str:
         """The file to blame for a container."""
         return f"{self.where}/{group.folder}" if group.folder else str(self.where)
 
@@ -177,24 +220,24 @@ def _rebuilt(source: Node, store: Node) -> Node:
     return result
 
 
-def levels(outline: Outline, node: Node) -> Iterator[tuple[Outline, Node]]:
-    """Pair each container and non-tensor entry of an outline with what was built from it."""
+def levels(tree: SavedTree, node: Node) -> Iterator[tuple[SavedTree, Node]]:
+    """Pair each container and non-tensor entry of a tree with what was built from it."""
     store = unwrapped(node)
-    yield outline, store
-    if isinstance(outline, Values):
+    yield tree, store
+    if isinstance(tree, SavedValues):
         return
-    for position, (key, item) in enumerate(outline.entries.items()):
-        if not isinstance(item, Leaf):
+    for position, (key, item) in enumerate(tree.entries.items()):
+        if not isinstance(item, SavedTensor):
             members = store._members_
             child = store._entries_.get(key) if members is None else members[position]
             if isinstance(child, Node):  # A __post_init__ may have replaced it.
                 yield from levels(item, child)
 
 
-def check_in_memory(outline: Outline, method: str) -> None:
+def check_in_memory(tree: SavedTree, method: str) -> None:
     """Raise unless the entries of every container can be replaced by other tensors."""
-    for _, item in items_in(outline):
-        if isinstance(item, Group) and item.node is not None and item.stack_dim is None:
+    for item in groups_in(tree):
+        if item.node is not None and item.stack_dim is None:
             store = unwrapped(item.node)
             if not isinstance(store._entries_, dict):
                 raise NotImplementedError(
@@ -203,13 +246,13 @@ def check_in_memory(outline: Outline, method: str) -> None:
                 )
 
 
-def adopt(node: N, outline: Outline, built: Node) -> N:
-    """Give the container that an outline was made from the entries of one built from it."""
-    for item, result in list(levels(outline, built)):
-        if isinstance(item, Values) or item.node is None or item.stack_dim is not None:
+def adopt(node: N, tree: SavedTree, built: Node) -> N:
+    """Give the container that a tree was made from the entries of one built from it."""
+    for item, result in list(levels(tree, built)):
+        if isinstance(item, SavedValues) or item.node is None or item.stack_dim is not None:
             continue
         for key, entry in item.entries.items():
-            if not isinstance(entry, Group):
+            if not isinstance(entry, SavedGroup):
                 item.node._bind_(key, result._read_(key))
         item.node._set_layout_(item.shape, result._device_, item.names)
     return node

@@ -2,20 +2,42 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import importlib
-import re
 import sys
 from collections.abc import Iterator
-from importlib.machinery import ModuleSpec, SourceFileLoader
 
 from tensordict._core.node import Node
+from tensordict._core.options import Setting, Switch
+from tensordict._io.sources import module_defining
+
+IMPORT_CLASSES: Setting[bool] = Setting(True)
+
+
+class set_import_classes(Switch[bool]):
+    """Choose whether loading may import the module that defines a saved class. It is on by default.
+
+    With False, a saved class is found only if the program has already defined it. That holds for
+    every file format and store, but not for pickles, which run whatever they name.
+    """
+
+    def __init__(self, mode: bool) -> None:
+        super().__init__(IMPORT_CLASSES, mode)
 
 
 def class_name(cls: type) -> str:
     """Spell a class as `module.Name`."""
     return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def ingests(cls: type[Node]) -> bool:
+    """Say whether a class gives itself to the data that is loaded for it."""
+    return getattr(cls._ingest_, "__func__", None) is not vars(Node)["_ingest_"].__func__
+
+
+def is_typed(cls: type[Node]) -> bool:
+    """Say whether this is a class of the user's, which is saved by name."""
+    return not cls.__module__.startswith("tensordict.") and ingests(cls)
 
 
 def plain_name(saved: str) -> str:
@@ -35,7 +57,8 @@ def find_class(saved: str, preferred: type | None = None) -> type[Node] | None:
     if preferred is not None and issubclass(preferred, Node) and preferred.__name__ == last:
         return preferred
     found = _defined(name)
-    if found is None and (module := _module_defining(name)) is not None:
+    # Importing runs code, so a name in a file must not be enough to import just any module.
+    if found is None and IMPORT_CLASSES.value and (module := module_defining(name)) is not None:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
         found = _defined(name)
@@ -58,40 +81,3 @@ def _subclasses(cls: type[Node]) -> Iterator[type[Node]]:
     for subclass in type.__subclasses__(cls):
         yield subclass
         yield from _subclasses(subclass)
-
-
-def _module_defining(name: str) -> str | None:
-    """A module that is not yet imported, and whose source shows that it defines this container.
-
-    Importing runs code, so a name in a file must not be enough to import just any module.
-    """
-    parts = name.split(".")
-    if "__main__" in parts or not all(part.isidentifier() for part in parts):
-        return None
-    spec, depth = None, 0
-    while depth < len(parts) - 1 and (inner := _find_spec(parts[: depth + 1], spec)) is not None:
-        spec, depth = inner, depth + 1
-    if spec is None or not isinstance(spec.loader, SourceFileLoader):
-        return None
-    try:
-        source = spec.loader.get_source(spec.name) or ""
-        statements = ast.parse(source).body
-    except (ImportError, SyntaxError):
-        return None
-    classes = [s for s in statements if isinstance(s, ast.ClassDef) and s.name == parts[depth]]
-    is_outer = depth < len(parts) - 1
-    defines = any(is_outer or cls.bases or cls.decorator_list for cls in classes)
-    mentions = re.search(r"tensor(class|dict)", source, re.IGNORECASE)
-    return ".".join(parts[:depth]) if defines and mentions else None
-
-
-def _find_spec(parts: list[str], parent: ModuleSpec | None) -> ModuleSpec | None:
-    """Find a module as `importlib` would, but without importing the packages above it."""
-    if parent is not None and parent.submodule_search_locations is None:
-        return None
-    folders = None if parent is None else list(parent.submodule_search_locations or ())
-    for finder in sys.meta_path:
-        with contextlib.suppress(ImportError, KeyError):
-            if (spec := finder.find_spec(".".join(parts), folders)) is not None:
-                return spec
-    return None

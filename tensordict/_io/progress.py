@@ -3,36 +3,46 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Generic, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 from tensordict._core.extras import require
+from tensordict._torch.streams import on_callers_stream
 
 T = TypeVar("T")
 R = TypeVar("R")
+S = TypeVar("S", bound="_Sized")
 
 Advance: TypeAlias = Callable[[int], object]
+"""Takes the number of bytes just done. Where nobody watches, `int` serves."""
+
+
+class _Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
 
 
 class TensorDictFuture(Generic[R]):
     """A save that goes on in the background. The source must not change until it has ended."""
 
-    def __init__(self, job: Callable[[], R]) -> None:
-        pool = ThreadPoolExecutor(1)
-        self._future = pool.submit(job)
-        pool.shutdown(wait=False)
+    def __init__(self, futures: Iterable[Future[Any]], resulting_td: R | None = None) -> None:
+        """Wait for `futures`, and give `resulting_td`, or else the result of the last of them."""
+        self.futures = list(futures)
+        self.resulting_td = resulting_td
 
     def result(self) -> R:
         """Wait for the save, and return its result or raise its error."""
-        return self._future.result()
+        results: list[R] = [future.result() for future in self.futures]
+        return results[-1] if self.resulting_td is None else self.resulting_td
 
 
-def now_or_later(
-    job: Callable[[], R], return_early: bool, num_threads: int
-) -> R | TensorDictFuture[R]:
-    """Run a job, in the background if there are threads and the caller does not want to wait."""
-    return TensorDictFuture(job) if return_early and num_threads > 1 else job()
+def in_background(job: Callable[[], R]) -> TensorDictFuture[R]:
+    """Start a job on a thread of its own."""
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(on_callers_stream(job))
+    pool.shutdown(wait=False)
+    return TensorDictFuture([future])
 
 
 def on_threads(job: Callable[[T], R], items: Sequence[T], num_threads: int) -> list[R]:
@@ -40,14 +50,22 @@ def on_threads(job: Callable[[T], R], items: Sequence[T], num_threads: int) -> l
     if num_threads <= 1 or len(items) <= 1:
         return [job(item) for item in items]
     with ThreadPoolExecutor(num_threads) as pool:
-        return list(pool.map(job, items))
+        return list(pool.map(on_callers_stream(job), items))
+
+
+def for_each(
+    job: Callable[[S, Advance], object], items: Sequence[S], num_threads: int, bar: bool
+) -> None:
+    """Run a job on items of some bytes each, which it reports as done to its second argument."""
+    with progress_bar(sum(item.nbytes for item in items) if bar else 0, bar) as advance:
+        on_threads(lambda item: job(item, advance), items, num_threads)
 
 
 @contextlib.contextmanager
-def progress_bar(total_bytes: int, enabled: bool) -> Iterator[Advance]:
-    """Give a function to call with each number of bytes done."""
+def progress_bar(total: int, enabled: bool, unit: str = "B") -> Iterator[Advance]:
+    """Give a function to call with each number of units done."""
     if not enabled:
         yield lambda done: None
         return
-    with require("tqdm.auto", "progress").tqdm(total=total_bytes, unit="B", unit_scale=True) as bar:
+    with require("tqdm.auto", "progress").tqdm(total=total, unit=unit, unit_scale=True) as bar:
         yield bar.update

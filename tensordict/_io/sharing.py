@@ -11,11 +11,18 @@ import torch
 
 from tensordict._core import build, locking
 from tensordict._core.backing import Backing
+from tensordict._core.entries import non_tensor
 from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.node import N, Node
-from tensordict._io import building, storages
-from tensordict._io.memmap.mirror import Guard, Link, Mirror, Scratch, nothing
-from tensordict._io.outline import Group, Outline, Values, items_in, outline_of
+from tensordict._io import atomic, building, storages
+from tensordict._io.memmap.folder import Folder, token_of
+from tensordict._io.memmap.manifests import MANIFEST
+from tensordict._io.memmap.mirror import UNREAD, Guard, Link, Mirror, Scratch, nothing
+from tensordict._io.memmap.reader import Reader
+from tensordict._io.memmap.text import TextTable
+from tensordict._io.storages import Origin
+from tensordict._io.stored import SavedGroup, SavedTree, SavedValues, blocks_in, groups_in, tree_of
+from tensordict._io.values import outdated
 from tensordict._pickle import pickled_as
 from tensordict._tree import walk
 
@@ -31,7 +38,9 @@ class Shared(Backing):
         prefix: The directory as the user spelt it.
         is_class: Whether the folder holds the fields of a tensorclass, which lies just above.
         token: The save that wrote it.
-        live: Whether non-tensor entries see the writes of other processes.
+        live: Whether non-tensor entries without a directory see the writes of other processes.
+        watched: The directory that the tensors of a view lie in.
+        stamp: The version of the directory for which the tensors were last found current.
     """
 
     is_shared: bool = False
@@ -42,6 +51,8 @@ class Shared(Backing):
     token: object = None
     live: bool = False
     is_class: bool = False
+    watched: str | None = None
+    stamp: object = None
 
     def path(self, base: str) -> Path:
         """What to load to get this container, with its class."""
@@ -50,28 +61,105 @@ class Shared(Backing):
     def viewed(self, view: Node) -> None:
         """A view lies in the same memory, so it is locked too. It has no directory of its own."""
         if self.is_shared or self.is_memmap:
-            backing = Shared(self.is_shared, self.is_memmap)
+            watched = self.root or self.watched
+            backing = Shared(self.is_shared, self.is_memmap, watched=watched, stamp=self.stamp)
             for store in locking.stores(locking.lock(view)):
                 store._backing_ = store._backing_ or backing
+
+    def check_writable(self, node: Node) -> None:
+        """Raise if a save has replaced the files, so that a write would be lost."""
+        root = self.root or self.watched
+        if root is None or (stamp := atomic.stamp(f"{root}/{MANIFEST}")) == self.stamp:
+            return
+        mapped = [
+            (block.source, _shared_origin(block.source)) for block in blocks_in(tree_of(node))
+        ]
+        stale = [(tensor, origin) for tensor, origin in mapped if origin and origin.is_replaced()]
+        for tensor, current in [
+            (tensor, self._successor(tensor, origin)) for tensor, origin in stale
+        ]:
+            tensor.data = current[: len(tensor)]
+        self.stamp = stamp
+
+    def _successor(self, tensor: Any, origin: Origin) -> torch.Tensor:  # Any: it is a tensor.
+        """The file that took the place of a tensor's in an append, which copies a linked file."""
+        if (
+            self.root is not None
+            and type(tensor) is build.mapped_tensor
+            and tensor.nbytes == origin.nbytes
+        ):
+            source = Folder(self.root, "r+")
+            reader = Reader(source, lenient=True)
+            if (
+                source.has(self.folder + MANIFEST)
+                and token_of(reader.fields(self.folder)) == self.token
+            ):
+                for block in blocks_in(reader.tree(self.folder)):
+                    is_longer = block.shape[1:] == tensor.shape[1:] and block.nbytes > origin.nbytes
+                    if (
+                        is_longer
+                        and block.dtype == tensor.dtype
+                        and source.where(block.name) == origin.filename
+                    ):
+                        return source.tensor(block)
+        raise outdated(self.root or self.watched)
 
     def reduce(self, node: Node) -> tuple[object, ...] | None:
         """Pickle the container so that it still reaches the same memory and files."""
         if node._members_ is not None:
             return None
-        entries = dict(node._read_all_())
-        links = {
-            key: entry._cells_.on_write.link
-            for key, entry in entries.items()
-            if isinstance(entry, NonTensorNode)
-            and isinstance(entry._cells_.on_write, Mirror)
-            and entry._where_ is None
-        }
+        entries: dict[str, Any] = dict(node._read_all_())  # Any: some become stand-ins.
+        links: dict[str, Link] = {}
+        for key, entry in entries.items():
+            is_whole = isinstance(entry, NonTensorNode) and entry._where_ is None
+            if is_whole and isinstance(mirror := entry._cells_.on_write, Mirror):
+                mirror.refresh()
+                links[key] = link = dataclasses.replace(mirror.link)
+                if (
+                    isinstance(mirror.known.items, TextTable)
+                    and link.parent is not None
+                    and not mirror.is_cut_off
+                ):
+                    link.stamp, entries[key] = UNREAD, _InFiles(entry)
         plain = build.dense(entries, node._shape_, node._device_, node._names_)
         return _restore, (plain, self, links, node._locked_)
 
     def __reduce_ex__(self, protocol: Any) -> Any:  # Any: a recipe for pickle.
         # A plain pickle holds the values of any tensor that has no file.
         return (nothing, ()) if self.root is None or storages.by_value(protocol) else _send(self)
+
+
+class _InFiles:
+    """Pickles a large non-tensor entry without its values, when its `Link` goes along."""
+
+    def __init__(self, entry: NonTensorNode) -> None:
+        self.entry = entry
+
+    def __reduce_ex__(self, protocol: Any) -> Any:  # Any: a recipe for pickle.
+        entry = self.entry
+        if not storages.by_value(protocol):
+            entry = non_tensor.single(None, entry._shape_)
+            entry._names_, entry._device_ = self.entry._names_, self.entry._device_
+        return entry.__reduce_ex__(protocol)
+
+
+class MappedFile(Backing):
+    """The backing of a container whose writes reach one file."""
+
+    def __init__(self, origin: Origin) -> None:
+        self.origin = origin
+
+    def check_writable(self, node: Node) -> None:
+        """Raise if a save has replaced the file, so that a write would be lost."""
+        if self.origin.is_replaced():
+            raise outdated(self.origin.filename)
+
+
+def _shared_origin(source: object) -> Origin | None:
+    origin = (
+        storages.origin_of(source.untyped_storage()) if isinstance(source, torch.Tensor) else None
+    )
+    return origin if origin is not None and origin.shared else None
 
 
 def _send(backing: Shared) -> Any:  # Any: a recipe for pickle.
@@ -101,48 +189,48 @@ def has_backing(node: Node, flag: str) -> bool:
     return node._backing_ is not None and getattr(node._backing_, flag) is True
 
 
-def mark(outline: Outline, node: N, backing: Shared, allow_pickle: bool | None = None) -> N:
-    """Give each container of a tree its backing, and tie non-tensor entries to their files."""
+def mark(
+    tree: SavedTree, node: N, backing: Shared, allow_pickle: bool | None = None, writes: bool = True
+) -> N:
+    """Give each container of a tree its backing, and tie non-tensor entries to their files.
+
+    Without `writes`, the entries only follow what others write, and containers get no backing.
+    """
     scratch: Scratch | None = None
     parents = {
-        id(entry): group.folder
-        for _, group in items_in(outline)
-        if isinstance(group, Group)
-        for entry in group.entries.values()
+        id(entry): group.folder for group in groups_in(tree) for entry in group.entries.values()
     }
-    for number, (item, store) in enumerate(building.levels(outline, node)):
-        if isinstance(item, Group):
-            store._backing_ = dataclasses.replace(
-                backing, folder=item.folder, is_class=item.needs_class
-            )
+    for number, (item, store) in enumerate(building.levels(tree, node)):
+        if isinstance(item, SavedGroup):
+            own = dataclasses.replace(backing, folder=item.folder, is_class=item.needs_class)
+            store._backing_ = own if writes else None
         elif not isinstance(store, NonTensorNode) or store._where_ is not None:
             continue
         elif backing.root is not None and item.folder and id(item) in parents:
-            parent = parents[id(item)]
-            link = Link(
-                backing.root, item.folder, parent, backing.token, allow_pickle, backing.live
-            )
-            link.stamp = link.current_stamp()
-            Mirror(store, link)
+            place = backing.root, item.folder, parents[id(item)], backing.token
+            Mirror(store, Link(*place, allow_pickle, backing.live, item.stamp, writes))
         elif backing.live and store._cells_.on_write is None:
             scratch = scratch or Scratch()
             Mirror(store, Link(scratch.path, f"{number}/", None, None, True, True), scratch)
     return node
 
 
-def guarded(outline: Outline, node: N, where: object) -> N:
-    """Refuse writes to the non-tensor entries of a tree, which the file `where` could not keep."""
-    for _, entry in building.levels(outline, node):
-        if isinstance(entry, NonTensorNode):
-            Guard(entry, where)
+def guarded(tree: SavedTree, node: N, where: object) -> N:
+    """Tie a tree to the one file that it maps, which cannot keep a write to a non-tensor entry."""
+    origin = next(filter(None, (_shared_origin(block.source) for block in blocks_in(tree))), None)
+    for _, store in building.levels(tree, node):
+        if isinstance(store, NonTensorNode):
+            Guard(store, where)
+        elif origin is not None:
+            store._backing_ = MappedFile(origin)
     return node
 
 
 def share_memory(node: N) -> N:
     """Move every tensor to shared memory, and lock."""
     check_exclusive(node, "is_memmap")
-    outline = outline_of(node)
-    building.check_in_memory(outline, "share_memory_()")
+    tree = tree_of(node)
+    building.check_in_memory(tree, "share_memory_()")
     for holder, key, tensor in list(walk.stored_tensors(node)):
         assert isinstance(tensor, torch.Tensor)
         jagged: Any = tensor  # Any: a jagged tensor has methods that Tensor does not declare.
@@ -154,16 +242,16 @@ def share_memory(node: N) -> N:
             tensor.share_memory_()  # type: ignore[no-untyped-call]  # torch has no annotations here.
         elif not origin.shared:  # torch takes any mapping for shared, even a private one.
             holder._bind_(key, tensor.clone().share_memory_())  # type: ignore[no-untyped-call]  # As above.
-    for _, group in items_in(outline):
-        if isinstance(group, Group) and group.node is not None:
+    for group in groups_in(tree):
+        if group.node is not None:
             _own_values(group, group.node)
-    return locking.lock(mark(outline, node, Shared(is_shared=True, live=True)))
+    return locking.lock(mark(tree, node, Shared(is_shared=True, live=True)))
 
 
-def _own_values(group: Group, holder: Node) -> None:
+def _own_values(group: SavedGroup, holder: Node) -> None:
     """Give non-tensor entries cells that no other container writes to."""
     for key, item in group.entries.items():
-        entry = item.node if isinstance(item, Values) else None
+        entry = item.node if isinstance(item, SavedValues) else None
         if entry is not None and entry._cells_.on_write is None:
             holder._bind_(key, entry._copy_())
 

@@ -9,6 +9,8 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
+import math
+import mmap
 import os
 import shutil
 import stat
@@ -18,20 +20,25 @@ from collections.abc import Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from tensordict._core.layout import numel
 from tensordict._core.types import PathLike, Shape
 from tensordict._io.values import damaged
 from tensordict._pickle import pickled_as
+from tensordict._torch.tensors import shared_storage, version_of
 
 Mode: TypeAlias = Literal["r", "r+"] | None
 
+CPU = torch.device("cpu")
+
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _NOTHING = contextlib.nullcontext()
 _ORIGIN = "_tensordict_origin_"
 _WITNESS = "_tensordict_witness_"
 _DESCRIPTORS = "/proc/self/fd" if os.path.isdir("/proc/self/fd") else None
+_FEW_MAPPINGS = 100  # Counting the mappings takes a millisecond, and malloc needs some too.
 _READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
 # O_NONBLOCK keeps a named pipe in the place of a file from hanging the reader.
 _FLAGS = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
@@ -62,6 +69,10 @@ class Origin(NamedTuple):
         except OSError:
             return False
 
+    def is_replaced(self) -> bool:
+        """Say whether another file has taken the name. One that was only removed is not."""
+        return os.path.exists(self.filename) and not self.is_current()
+
 
 class OpenFile(NamedTuple):
     """A regular file that is ready to be mapped."""
@@ -71,6 +82,7 @@ class OpenFile(NamedTuple):
     inode: int
     size: int
     shared: bool
+    modified: int
 
     def stable_path(self) -> str:
         """A name for libraries that open by name, which a save cannot point at another file."""
@@ -81,14 +93,48 @@ class OpenFile(NamedTuple):
         if self.size < nbytes:
             raise damaged(self.path, f"it has {self.size} bytes, but {nbytes} are expected")
         with ordinary_mode():
-            path = self.stable_path()
-            data = (
-                torch.from_file(path, self.shared, nbytes, dtype=torch.uint8, device="cpu")
-                if nbytes
-                else empty(0)
-            )
+            data = self._map(nbytes) if nbytes else empty(0)
         filename = name or os.path.abspath(self.path)
         return traced_to(data, Origin(filename, self.inode, self.shared, 0, nbytes))
+
+    def _map(self, nbytes: int) -> Tensor:
+        try:
+            return torch.from_file(
+                self.stable_path(), self.shared, nbytes, dtype=torch.uint8, device="cpu"
+            )
+        except RuntimeError:
+            check_mappings(1, self.path, always=True)
+            if self.shared or sys.platform == "win32":
+                raise
+        # The system refuses a private mapping larger than memory, unless told not to reserve
+        # room for a copy of each page. This is not the first choice, as it keeps the file open.
+        flags = mmap.MAP_PRIVATE | _NO_RESERVE
+        return torch.frombuffer(mmap.mmap(self.descriptor, nbytes, flags), dtype=torch.uint8)
+
+
+def check_mappings(count: int, where: object, always: bool = False) -> None:
+    """Raise if the system would not let this process map so many more files."""
+    if count < _FEW_MAPPINGS and not always:
+        return
+    try:
+        with open("/proc/sys/vm/max_map_count") as setting, open("/proc/self/maps", "rb") as maps:
+            limit, used = int(setting.read()), sum(1 for _ in maps)
+    except OSError:  # Only Linux has this limit.
+        return
+    if used + count + _FEW_MAPPINGS > limit:
+        raise OSError(
+            errno.ENOMEM,
+            f"{where} needs {count} more mapped files, but this process has {used} mappings and "
+            f"the system allows {limit} (vm.max_map_count). Use an archive (.tdz) or "
+            "consolidate(filename), which need one, or raise that limit",
+        )
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The bytes of a tensor in C order: its own memory, where that has them."""
+    dense = tensor.resolve_conj().resolve_neg().cpu().contiguous()
+    # Unlike numpy(), this does not stop the tensor's storage from being resized later.
+    return np.from_dlpack(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)).data
 
 
 def by_value(protocol: int) -> bool:
@@ -127,9 +173,21 @@ def opened(path: PathLike, mode: Mode, follow_links: bool = True) -> Iterator[Op
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise damaged(path, "it is not a regular file")
-        yield OpenFile(descriptor, os.fspath(path), status.st_ino, status.st_size, shared)
+        yield OpenFile(
+            descriptor, os.fspath(path), status.st_ino, status.st_size, shared, status.st_mtime_ns
+        )
     finally:
         os.close(descriptor)
+
+
+def mapped_file(path: str, dtype: torch.dtype, shape: Shape, cls: type[Tensor]) -> Tensor:
+    """Map a file that was just written, as a tensor of class `cls`. No elements need no file."""
+    with ordinary_mode():
+        if 0 in shape:
+            return torch.empty(shape, dtype=dtype, device="cpu").as_subclass(cls)
+        with opened(path, "r+") as file:
+            data = typed_view(file.mapped(math.prod(shape) * dtype.itemsize), dtype, shape)
+        return data.detach().as_subclass(cls)
 
 
 def same_path(first: PathLike, second: PathLike) -> bool:
@@ -148,13 +206,12 @@ def anonymous(nbytes: int) -> Tensor:
     """Zeroed bytes without a name, which other processes can share. Pages are taken on use."""
     if not nbytes:
         return empty(0)
-    make: Any = UntypedStorage  # Any: torch has no public way to make shared memory uncopied.
     if sys.platform == "win32":  # pragma: no cover
-        return as_bytes(make._new_shared(nbytes))
+        return as_bytes(shared_storage(nbytes))
     in_memory = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 2 * nbytes
     with tempfile.TemporaryFile(dir="/dev/shm" if in_memory else None) as file:
         file.truncate(nbytes)
-        return as_bytes(make._new_shared_fd_cpu(file.fileno(), nbytes))
+        return as_bytes(shared_storage(nbytes, file.fileno()))
 
 
 def ordinary_mode() -> contextlib.AbstractContextManager[object]:
@@ -183,7 +240,7 @@ def as_bytes(storage: UntypedStorage) -> Tensor:
 def typed_view(data: Tensor, dtype: torch.dtype, shape: Shape, start: int = 0) -> Tensor:
     """Read bytes, from an aligned `start` on, as a tensor."""
     with ordinary_mode():
-        end = start + numel(shape) * dtype.itemsize
+        end = start + math.prod(shape) * dtype.itemsize
         part = data if start == 0 and end == data.numel() else data[start:end]
         return part.view(dtype).view(shape)
 
@@ -206,7 +263,7 @@ def traced_to(data: Tensor, origin: Origin) -> Tensor:
         with ordinary_mode():
             witness = data.detach()
             witness.data = data.new_empty(0)
-        setattr(storage, _WITNESS, (witness, witness._version))
+        setattr(storage, _WITNESS, (witness, version_of(witness)))
     return data
 
 
@@ -222,7 +279,7 @@ def reference_to(storage: UntypedStorage) -> Origin | None:
     if origin is None or not origin.is_current():
         return None
     witness, version = getattr(storage, _WITNESS, (None, 0))
-    return origin if witness is None or witness._version == version else None
+    return origin if witness is None or version_of(witness) == version else None
 
 
 def remap(origin: Origin) -> Tensor:

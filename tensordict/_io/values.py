@@ -38,6 +38,10 @@ class PickleRefusedError(RuntimeError, ValueError):
     """Stored data holds a pickle, and `allow_pickle=True` was not passed."""
 
 
+class Pickled:
+    """Stands for a value that was left unread because it is a pickle."""
+
+
 class NotEncodableError(TypeError, ValueError, RuntimeError):
     """A format has no way to hold a value."""
 
@@ -45,6 +49,14 @@ class NotEncodableError(TypeError, ValueError, RuntimeError):
 def damaged(where: object, problem: str) -> DamagedDataError:
     """The error for a fault in the file `where`."""
     return DamagedDataError(f"{where} is damaged: {problem}.")
+
+
+def outdated(where: object, change: str = "was replaced by a save") -> RuntimeError:
+    """The error for using a container after the data that it was opened on has gone."""
+    return RuntimeError(
+        f"{where} {change} since this container was opened. Reopen it with load_memmap() or "
+        "memmap_refresh_(), or work on a clone()."
+    )
 
 
 def dtype_named(name: object, where: object) -> torch.dtype:
@@ -63,17 +75,19 @@ def parse_json(text: bytes | str, where: object) -> Json:
         raise damaged(where, f"it does not hold valid JSON ({error})") from None
 
 
-def is_plain(value: Value, depth: int = 0) -> bool:
-    """Say whether JSON gives the value back exactly."""
+def is_plain(value: Value, depth: int = 0, *, tags: bool = True) -> bool:
+    """Say whether JSON gives the value back exactly. Without `tags`, `decode` must do so too."""
     kind = type(value)
     if kind in _SCALARS:
         return True
     if depth > MAX_DEPTH:
         return False
-    if kind is dict:
-        return all(type(k) is str and is_plain(v, depth + 1) for k, v in value.items())
-    return kind is list and (
-        _SCALARS.issuperset(map(type, value)) or all(is_plain(v, depth + 1) for v in value)
+    if kind is dict and (tags or _TAG not in value) and all(type(key) is str for key in value):
+        value = value.values()
+    elif kind is not list:
+        return False
+    return _SCALARS.issuperset(map(type, value)) or all(
+        is_plain(item, depth + 1, tags=tags) for item in value
     )
 
 

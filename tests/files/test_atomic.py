@@ -1,5 +1,6 @@
 """A save leaves the old data or the new, whole."""
 
+import contextlib
 import itertools
 import os
 import random
@@ -153,7 +154,10 @@ def test_an_old_reader_cannot_write_into_the_new_data(saved):
     saved.save(small(1))
     reader = saved.load()
     saved.save(small(2))
-    reader[0] = small(3)[0]
+    # Only a directory is loaded so that writes reach it.
+    refused = pytest.raises(RuntimeError, match="Reopen")
+    with refused if saved.suffix == ".dir" else contextlib.nullcontext():
+        reader[0] = small(3)[0]
     assert_same(saved.load(), small(2))
 
 

@@ -256,7 +256,8 @@ def test_memmap_like_takes_no_space_and_reopens(folder):
     assert_same(small().memmap_like(folder), small(1))
     grown = small(2, rows=4).memmap_like(folder)
     assert grown["inner", "b"].tolist() == [1, 1, 1, 0] and grown["words"][2:] == ["1:2", "2:3"]
-    assert not small(1).double().memmap_like(folder)["a"].any()
+    with pytest.warns(UserWarning, match="key 'a' is zeroed"):
+        assert not small(1).double().memmap_like(folder)["a"].any()
     assert not small(1).memmap_like()["a"].any()
 
 

@@ -12,7 +12,7 @@ import torch
 
 import tensordict
 from tensordict import NonTensorData, NonTensorStack, TensorDict, lazy_stack
-from tensordict._io import blocks
+from tensordict._io import stored
 from tests.files.data import (
     FORMATS,
     Reading,
@@ -131,7 +131,7 @@ def test_dtypes(saved):
 
 
 def test_tensors_that_are_not_plain_in_memory(saved, monkeypatch):
-    monkeypatch.setattr(blocks, "CHUNK", 16)
+    monkeypatch.setattr(stored, "CHUNK", 16)
     monkeypatch.setattr("tensordict._io.safetensors.CHUNK", 16)
     base = ramp(6, 6)
     td = TensorDict(
@@ -195,11 +195,11 @@ def test_the_deepest_tree(saved):
 
 
 def test_a_large_tensor_is_streamed(saved, monkeypatch):
-    monkeypatch.setattr(blocks, "CHUNK", 1 << 16)
+    monkeypatch.setattr(stored, "CHUNK", 1 << 16)
     monkeypatch.setattr("tensordict._io.safetensors.CHUNK", 1 << 16)
-    sizes, original = [], blocks.bytes_of
+    sizes, original = [], stored.bytes_of
     monkeypatch.setattr(
-        blocks, "bytes_of", lambda piece: sizes.append(piece.nbytes) or original(piece)
+        stored, "bytes_of", lambda piece: sizes.append(piece.nbytes) or original(piece)
     )
     td = TensorDict(a=ramp(8).expand(2, 20_000, 8))
     saved.save(td)
@@ -224,7 +224,7 @@ def test_foreign_safetensors_nest_at_dots(tmp_path):
 
 def test_a_source_in_a_file_is_read_in_parts(saved, tmp_path, monkeypatch):
     pytest.importorskip("h5py")
-    monkeypatch.setattr(blocks, "CHUNK", 64)
+    monkeypatch.setattr(stored, "CHUNK", 64)
     td = TensorDict(a=ramp(50, 3))
     source, sizes = td.to_h5(tmp_path / "source.h5"), []
     read = type(source)._read_

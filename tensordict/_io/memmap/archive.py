@@ -21,17 +21,18 @@ from torch import Tensor
 from tensordict._core.node import Node
 from tensordict._core.types import PathLike
 from tensordict._io import atomic, storages
-from tensordict._io.blocks import Block, Leaf, bytes_of
-from tensordict._io.building import CPU, Builder
-from tensordict._io.memmap import manifests, mapped
-from tensordict._io.memmap.directory import Options, Request, read_outline
+from tensordict._io.building import Builder
+from tensordict._io.format import Glimpse, LoadOptions, Opened, SaveOptions
+from tensordict._io.memmap import manifests, mapped, text
+from tensordict._io.memmap.directory import read_tree, value_files
 from tensordict._io.memmap.folder import GROWING, Folder, owned_files, read_whole
 from tensordict._io.memmap.manifests import MANIFEST
 from tensordict._io.memmap.reader import Reader
-from tensordict._io.outline import Outline, blocks_in, items_in
 from tensordict._io.progress import on_threads, progress_bar
 from tensordict._io.sharing import guarded
-from tensordict._io.storages import Mode
+from tensordict._io.storages import CPU, Mode, bytes_of
+from tensordict._io.stored import Block, SavedTensor, SavedTree, blocks_in, items_in
+from tensordict._io.stored_json import check_size
 from tensordict._io.values import damaged
 
 SUFFIX = ".tdz"
@@ -82,44 +83,86 @@ def _write(
                 continue
             start = file.tell() + _LOCAL_HEADER.size + len(name.encode()) + 4 + _ZIP64_EXTRA
             info.extra = struct.pack(f"<2sH{-start % _ALIGNMENT}x", b"td", -start % _ALIGNMENT)
-            info.compress_type = method
+            info.compress_type = zipfile.ZIP_STORED if _is_manifest(name) else method
             info._compresslevel = level  # type: ignore[attr-defined]  # Public only from Python 3.13.
             with archive.open(info, "w", force_zip64=True) as stream:
-                member.write(stream, advance, sparse=False, checksum=False)
+                member.write(stream, advance)
             info.extra = b""
 
 
-def save(outline: Outline, path: PathLike, options: Options, method: int, mode: Mode) -> Node:
-    """Write an archive, and return a container that maps it."""
-    manifests.place(outline, "", options.robust_key)
-    blocks = blocks_in(outline)
+def _is_manifest(name: str) -> bool:
+    return name.rpartition("/")[2] == MANIFEST
+
+
+def write(tree: SavedTree, path: PathLike, options: SaveOptions) -> None:
+    """Write an archive, whole or not at all."""
+    method = method_named(options.compression)
+    manifests.place(tree, "", options.robust_key)
+    files, indexed = value_files(tree, options.checksums)
     members: dict[str, bytes | Block] = {MANIFEST: b""}
-    members |= manifests.group_files(outline, options.robust_key)
-    members |= manifests.value_files(outline, options.checksums)
-    members |= {block.name: block for block in blocks if block.nbytes}
+    members |= manifests.group_files(tree, options.robust_key) | files
+    members |= {block.name: block for block in blocks_in(tree) if block.nbytes}
     with atomic.replacing_file(path) as staged:
         if not options.existsok and os.path.exists(path):
             raise mapped.in_the_way(path)
+        for number, item in enumerate(indexed):  # They go by way of the disk, not of memory.
+            with open(spill := f"{staged}.{number}", "xb") as file:
+                index = text.write_indexed(item, file)
+            heap = storages.mapped_file(spill, torch.uint8, (os.path.getsize(spill),), Tensor)
+            members |= {item.folder + MANIFEST: Block.of(heap), index.name: index}
         _write(staged, members, method, None, options.progress)
-        with reading(staged, mode, os.path.abspath(path)) as source:
-            tensors = source.tensors(outline, options.num_threads, content=True)
-    result = Builder(tensors.__getitem__, device=CPU, rebuilds=True).run(outline)
-    return guarded(outline, result, path) if mode == "r+" else result
 
 
-def load(path: PathLike, request: Request) -> Node:
+def save(
+    tree: SavedTree,
+    path: PathLike,
+    options: SaveOptions,
+    mode: Mode = None,
+) -> Node:
+    """Write an archive, and return a container that maps it."""
+    with atomic.exclusive(path):  # So that the file that is mapped is the one just written.
+        write(tree, path, options)
+        with reading(path, mode) as source:
+            source.map_tensors(tree, options.num_threads, content=True)
+            for item, _, _ in manifests.values_in(tree):
+                text.read_from_index(item, source)
+    result = Builder(device=CPU, rebuilds=True).run(tree)
+    return guarded(tree, result, path) if mode == "r+" else result
+
+
+def recognises(glimpse: Glimpse) -> bool:
+    """Say whether a file is a zip file."""
+    return glimpse.head.startswith(b"PK")
+
+
+def read(path: PathLike, options: LoadOptions) -> Opened:
     """Map the data in an archive. Compressed tensors are inflated into memory."""
-    with reading(path, request.mode) as source:
-        reader = Reader(source, request.robust_key, request.allow_pickle)
-        outline = reader.descend(request.subpath)
-        tensors = source.tensors(outline, request.num_threads, request.device.type != "meta")
-    result = request.builder(tensors.__getitem__, path).run(outline)
-    writes_through = request.mode == "r+" and request.device == CPU
-    return guarded(outline, result, path) if writes_through else result
+    with reading(path, options.mode) as source:
+        reader = Reader(source, options.robust_key, options.allow_pickle, options.lenient)
+        tree = reader.descend(options.subpath)
+        source.map_tensors(tree, options.num_threads, options.content)
+    method = max(info.compress_type for info in source.members.values())
+    opened = Opened(
+        tree, options.subpath, options=SaveOptions(robust_key=reader.escaped, compression=method)
+    )
+    if options.mode == "r+":
+        opened.writes_through, opened.attach = True, lambda node: guarded(tree, node, path)
+    return opened
+
+
+def verify(path: PathLike, tree: SavedTree, progress: bool) -> int:
+    """Compare every member with its checksum, and return the number of tensors."""
+    with reading(path) as source:
+        total = sum(info.file_size for info in source.members.values())
+        with progress_bar(total, progress) as advance:
+            for name in source.members:
+                for chunk in source.chunks(name):
+                    advance(len(chunk))
+    return sum(isinstance(item, SavedTensor) for _, item in items_in(tree))
 
 
 class Archive:
-    """A `reader.Source` over a zip file."""
+    """A `Source` over a zip file."""
 
     def __init__(self, archive: zipfile.ZipFile, data: Tensor, path: str, writable: bool) -> None:
         self.archive, self.data, self.path, self.writable = archive, data, path, writable
@@ -128,7 +171,7 @@ class Archive:
         if len(self.members) < sum(not info.is_dir() for info in archive.infolist()):
             raise damaged(path, "two of its members have the same name")
         for name in self.members:
-            if not all(manifests.is_safe(part) for part in name.split("/")):
+            if not manifests.is_safe_path(name):
                 raise damaged(path, f"the member {name!r} would lie outside its folder")
         self.children: dict[str, set[str]] = {}
 
@@ -199,25 +242,36 @@ class Archive:
             )
             raise damaged(self.where(name), f"{error}{hint}") from None
 
-    def read(self, name: str) -> bytes:
-        """The content of a manifest or a pickle."""
-        info, _ = self.member(name)
-        manifests.check_size(info.file_size, self.where(name))
-        if info.compress_type and info.file_size > MAX_INFLATED_MANIFEST:
-            raise damaged(self.where(name), "it would inflate beyond the limit of 64 MiB")
-        return b"".join(self.chunks(name))
+    def size(self, name: str) -> int:
+        """The size of a member."""
+        return self.member(name)[0].file_size
 
-    def tensors(self, outline: Outline, num_threads: int, content: bool) -> dict[Block, Tensor]:
-        """The tensor of each block. Without `content`, compressed values stay unread."""
-        leaves = [item for _, item in items_in(outline) if isinstance(item, Leaf)]
+    def read(self, name: str, limit: int | None = None) -> bytes:
+        """The content of a manifest or a pickle, or its first `limit` bytes."""
+        info, start = self.member(name)
+        is_part = limit is not None and limit <= info.file_size
+        check_size(0 if is_part else info.file_size, self.where(name))
+        if info.compress_type:
+            if info.file_size > MAX_INFLATED_MANIFEST:
+                raise damaged(self.where(name), "it would inflate beyond the limit of 64 MiB")
+            return b"".join(self.chunks(name))[:limit]
+        content = bytes(self.content[start : start + info.file_size][:limit])
+        if not is_part and zlib.crc32(content) != info.CRC:
+            raise damaged(self.where(name), "it does not match its size or its checksum")
+        return content
+
+    def map_tensors(self, tree: SavedTree, num_threads: int, content: bool) -> None:
+        """Give each block its source. Without `content`, compressed values stay unread."""
+        leaves = [item for _, item in items_in(tree) if isinstance(item, SavedTensor)]
         unread = {leaf.blocks["data"] for leaf in leaves if not content and leaf.form != "strided"}
-        blocks = blocks_in(outline)
+        blocks = blocks_in(tree)
         infos = [self.members.get(block.name) for block in blocks if block not in unread]
         inflated = sum(info.file_size for info in infos if info and info.compress_type)
         self.check_memory(inflated)
         threads = num_threads if inflated else 0
         tensors = on_threads(lambda block: self.tensor(block, block not in unread), blocks, threads)
-        return dict(zip(blocks, tensors, strict=True))
+        for block, tensor in zip(blocks, tensors, strict=True):
+            block.source = tensor
 
     def check_memory(self, nbytes: int) -> None:
         """Refuse to inflate more than the machine has."""
@@ -265,7 +319,7 @@ class Archive:
 
 
 @contextlib.contextmanager
-def reading(path: PathLike, mode: Mode = None, name: str | None = None) -> Iterator[Archive]:
+def reading(path: PathLike, mode: Mode = None) -> Iterator[Archive]:
     """Open an archive. Writes to its tensors reach the file only with `"r+"`."""
     with (
         storages.opened(path, mode or "r") as file,
@@ -276,7 +330,7 @@ def reading(path: PathLike, mode: Mode = None, name: str | None = None) -> Itera
         except (*_ZIP_ERRORS, ValueError) as error:
             raise damaged(path, f"it is not a zip archive, or is cut short ({error})") from None
         with archive:
-            source = Archive(archive, file.mapped(file.size, name), file.path, mode == "r+")
+            source = Archive(archive, file.mapped(file.size), file.path, mode == "r+")
             if not source.has(MANIFEST) and any(n.endswith("/data.pkl") for n in source.members):
                 raise ValueError(f"{path} was written by torch.save. Open it with torch.load.")
             source.member(MANIFEST)
@@ -317,12 +371,12 @@ def pack_memmap(
     if Path(archive_path).resolve().is_relative_to(Path(prefix).resolve()):
         raise ValueError(f"The archive {archive_path} must lie outside the directory {prefix}.")
 
-    def read(source: Folder) -> dict[str, bytes | Block]:
-        outline = read_outline(source, Reader(source, lenient=True))
-        blocks = {block.name: block for block in blocks_in(outline)}
+    def gather(source: Folder) -> dict[str, bytes | Block]:
+        tree = read_tree(source, Reader(source, lenient=True))
+        blocks = {block.name: block for block in blocks_in(tree)}
         members: dict[str, bytes | Block] = {MANIFEST: b""}
         for name in sorted({*atomic.files_in(source.root), *blocks}):
-            if name not in blocks and name.rpartition("/")[2] == MANIFEST:
+            if name not in blocks and _is_manifest(name) and source.size(name) < text.MUCH_TEXT:
                 members[name] = source.read(name)
             elif not name.endswith(GROWING):
                 block = blocks.get(name) or _raw_block(source, name)
@@ -330,14 +384,14 @@ def pack_memmap(
                 members |= {name: block} if block.nbytes or name not in blocks else {}
         return members
 
-    members = read_whole(prefix, None, read)
+    members = read_whole(prefix, None, gather)
     with atomic.replacing_file(archive_path) as staged:
         _write(staged, members, method, compresslevel, progress)
     return Path(archive_path)
 
 
 def _raw_block(source: Folder, name: str) -> Block:
-    return Block((os.lstat(source.where(name)).st_size,), torch.uint8, name=name)
+    return Block((source.size(name),), torch.uint8, name=name)
 
 
 def unpack_memmap(archive_path: PathLike, prefix: PathLike, *, progress: bool = False) -> Path:
@@ -346,7 +400,7 @@ def unpack_memmap(archive_path: PathLike, prefix: PathLike, *, progress: bool = 
     It replaces the data in `prefix` as a save does. `progress` shows a progress bar.
     """
     with reading(archive_path) as source:
-        source.tensors(Reader(source, lenient=True).outline(""), 0, content=False)
+        source.map_tensors(Reader(source, lenient=True).tree(""), 0, content=False)
         total = sum(source.member(name)[0].file_size for name in source.members)
         with (
             atomic.replacing_folder(prefix, _owned_or_same(source)) as staged,

@@ -14,12 +14,13 @@ from torch import Tensor
 from tensordict._core.errors import MAX_DEPTH
 from tensordict._core.types import PathLike
 from tensordict._io import atomic, storages
-from tensordict._io.blocks import Block
-from tensordict._io.memmap import manifests
+from tensordict._io.memmap import manifests, text
 from tensordict._io.memmap.manifests import ADDED, FIELDS, MANIFEST, PICKLES
 from tensordict._io.memmap.mapped import MemoryMappedTensor
 from tensordict._io.memmap.reader import Reader, kind_of, records_of
 from tensordict._io.storages import Mode
+from tensordict._io.stored import Block
+from tensordict._io.stored_json import check_size
 from tensordict._io.values import Json, damaged, parse_json
 
 R = TypeVar("R")
@@ -27,9 +28,11 @@ R = TypeVar("R")
 GROWING = ".growing"
 """Ends the name of an empty file that excuses extra bytes in another while rows are appended."""
 
+_DATA_FILES = {*PICKLES.values(), text.INDEX}
+
 
 class Folder:
-    """A `reader.Source` over a directory. It follows no symbolic link below its root.
+    """A `Source` over a directory. It follows no symbolic link below its root.
 
     Args:
         root: Where the files are.
@@ -43,6 +46,7 @@ class Folder:
         self.final = os.path.abspath(final or root)
         # PyPI's tensordict leaves a file too long when it saves over a larger tensor.
         self.exact: set[str] = set()
+        self.stamps: dict[str, object] = {}  # The `atomic.stamp` of each file when it was read.
 
     def where(self, name: str) -> str:
         """The path of a file."""
@@ -56,15 +60,20 @@ class Folder:
         """The names directly in a folder."""
         return os.listdir(self.where(folder)) if os.path.isdir(self.where(folder)) else []
 
-    def read(self, name: str) -> bytes:
+    def size(self, name: str) -> int:
+        """The size of a file."""
+        return os.lstat(self.where(name)).st_size
+
+    def read(self, name: str, limit: int | None = None) -> bytes:
         """The content of a file. A folder is checked here, as its manifest is read first."""
         folder = name.rpartition("/")[0]
         if folder and os.path.islink(self.where(folder)):
             raise storages.link_refused(self.where(folder))
         with storages.opened(self.where(name), "r", follow_links=False) as file:
-            manifests.check_size(file.size, file.path)
-            with open(file.descriptor, "rb", buffering=0, closefd=False) as stream:
-                return stream.readall()
+            self.stamps[name] = file.inode, file.modified
+            check_size(limit or file.size, file.path)
+            with open(file.descriptor, "rb", closefd=False) as stream:
+                return stream.read(min(limit or file.size, file.size))
 
     def tensor(self, block: Block) -> Tensor:
         """Map the file of a block. A block without elements has none."""
@@ -98,7 +107,7 @@ def owned_files(target: Path, incoming: Collection[str]) -> Iterator[str]:
     listed = set(filter(source.has, names))
     yield from listed
     for name in set(incoming) - listed:
-        is_data = name.endswith(".memmap") or name.rpartition("/")[2] in PICKLES.values()
+        is_data = name.endswith(".memmap") or name.rpartition("/")[2] in _DATA_FILES
         if os.path.isfile(source.where(name)) and (is_data or _is_manifest(source, name)):
             yield name
 
@@ -133,6 +142,10 @@ def _listed(source: Folder, folder: str, depth: int) -> list[str]:
         children = [folder + FIELDS] if kind == "class" else []
         if kind in PICKLES and fields.get("data", PICKLES["rows"]) == PICKLES["rows"]:
             names.append(folder + PICKLES[kind])
+        if kind in PICKLES:
+            names += [
+                folder + name for name in source.listing(folder) if text.FILES.fullmatch(name)
+            ]
         if kind == "lazy":
             children = [f"{folder}{at}/" for at in _positions(source, folder, fields)]
         for key, record in records_of(fields).items() if kind == "dense" else ():

@@ -10,14 +10,17 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 import torch
 from torch import Tensor, UntypedStorage
 from torch.compiler import is_compiling
+from typing_extensions import deprecated
 
 from tensordict._core import build
 from tensordict._core.layout import as_shape, int_arguments
 from tensordict._core.types import DeviceLike, Index, PathLike, Shape, ShapeLike
 from tensordict._io import atomic, storages
-from tensordict._io.blocks import Block, element_count, strided_view
+from tensordict._io.nested import element_count, strided_view
 from tensordict._io.storages import DeviceError, FileInTheWayError, Mode, Origin
+from tensordict._io.stored import Block
 from tensordict._pickle import pickled_as
+from tensordict._torch.tensors import base_of, no_torch_function, row_shapes, untyped
 
 Sizes: TypeAlias = ShapeLike | Tensor
 """A shape, or a table with the shape of each row of a nested tensor."""
@@ -76,7 +79,7 @@ class MemoryMappedTensor(Tensor):
         """Do nothing, as `__new__` has made the tensor."""
 
     if not TYPE_CHECKING:
-        __torch_function__ = torch._C._disabled_torch_function_impl
+        __torch_function__ = no_torch_function
 
     @classmethod
     def from_tensor(
@@ -118,7 +121,7 @@ class MemoryMappedTensor(Tensor):
                 elif whole_file(input) is not None:
                     return input
         if input.is_nested:
-            shape, input = input._nested_tensor_size(), input.contiguous().values()
+            shape, input = row_shapes(input), input.contiguous().values()
         sizes = tuple(input.shape) if shape is None else shape
         if not copy_data:
             return cls._reopen_(sizes, input.dtype, filename, existsok)
@@ -159,6 +162,7 @@ class MemoryMappedTensor(Tensor):
         device: DeviceLike | None = None,
         index: Index = None,
         filename: PathLike | None = None,
+        handler: object = None,
     ) -> Self:
         """View a storage without copying it.
 
@@ -169,9 +173,10 @@ class MemoryMappedTensor(Tensor):
             device: The CPU, if given.
             index: Selects a part of the data.
             filename: The file that the storage maps, if it does not know.
+            handler: Has no effect, as a storage keeps its own mapping alive.
         """
         if isinstance(storage, torch.TypedStorage):
-            dtype, storage = dtype or storage.dtype, storage._untyped_storage
+            dtype, storage = dtype or storage.dtype, untyped(storage)
         _check_device(device or storage.device)
         dtype, size = dtype or torch.int64, storage.nbytes()
         block = Block((size // dtype.itemsize,) if shape is None else _flat_shape(shape), dtype)
@@ -186,6 +191,18 @@ class MemoryMappedTensor(Tensor):
             storages.traced_to(storages.as_bytes(storage), origin)
         data = storages.typed_view(storages.as_bytes(storage), dtype, block.shape)
         return cls._over_(data, shape, index)
+
+    @classmethod
+    @deprecated("Use MemoryMappedTensor(None, handler=...) or from_filename().")
+    def from_handler(
+        cls,
+        handler: Any,  # Any: whatever has a fileno().
+        shape: Sizes,
+        dtype: torch.dtype,
+        index: Index = None,
+    ) -> Self:
+        """Map an open file."""
+        return cls(None, handler=handler, shape=shape, dtype=dtype, index=index)
 
     @classmethod
     def full(
@@ -259,7 +276,7 @@ class MemoryMappedTensor(Tensor):
         cls, input: Tensor, fill_value: complex, *, filename: PathLike | None = None
     ) -> Self:
         """Make a tensor that holds one number, with the shape and dtype of another."""
-        shape = input._nested_tensor_size() if input.is_nested else input.shape
+        shape = row_shapes(input) if input.is_nested else input.shape
         return cls.full(shape=shape, fill_value=fill_value, dtype=input.dtype, filename=filename)
 
     @classmethod
@@ -285,9 +302,16 @@ class MemoryMappedTensor(Tensor):
             raise RuntimeError("This MemoryMappedTensor lies in memory and has no file.")
         return origin.filename
 
+    @property
+    @deprecated("Keep the tensor that was indexed, and read its shape.")
+    def parent_shape(self) -> torch.Size:
+        """The shape of the mapped tensor that this one is a view of, or else its own."""
+        base = base_of(self)
+        return self.shape if base is None or base.dtype != self.dtype else base.shape
+
     def __getitem__(self, index: Any) -> Tensor:  # Any: as in torch.
         result = _index(self, index)
-        if type(index) is Tensor or is_compiling() or not result._is_view():
+        if type(index) is Tensor or is_compiling() or base_of(result) is None:
             return result
         return result.as_subclass(MemoryMappedTensor)
 
@@ -348,7 +372,7 @@ class MemoryMappedTensor(Tensor):
         block = Block(shape, dtype, None if values is None else values.expand(shape))
         if filename is None:
             data = storages.typed_view(storages.anonymous(block.nbytes), dtype, shape)
-            block.copy_into(data, int)
+            block.copy_into(data)
             return cls._over_(data, sizes)
         if os.path.islink(filename):
             raise RuntimeError(f"Cannot write to {filename}: it is a symbolic link.")
@@ -356,7 +380,7 @@ class MemoryMappedTensor(Tensor):
             if not existsok and os.path.exists(filename):
                 raise in_the_way(filename)
             with open(staged, "wb") as stream:
-                block.write(stream, int, sparse=True, checksum=False)
+                block.write(stream, sparse=True)
             with storages.opened(staged, "r+") as file:
                 data = file.mapped(block.nbytes, os.path.abspath(filename))
         return cls._over_(storages.typed_view(data, dtype, shape), sizes)
@@ -378,14 +402,17 @@ def check_copy(origin: Origin, copy_existing: bool) -> None:
         )
 
 
-def whole_file(tensor: object) -> Origin | None:
-    """The origin of a tensor that is all of a file, and whose writes reach that file."""
+def whole_file(tensor: object, or_unchanged: bool = False) -> Origin | None:
+    """The origin of a tensor that is all of a file, and whose writes reach that file.
+
+    With `or_unchanged`, a private mapping that was never written to counts too.
+    """
     if not isinstance(tensor, Tensor) or not tensor.is_cpu or not tensor.is_contiguous():
         return None
-    origin = storages.origin_of(tensor.untyped_storage())
-    if origin is None or not origin.shared or tensor.is_conj() or tensor.is_neg():
+    origin = storages.reference_to(tensor.untyped_storage())
+    if origin is None or not (origin.shared or or_unchanged) or tensor.is_conj() or tensor.is_neg():
         return None
-    covers = origin.start == 0 and tensor.nbytes == origin.nbytes and origin.is_current()
+    covers = origin.start == 0 and tensor.nbytes == origin.nbytes
     return origin if covers and os.path.getsize(origin.filename) == origin.nbytes else None
 
 

@@ -2,28 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import math
 import os
 import shutil
 import tempfile
 import time
 import weakref
+from collections.abc import Iterator, Mapping
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
 
+from torch.compiler import is_compiling
+
+from tensordict._core import build
 from tensordict._core.entries.cells import Cells, Pool
 from tensordict._core.entries.non_tensor import NonTensorNode
-from tensordict._core.layout import numel
 from tensordict._core.types import Shape, Value
 from tensordict._io import atomic
-from tensordict._io.memmap import manifests
+from tensordict._io.memmap import manifests, text
 from tensordict._io.memmap.folder import Folder, token_of
 from tensordict._io.memmap.manifests import MANIFEST
 from tensordict._io.memmap.reader import Reader
-from tensordict._io.outline import Values, shape_from
-from tensordict._io.storages import by_value
+from tensordict._io.memmap.text import Column, TextTable
+from tensordict._io.storages import Mode, by_value, same_path
+from tensordict._io.stored import SavedValues
+from tensordict._io.stored_json import shape_from
+from tensordict._io.values import PickleRefusedError, outdated
 from tensordict._pickle import pickled_as
+
+UNREAD = "unread"
+"""The stamp of an entry that was pickled without its values, which lie in its files."""
 
 
 class Scratch:
@@ -50,8 +61,9 @@ class Link:
         parent: The folder of its container. None in a scratch folder.
         token: The save that wrote it.
         allow_pickle: Whether to load the pickles that others write there.
-        live: Whether reads look for the writes of others.
+        live: Whether it is an error if others write a pickle that may not be loaded.
         stamp: The version of the files that the entry holds.
+        writes: Whether writes reach the files.
     """
 
     root: str
@@ -61,6 +73,7 @@ class Link:
     allow_pickle: bool | None
     live: bool
     stamp: object = None
+    writes: bool = True
 
     def current_stamp(self) -> object:
         """The version of the files on the disk."""
@@ -83,133 +96,297 @@ def _send(link: Link) -> Any:  # Any: a recipe for pickle.
 ForkingPickler.register(Link, _send)
 
 
-class Guard:
-    """Runs after each write to an entry. This one undoes the write, which no file could keep."""
+class Keeper:
+    """Runs after each write to an entry, whose rows it holds in a `Column`.
 
-    def __init__(self, entry: NonTensorNode, where: object) -> None:
-        self.cells, self.where = entry._cells_, where
-        self.kind = "meta" if entry._is_metadata_ else "one"
-        self.known = self.held()
-        self.cells.on_write = self
+    Attributes:
+        known: The values before the write.
+        column: The rows, unless they all have one value.
+    """
+
+    def __init__(self, entry: NonTensorNode) -> None:
+        cells = self.cells = entry._cells_
+        self.form = "meta" if entry._is_metadata_ else "one"
+        self.column: Column | None = None
+        if cells.lookup is not None:
+            cells.settle()
+        form = self.form if cells.uniform else "rows"
+        self.hold(SavedValues(form, cells.shape, cells.pool.values()))
+        cells.on_write = self
 
     def __call__(self) -> None:
+        raise NotImplementedError
+
+    def hold(self, values: SavedValues) -> None:
+        """Make the entry read as these values. Rows that were appended since are left out."""
+        cells, count = self.cells, math.prod(self.cells.shape)
+        base = values.items.base if isinstance(values.items, Column) else values.items
+        self.known = SavedValues(values.form, values.shape, base)
+        if values.form != "rows" and self.column is None:
+            cells.pool, cells.uniform, cells.lookup = Pool(list(base), 1), True, None
+        else:
+            self.spread(count).base = base
+
+    def spread(self, count: int) -> Column:
+        """Let each row have a value of its own, at no cost for each."""
+        if self.column is None:
+            self.column = Column(self.known.items, count)
+        cells = self.cells
+        if cells.pool.items is not self.column:
+            cells.pool = Pool(self.column, count)  # type: ignore[arg-type]  # It stands for a list.
+        cells.uniform, cells.lookup = False, None
+        return self.column
+
+    def undo(self) -> None:
+        """Forget the write."""
+        if self.column is not None:
+            self.column.changed.clear()
         self.hold(self.known)
+
+
+class Guard(Keeper):
+    """Undoes each write, which the file `where` could not keep."""
+
+    def __init__(self, entry: NonTensorNode, where: object) -> None:
+        super().__init__(entry)
+        self.where = where
+
+    def __call__(self) -> None:
+        self.undo()
         raise RuntimeError(
             f"The non-tensor values in {self.where} cannot be changed in place, as only its "
             "tensors can. Save a changed clone(), or use a memmap directory."
         )
 
-    def held(self) -> Values:
-        """The values in memory."""
-        cells = self.cells
-        if cells.lookup is not None:
-            cells.settle()
-        kind = self.kind if cells.uniform else "rows"
-        return Values(kind, cells.shape, list(cells.pool.values()))
 
-    def hold(self, values: Values) -> None:
-        """Put values into memory. Rows that were appended since the load are left out."""
-        cells = self.cells
-        if values.kind != "rows" and cells.uniform:
-            cells.pool = Pool(values.items[:1], 1)
-        else:
-            count = numel(cells.shape)
-            cells.pool, cells.uniform, cells.lookup = (
-                Pool(values.flat()[:count], count),
-                False,
-                None,
-            )
+class Mirror(Keeper):
+    """Brings each write to an entry to its files, and what others wrote there to the entry.
 
-
-class Mirror(Guard):
-    """Writes an entry's files after each write to it, merged with what others have written."""
+    Attributes:
+        busy: Whether the cells are being changed, so that they must not be refreshed.
+        is_cut_off: Whether the files are no longer those of the entry.
+    """
 
     def __init__(self, entry: NonTensorNode, link: Link, scratch: Scratch | None = None) -> None:
-        super().__init__(entry, link.root)
-        self.link, self.scratch, self.busy = link, scratch, False
-        if link.live:
-            self.cells.__class__ = _LiveCells
+        self.link, self.scratch, self.entry = link, scratch, weakref.ref(entry)
+        self.busy = self.is_cut_off = False
+        super().__init__(entry)
+        self.cells.__class__ = _MirroredCells
+        if link.stamp == UNREAD:
+            self.refresh()
+            if self.is_cut_off or link.stamp == UNREAD:
+                raise outdated(link.root)
 
-    def __call__(self) -> None:
-        self.busy = True
+    def spread(self, count: int) -> Column:
+        """As for any keeper. The column can then ask for a longer mapping."""
+        column = super().spread(count)
+        column.catch_up = self._reread
+        return column
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        """Keep reads of the cells from refreshing them."""
+        before, self.busy = self.busy, True
         try:
-            if os.path.isdir(self.link.root):
-                with atomic.writing(Path(self.link.root)) as work:
-                    self._store(work)
-        except BaseException:
-            self.hold(self.known)
-            raise
+            yield
         finally:
-            self.known, self.busy = self.held(), False
+            self.busy = before
+
+    # Reading.
 
     def refresh(self) -> None:
-        """Take in what others have written."""
-        if self.busy or (version := self.link.current_stamp()) in (None, self.link.stamp):
+        """Take in what others have written. Rows in a table need no more than its mapping."""
+        if self.busy or self.is_cut_off or self.link.current_stamp() in (None, self.link.stamp):
             return
-        self.busy = True
         try:
-            if (batch := self._batch()) is not None:
-                self.hold(self._stored(batch))
-            self.known, self.link.stamp = self.held(), version
-        finally:
-            self.busy = False
+            self._reread()
+        except PickleRefusedError:
+            if self.link.live:
+                raise
 
-    def _batch(self) -> Shape | None:
-        """The saved batch size of the container. None once another save has replaced the data."""
+    def _reread(self) -> None:
         link = self.link
-        if link.parent is None:
+
+        def read(root: Path) -> tuple[SavedValues, object] | None:
+            mode: Mode = "r+" if link.writes else "r"
+            source = Folder(root, mode, link.root)
+            if (batch := self._batch(source)) is None:
+                return None
+            stored = Reader(source, allow_pickle=link.allow_pickle).tree(link.folder, batch)
+            mine = self.cells.shape
+            if (
+                not isinstance(stored, SavedValues)
+                or stored.shape[1:] != mine[1:]
+                or stored.shape < mine
+            ):
+                raise outdated(link.root, "has changed its layout")
+            return stored, source.stamps[link.folder + MANIFEST]
+
+        found = None if self.is_cut_off else atomic.read_whole(link.root, MANIFEST, read)
+        if found is None:
+            self.is_cut_off = True
+            return
+        with self.changing():
+            self.hold(found[0])
+        link.stamp, entry = found[1], self.entry()
+        if found[0].form == "rows" and entry is not None and entry._shape_:
+            entry.__class__ = build.non_tensor_stack  # Else each read would compare all rows.
+
+    def _batch(self, source: Folder) -> Shape | None:
+        """The saved batch size of the container. None once another save has replaced the data."""
+        if self.link.parent is None:
             return self.cells.shape
         try:
-            fields = Reader(Folder(link.root)).fields(link.parent)
+            fields = Reader(source).fields(self.link.parent)
         except FileNotFoundError:
             return None
-        if token_of(fields) != link.token or "shape" not in fields:
+        if token_of(fields) != self.link.token or "shape" not in fields:
             return None
         return shape_from(fields["shape"])
 
-    def _stored(self, batch: Shape) -> Values:
-        reader = Reader(Folder(self.link.root), allow_pickle=self.link.allow_pickle)
-        stored = reader.outline(self.link.folder, batch)
-        if not isinstance(stored, Values) or stored.shape[1:] != self.cells.shape[1:]:
-            raise RuntimeError(f"{self.link.root} has changed since it was loaded. Load it again.")
-        return stored
+    # Writing.
 
-    def _store(self, work: Path) -> None:
-        link, values, batch = self.link, self.held(), self._batch()
+    def __call__(self) -> None:
+        with self.changing():
+            try:
+                changes = self._changes()
+                if self.link.writes and os.path.isdir(self.link.root):
+                    with atomic.writing(Path(self.link.root)) as work:
+                        self._store(changes, work)
+                else:
+                    self._keep_in_memory(changes)
+            except BaseException:
+                self.undo()
+                raise
+
+    def _changes(self) -> Mapping[int, Value] | SavedValues:
+        """The rows that the write changed, or the one value that it gave to all."""
+        cells, count = self.cells, math.prod(self.cells.shape)
+        if cells.uniform:
+            return SavedValues(self.form, cells.shape, cells.pool.values()[:1])
+        if self.column is None or cells.pool.items is not self.column:  # Compiled code wrote.
+            Cells.settle(cells)
+            written = cells.pool.values()
+            column = self.spread(count)
+            pairs = enumerate(zip(list(column), written, strict=True))
+            column.changed |= {slot: new for slot, (old, new) in pairs if new is not old}
+        return dict(self.spread(count).changed)
+
+    def _keep_in_memory(self, changes: Mapping[int, Value] | SavedValues) -> None:
+        if isinstance(changes, SavedValues):
+            self.column, self.is_cut_off = None, True
+            self.hold(changes)
+
+    def _store(self, changes: Mapping[int, Value] | SavedValues, work: Path) -> None:
+        batch = self._catch_up()
+        if isinstance(changes, SavedValues) and changes.shape == self.known.shape:
+            self.column = None
+            return self._rewrite(changes, batch, work)
+        if isinstance(changes, SavedValues):  # Rows were appended, which keep their values.
+            count = math.prod(changes.shape)
+            self.spread(count)
+            changes = dict.fromkeys(range(count), changes.items[0])
+        if text.suits_table(self.known, changes.values()):
+            self._put(changes, work)
+        else:
+            items = self.known.flat()
+            for slot, value in changes.items():
+                items[slot] = value
+            self._rewrite(SavedValues("rows", self.known.shape, items), batch, work)
+        pending = self.column.changed if self.column is not None else {}
+        for slot, value in changes.items():
+            if pending.get(slot) is value:  # Another thread may have written meanwhile.
+                pending.pop(slot, None)
+        return None
+
+    def _catch_up(self) -> Shape:
+        """Make `known` what the files hold, and return the batch size of the container."""
+        link, table = self.link, self.known.items
+        is_current = link.current_stamp() == link.stamp
+        if is_current and isinstance(table, TextTable) and not self.is_cut_off:
+            return table.shape[:1]
+        batch = None if self.is_cut_off else self._batch(Folder(link.root))
         if batch is None:
-            return
-        if link.current_stamp() != link.stamp or batch != values.shape[: len(batch)]:
-            values = _merged(self._stored(batch), self.known, values)
-            self.hold(values)
-        values.folder = link.folder
-        folder = Path(link.root, link.folder)
+            raise outdated(link.root)
+        if not is_current or batch != self.known.shape[: len(batch)]:
+            self._reread()
+        return batch
+
+    def _put(self, changes: Mapping[int, Value], work: Path) -> None:
+        root, link = Path(self.link.root), self.link
+        (root / link.folder).mkdir(exist_ok=True)
+        self.known.folder = link.folder
+        if text.make_table(root, work, self.known):
+            self._reread()
+        table = self.known.items
+        assert isinstance(table, TextTable)
+        if table.is_wasteful(table.put(root, list(changes), list(changes.values()))):
+            self._reread()  # The mapping must cover the whole heap.
+            table = self.known.items
+            assert isinstance(table, TextTable)
+            table.compact(root, work)
+            self._reread()
+
+    def _rewrite(self, values: SavedValues, batch: Shape, work: Path) -> None:
+        link = self.link
+        values.folder, folder = link.folder, Path(link.root, link.folder)
+        files = manifests.files_of_values(values, batch, link.folder, False)
         folder.mkdir(exist_ok=True)
-        for name, content in manifests.files_of_values(values, batch, link.folder, False).items():
+        for name, content in files.items():
             (work / "file").write_bytes(content)
             # The file system's own clock is too coarse to tell quick writes apart.
             now = time.time_ns()
             os.utime(work / "file", ns=(now, now))
             os.replace(work / "file", Path(link.root, name))
+        if isinstance(self.known.items, TextTable):
+            text.remove_files(folder)
         link.stamp = link.current_stamp()
+        self.hold(values)
 
 
-class _LiveCells(Cells):
-    """Cells that look for the writes of other processes whenever they are read."""
+class _MirroredCells(Cells):
+    """Cells that look for the writes of others when they are asked whether they are uniform.
+
+    Every read starts with that question.
+    """
 
     __slots__ = ()
+    on_write: Mirror  # pyright: ignore[reportIncompatibleVariableOverride]  # It is never replaced.
+    _uniform: bool = vars(Cells)["uniform"]  # The slot that the property hides.
 
-    def __getattribute__(self, name: str) -> Value:
-        if name in ("pool", "uniform", "lookup"):
-            object.__getattribute__(self, "on_write").refresh()
-        return object.__getattribute__(self, name)
+    @property
+    def uniform(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]  # It acts as one.
+        """Whether all slots hold one value."""
+        if not is_compiling():
+            self.on_write.refresh()
+        return self._uniform
+
+    @uniform.setter
+    def uniform(self, value: bool) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]  # As above.
+        self._uniform = value
+
+    def settle(self) -> None:
+        """Prepare for a write to some rows, without reading the others."""
+        mirror, pool = self.on_write, self.pool
+        if self.lookup is not None:
+            with mirror.changing():
+                super().settle()
+            return
+        if pool.lent and not self._uniform:  # Compiled code expects the values as they were.
+            self.pool, pool.items = Pool([], 0), list(pool.items)
+        mirror.spread(math.prod(self.shape))
 
 
-def _merged(stored: Values, before: Values, after: Values) -> Values:
-    """The stored values, with the changes from `before` to `after`."""
-    if after.kind != "rows" and after.shape == stored.shape:
-        return after
-    items = list(stored.flat())
-    for at, (old, new) in enumerate(zip(before.flat(), after.flat(), strict=True)):
-        if old is not new:
-            items[at] = new
-    return Values("rows", stored.shape, items)
+def note_saved(item: SavedValues, root: str, token: str) -> None:
+    """After a save, let the result read a large entry from its files, and tell the source."""
+    source = Folder(root, "r+")
+    item.stamp = atomic.stamp(source.where(item.folder + MANIFEST))
+    text.read_from_index(item, source)
+    old = None if item.node is None else item.node._cells_.on_write
+    if isinstance(old, Mirror) and same_path(old.link.root, root):
+        if (old.link.folder, old.link.token, old.cells.shape) == (item.folder, token, item.shape):
+            with old.changing():
+                old.hold(SavedValues(item.form, item.shape, item.items))
+            old.link.stamp = item.stamp
+        else:  # What saved itself is up to date, so it may go on in memory.
+            old.link.writes, old.is_cut_off = False, True

@@ -1,19 +1,17 @@
-"""Reading the manifests of a memmap directory or an archive into an outline."""
+"""Reading the manifests of a memmap directory or an archive into a tree."""
 
 from __future__ import annotations
 
 import json
-from typing import Protocol
 
 import torch
-from torch import Tensor
 
 from tensordict._core.errors import show_key
 from tensordict._core.layout import as_names
 from tensordict._core.types import KeyPath, Shape, Value
 from tensordict._io import values
-from tensordict._io.blocks import Block, Leaf, element_count
 from tensordict._io.classes import plain_name
+from tensordict._io.memmap import text
 from tensordict._io.memmap.manifests import (
     ADDED,
     FIELDS,
@@ -22,59 +20,32 @@ from tensordict._io.memmap.manifests import (
     RESERVED,
     TYPES,
     UNSTORABLE,
+    Source,
     block_file,
     checksum,
     escaped,
     is_safe,
 )
-from tensordict._io.outline import (
+from tensordict._io.nested import element_count
+from tensordict._io.stored import SavedGroup, SavedItem, SavedTensor, SavedTree, SavedValues
+from tensordict._io.stored_json import (
     VERSION,
-    Group,
-    Item,
-    Outline,
-    Values,
     block_from,
     check_depth,
     check_version,
     checked,
     expect,
-    leaf_from,
     optional_size,
     optional_text,
     rows_from,
+    schema_version_in,
     shape_from,
+    stack_from,
+    tensor_from,
 )
-from tensordict._io.values import Json
+from tensordict._io.values import DamagedDataError, Json, Pickled
 
 _KINDS = {name.rpartition(".")[2]: kind for kind, name in TYPES.items()}
-
-
-class Source(Protocol):
-    """The files of saved data, by relative name."""
-
-    def where(self, name: str) -> str:
-        """What to call a file in a message."""
-        ...
-
-    def has(self, name: str) -> bool:
-        """Say whether a file exists."""
-        ...
-
-    def listing(self, folder: str) -> list[str]:
-        """The names directly in a folder."""
-        ...
-
-    def read(self, name: str) -> bytes:
-        """The content of a manifest or a pickle."""
-        ...
-
-    def tensor(self, block: Block) -> Tensor:
-        """The tensor of a block, whose size is checked."""
-        ...
-
-
-class Pickled:
-    """Stands for a value that was left unread because it is a pickle."""
 
 
 def kind_of(fields: Json) -> str:
@@ -109,7 +80,7 @@ def _is_record(record: Json) -> bool:
 
 
 class Reader:
-    """Reads manifests into an outline.
+    """Reads manifests into a tree.
 
     Args:
         source: The files.
@@ -119,6 +90,7 @@ class Reader:
 
     Attributes:
         tokens: The save that wrote each container, by folder. None if it was not this library.
+        escaped: Whether the save escaped its file names, as far as it recorded.
     """
 
     def __init__(
@@ -132,20 +104,31 @@ class Reader:
         self.allow_pickle, self.lenient = allow_pickle, lenient
         self.tokens: dict[str, Json] = {}
         self.seen: set[str] = set()
+        self.escaped = True
 
-    def fields(self, folder: str) -> Json:
-        """The parsed manifest of a folder."""
-        where = self.source.where(folder + MANIFEST)
-        fields = values.parse_json(self.source.read(folder + MANIFEST), where)
+    def fields(self, folder: str, whole: bool = False) -> Json:
+        """The parsed manifest of a folder. Unless `whole`, values that have an index stay out."""
+        name = folder + MANIFEST
+        where, content, header = (
+            self.source.where(name),
+            self.source.read(name, text.MUCH_TEXT),
+            None,
+        )
+        if len(content) == text.MUCH_TEXT:
+            header = None if whole else text.header_in(content)
+            content = header or self.source.read(name)
+        fields = values.parse_json(content, where)
         with checked(where):
-            kind_of(fields)
-            if not _is_record(fields.get("_format_version")):
-                check_version(fields.get("_format_version", 1), where)
-            check_version((fields.get(ADDED) or {}).get("version", VERSION), where)
+            added = fields.get(ADDED) or {}
+            is_table = kind_of(fields) == "rows" and "table" in added
+            version = fields.get("_format_version", 1)
+            if not _is_record(version) and not (is_table and version == text.VERSION):
+                check_version(version, where)
+            check_version(added.get("version", VERSION), where)
         return fields
 
-    def descend(self, path: KeyPath) -> Outline:
-        """The outline of the container at `path`, for which nothing else is read."""
+    def descend(self, path: KeyPath) -> SavedTree:
+        """The tree of the container at `path`, for which nothing else is read."""
         folder, batch = "", tuple[int, ...]()
         for key in path:
             fields = self.fields(folder)
@@ -166,10 +149,10 @@ class Reader:
                     f"No tensordict found under subpath {show_key(path)}: "
                     f"{self.source.where(folder + MANIFEST)} lists no container {key!r}."
                 )
-        return self.outline(folder, batch)
+        return self.tree(folder, batch)
 
-    def outline(self, folder: str, batch: Shape = (), depth: int = 0) -> Outline:
-        """The outline of the data in a folder, which lies in a container of this batch size."""
+    def tree(self, folder: str, batch: Shape = (), depth: int = 0) -> SavedTree:
+        """The tree of the data in a folder, which lies in a container of this batch size."""
         outer = fields = self.fields(folder)
         cls = None
         if kind_of(fields) == "class":
@@ -187,12 +170,14 @@ class Reader:
             group = (self.dense if kind == "dense" else self.lazy)(fields, folder, depth)
             added = fields.get(ADDED) or {}
             self.tokens[folder] = added.get("save")
-            group.cls, group.needs_class = cls or optional_text(added.get("class")), bool(cls)
+            self.escaped &= added.get("escaped") is not False
+            group.schema_version = schema_version_in(added)
+            group.kind, group.needs_class = cls or optional_text(added.get("class")), bool(cls)
             if cls is not None:
                 self.inline_fields(group, outer)
         return group
 
-    def inline_fields(self, group: Group, outer: Json) -> None:
+    def inline_fields(self, group: SavedGroup, outer: Json) -> None:
         """Add the values that older releases of PyPI's tensordict kept beside the class."""
         folder = group.folder.removesuffix(FIELDS)
         fields = {key: value for key, value in outer.items() if key not in RESERVED}
@@ -201,17 +186,17 @@ class Reader:
             fields |= {} if isinstance(loaded, Pickled) else loaded
         for key, value in fields.items():
             if value is not None and group.stack_dim is None:
-                group.entries.setdefault(key, Values("one", group.shape, [value]))
+                group.entries.setdefault(key, SavedValues("one", group.shape, [value]))
 
-    def dense(self, fields: Json, folder: str, depth: int) -> Group:
+    def dense(self, fields: Json, folder: str, depth: int) -> SavedGroup:
         """A container with keys."""
         shape, names = shape_from(fields["shape"]), fields.get("_names")
         names = None if _is_record(names) else as_names(names, len(shape))
-        group = Group(shape, names, {}, folder=folder)
+        group = SavedGroup(shape, names, folder=folder)
         for key, record in records_of(fields).items():
             if "type" in record:
                 inner = self.stem(folder, key, f"/{MANIFEST}", fields) + "/"
-                group.entries[key] = self.outline(inner, shape, depth + 1)
+                group.entries[key] = self.tree(inner, shape, depth + 1)
             else:
                 stem = self.stem(folder, key, ".memmap", fields)
                 group.entries[key] = self.leaf(record, stem, self.source.where(folder + MANIFEST))
@@ -230,14 +215,14 @@ class Reader:
         )
         return folder + (name if use_escaped else key)
 
-    def leaf(self, record: Json, stem: str, where: str) -> Leaf:
+    def leaf(self, record: Json, stem: str, where: str) -> SavedTensor:
         """A tensor."""
         form = record.get("form", "strided" if record.get("is_nested") else "plain")
         parts = {"data": record, **record.get("parts", {})}
         if form == "strided":
             parts.setdefault("shape", {"shape": record["shape"], "dtype": str(torch.int64)})
         blocks = {part: block_from(described, where) for part, described in parts.items()}
-        leaf = leaf_from(form, blocks, record.get("ragged_dim", 1))
+        leaf = tensor_from(form, blocks, record.get("ragged_dim", 1))
         for part, block in blocks.items():
             block.name = block_file(stem, part)
         if form == "strided":
@@ -247,7 +232,7 @@ class Reader:
             blocks["data"].shape = shape_from([count])
         return leaf
 
-    def lazy(self, fields: Json, folder: str, depth: int) -> Group:
+    def lazy(self, fields: Json, folder: str, depth: int) -> SavedGroup:
         """A lazy stack. Without a recorded count, only a gap in the numbers shows a loss."""
         count = optional_size((fields.get(ADDED) or {}).get("count"))
         if count is None:
@@ -255,17 +240,21 @@ class Reader:
             saved = [int(n) for n in numbers if self.source.listing(f"{folder}{n}/")]
             count = max(saved, default=0) + 1
         expect(count, "a stack with members")
-        entries: dict[str, Item] = {
-            str(at): self.outline(f"{folder}{at}/", (), depth + 1) for at in range(count)
+        entries: dict[str, SavedItem] = {
+            str(at): self.tree(f"{folder}{at}/", (), depth + 1) for at in range(count)
         }
-        return stack_of(entries, fields["stack_dim"], fields.get("stack_dim_name"), folder)
+        stack = stack_from(entries, fields["stack_dim"], fields.get("stack_dim_name"))
+        stack.folder = folder
+        return stack
 
-    def values(self, kind: str, fields: Json, folder: str, batch: Shape) -> Values:
+    def values(self, kind: str, fields: Json, folder: str, batch: Shape) -> SavedValues:
         """A non-tensor entry."""
         where, pickle = self.source.where(folder + MANIFEST), folder + PICKLES[kind]
         holder = fields if kind == "rows" else fields.get("_metadata") or {}
         added = holder.get(ADDED) or {}
         shape = shape_from(added["sizes"]) if "sizes" in added else None
+        if kind == "rows" and "data" not in fields and shape is not None:
+            return self.table(fields, folder, shape, batch)
         has_pickle = fields["data"] == PICKLES[kind] if kind == "rows" else "data" not in fields
         if "crc32" in added:
             found = checksum(fields, added, self.source.read(pickle) if has_pickle else b"")
@@ -279,11 +268,28 @@ class Reader:
         elif has_pickle:
             value = self.unpickled(pickle)
             if isinstance(value, Pickled):
-                return Values("one", batch, [value], folder=folder)
+                return SavedValues("one", batch, [value], folder=folder)
             value = value if kind == "rows" else value["data"]
-        item = rows_from(value, shape) if kind == "rows" else Values(kind, shape or batch, [value])
+        item = (
+            rows_from(value, shape)
+            if kind == "rows"
+            else SavedValues(kind, shape or batch, [value])
+        )
         item.folder = folder
         return item
+
+    def table(self, fields: Json, folder: str, shape: Shape, batch: Shape) -> SavedValues:
+        """Per-row values that stay in their files."""
+        try:
+            table = text.TextTable(self.source, folder, shape, fields[ADDED].get("table"))
+        except (FileNotFoundError, DamagedDataError):
+            # A writer has replaced the files, or the index is lost and the manifest must serve.
+            latest = self.fields(folder, whole=True)
+            if latest == fields:
+                raise
+            return self.values(kind_of(latest), latest, folder, batch)
+        column = text.Column(table, len(table))
+        return SavedValues("rows", shape, column, folder=folder, in_file=True)
 
     def unpickled(self, name: str) -> Value:
         """The value in a pickle file."""
@@ -291,12 +297,3 @@ class Reader:
         if self.lenient and not self.allow_pickle:
             return Pickled()
         return values.unpickled(content, self.allow_pickle, self.source.where(name))
-
-
-def stack_of(entries: dict[str, Item], dim: Json, name: Json, folder: str = "") -> Group:
-    """The outline of a lazy stack that was read from a file. Call it under `checked`."""
-    first, dim = entries["0"], shape_from([dim])[0]
-    if not isinstance(first, Group):
-        raise TypeError("the members of a stack must be containers")
-    shape = (*first.shape[:dim], len(entries), *first.shape[dim:])
-    return Group(shape, as_names([name], 1), entries, dim, folder=folder)
