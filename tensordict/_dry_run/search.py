@@ -1,0 +1,196 @@
+"""A whole dry run: looking for inputs that the code accepts, and reporting what no input mends.
+
+Right code often needs more than distinct primes: an image that halves five times, a width that
+divides into heads, a wave longer than its window. So a failure counts only if it stays through a
+series of other inputs, and the attempt that came furthest is the one that is reported.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+
+from tensordict._dry_run.checks.problems import Problem, Twin, spell
+from tensordict._dry_run.findings import Finding, unless_ignored
+from tensordict._dry_run.inputs import sizes as sizing
+from tensordict._dry_run.inputs.sizes import Recipe
+from tensordict._dry_run.inputs.survey import LOOSE, Survey
+from tensordict._dry_run.sandbox import Clock
+from tensordict._dry_run.subjects import Subject
+from tensordict._dry_run.trials import Trial, attempt
+
+TIMEOUT = 20.0
+"""The seconds that one dry run may take, unless the user says otherwise."""
+
+_MAX_CASES = 6
+
+
+def run(subject: Subject, timeout: float = TIMEOUT) -> list[Finding]:
+    """Dry-run one subject."""
+    try:
+        subject.read()
+    except (TypeError, ValueError) as error:
+        problem = Problem("argument", (str(error),))
+        return unless_ignored(problem, str(error), subject)
+    clock, recipe = Clock(timeout), Recipe()
+    trials: dict[int, Trial] = {}
+    for case in range(min(subject.survey.cases, _MAX_CASES)):
+        trial = trials[case] = _best_trial(subject, recipe, case, clock)
+        recipe = recipe if trial.failures else trial.recipe
+        if trial.is_final:
+            break
+    # Code may insist on an optional value, or refuse one of two, as long as some case runs.
+    accepted = any(not trial.refused for trial in trials.values())
+    findings: list[Finding] = []
+    for case, trial in trials.items():
+        if accepted and trial.refused:
+            trial.failures = []
+        # A mistake that every case meets is reported once, as the first case saw it.
+        seen = {(finding.path, finding.line, finding.code) for finding in findings}
+        findings += dict.fromkeys(_findings(subject, trial, case, clock, seen))
+    return findings
+
+
+def _best_trial(subject: Subject, start: Recipe, case: int, clock: Clock) -> Trial:
+    """A trial that passes if there is one, or else the one that came furthest."""
+    best = attempt(subject, start, case, clock)
+    tried = {_inputs(subject, start)}
+    while best.failures and not best.is_final:
+        for recipe in _alternatives(subject.survey, best):
+            if clock.left < clock.seconds / 2:
+                return best
+            if (inputs := _inputs(subject, recipe)) in tried:
+                continue
+            tried.add(inputs)
+            trial = attempt(subject, recipe, case, Clock(clock.left / 2))
+            if not trial.is_final and (not trial.failures or trial.progress > best.progress):
+                best = trial
+                break  # One obstacle is passed. The next may need any of the alternatives.
+        else:
+            break
+    return best
+
+
+def _inputs(subject: Subject, recipe: Recipe) -> object:
+    """What a recipe comes to. Many give the same for a given subject."""
+    sizes = sizing.choose(subject.survey, recipe, subject.literals).known
+    return tuple(sorted(sizes.items())), recipe.loose, recipe.span, recipe.ordered
+
+
+def _alternatives(survey: Survey, failed: Trial) -> Iterator[Recipe]:
+    """Other inputs to try after a failure, the cheapest first."""
+    recipe, dimensions = failed.recipe, survey.dimensions
+    if survey.has_loose and recipe.loose is None:
+        stated = [[n for n in s if isinstance(n, str)] for s in survey.shapes if s != [LOOSE]]
+        leading = next((names for names in stated if names and names[0] in survey.stated), [])
+        for loose in ([LOOSE, f"{LOOSE}2"], leading[:1], leading[:2], leading):
+            if loose:
+                yield recipe._replace(loose=tuple(loose))
+    if any(problem.firm for problem in failed.failures):
+        return
+    yield recipe._replace(shift=1)
+    yield recipe._replace(counts="large")
+    # An index into the wrong dimension fits if that one is the larger, so it gets no such chance.
+    if not any("index" in str(problem.parts).lower() for problem in failed.failures):
+        yield recipe._replace(reverse=True)
+    if survey.has_integers:
+        yield from (recipe._replace(span=name) for name in dimensions)
+    yield recipe._replace(ordered=True)
+    if _confuses_dimensions(failed):
+        return
+    given = [n for n in (survey.defaults | survey.given).values() if type(n) is int and 1 < n < 64]
+    base = Recipe(loose=recipe.loose, span=recipe.span, ordered=recipe.ordered, counts="by name")
+    yield base._replace(unit=8)
+    yield base._replace(unit=8, scaled="all")
+    yield base._replace(unit=16, counts="halving")
+    for unit in (min(math.lcm(*given), 256), 24, 20):
+        yield base._replace(unit=unit)
+        yield base._replace(unit=unit, scaled="all" if unit < 32 else "inner")
+    yield base._replace(unit=32)
+    yield base._replace(unit=32, scaled="inner")
+    # These are slow, and of no use to a layer that is given the wrong width.
+    if not any(
+        "layer" in str(problem.parts[-1]) for problem in failed.failures if problem.mixes_up
+    ):
+        yield base._replace(unit=1280, scaled="wave")
+        yield base._replace(unit=128)
+        yield base._replace(unit=12800, scaled="wave")
+
+
+def _confuses_dimensions(trial: Trial) -> bool:
+    """Say whether one dimension stands where another must, which no larger size mends."""
+    named = {1, *trial.sizes.values()}
+    return any(p.mixes_up and named.issuperset(p.sizes) for p in trial.failures)
+
+
+def _findings(
+    subject: Subject, trial: Trial, case: int, clock: Clock, seen: set[tuple[str, int, str]]
+) -> list[Finding]:
+    """Put the problems of a trial into words, after a second run has told names from chance."""
+    problems = [
+        problem
+        for problem in (*trial.silent, *_unexplained(trial))
+        if (*(*problem.stack, subject.place)[0], problem.code) not in seen
+    ]
+    twin = None
+    if not trial.is_final and any(p.sizes for p in problems) and clock.left > 0:
+        recipe = trial.recipe._replace(shift=trial.recipe.shift + 1)
+        twin = attempt(subject, recipe, case, Clock(clock.left))
+    findings = []
+    for problem in problems:
+        others = [*twin.silent, *twin.failures] if twin else []
+        other = next((other for other in others if problem.resembles(other)), None)
+        if problem in trial.silent and problem.sizes and _is_chance(problem, other, trial, twin):
+            continue
+        message = spell(problem, trial.sizes, Twin(other, twin.sizes) if other and twin else None)
+        if problem in trial.failures and not trial.is_final:
+            message += _context(subject, trial, problem, case)
+        findings += unless_ignored(problem, message, subject)
+    return findings
+
+
+def _unexplained(trial: Trial) -> list[Problem]:
+    """The failures, without those that only follow from what a rule has reported."""
+    wiring = [problem.stack for problem in trial.silent if problem.code == "wiring"]
+    return [p for p in trial.failures if not (p.code == "wiring" and p.stack in wiring)]
+
+
+def _is_chance(problem: Problem, other: Problem | None, trial: Trial, twin: Trial | None) -> bool:
+    """Say whether a rule only fired because two sizes happened to be equal."""
+    if other is not None:
+        return problem.suspect is not None and problem.suspect == other.suspect
+    came_as_far = twin is not None and twin.progress[0] >= trial.progress[0] and not twin.failures
+    return came_as_far or problem.suspect is not None or bool(twin and trial.failures)
+
+
+def _naming_advice(survey: Survey, trial: Trial, problem: Problem) -> list[str]:
+    """Where a parameter meets a dimension of another name, the two may be meant as one."""
+    met = [part for part in problem.parts if isinstance(part, int)]
+    met += [part[-1] for part in problem.parts if isinstance(part, tuple) and part]
+    names = [name for name, size in trial.sizes.items() if size in met]
+    parameters = {*survey.parameters, *survey.defaults}
+    if parameters & set(survey.dimensions):
+        return []
+    return [
+        f"if `{dimension}` is `{parameter}`, give both one name"
+        for dimension in names
+        for parameter in names
+        if dimension in survey.dimensions and parameter in parameters
+    ][:1]
+
+
+def _context(subject: Subject, trial: Trial, problem: Problem, case: int) -> str:
+    """What the reader must know of the inputs: their sizes, and what had to be guessed."""
+    notes = []
+    quoted = " ".join(part for part in problem.parts if isinstance(part, str))
+    numbers = set(map(int, re.findall(r"\b\d+\b", quoted)))
+    sizes = [f"{name}={size}" for name, size in trial.sizes.items() if size in numbers]
+    if sizes:
+        notes.append(", ".join(sizes))
+    if case % 2 and subject.survey.has_optional:
+        notes.append("with optional values unset")
+    notes += _naming_advice(subject.survey, trial, problem)
+    if not problem.firm or problem.code == "wiring":
+        notes += dict.fromkeys(trial.guesses[:2])
+    return f" ({'; '.join(notes)})" if notes else ""
