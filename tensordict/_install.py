@@ -3,21 +3,21 @@
 import sys
 
 from tensordict import _pickle
-from tensordict._compat import methods, nn  # noqa: F401  `nn` installs its own.
+from tensordict._compat import methods, pickles
 from tensordict._containers import loading, torch_functions, vmap
 from tensordict._core.node import Node
 from tensordict._torch import patches
 from tensordict._tree import walk
 
-torch_functions.register()
-patches.install(
-    Node, vmap=vmap.with_containers, tensors_of=walk.tensors, collate=loading.default_collate
-)
-methods.install()
-_pickle.install()
-
 
 def install() -> None:
     """Run once, when the package has all its names."""
+    torch_functions.register()
+    patches.install(
+        Node, vmap=vmap.with_containers, tensors_of=walk.tensors, collate=loading.default_collate
+    )
+    methods.install()
+    pickles.install()
+    _pickle.install()
     for module in ("tensordict", "tensordict.nn", "tensordict.utils"):
         _pickle.publish(sys.modules[module], keep=Node)

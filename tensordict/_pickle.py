@@ -125,6 +125,18 @@ FORMER_HOMES = {
     ),
     "nn.params": "TensorDictParams _restore=params",
     "nn.utils": "_identity=identity",
+    # What PyPI's tensordict writes.
+    "_lazy": "LazyStackedTensorDict",
+    "_reductions": (
+        "_make_td=pypi_container _rebuild_tensordict_files_consolidated=pypi_consolidated"
+    ),
+    "_td": "TensorDict _SubTensorDict=pypi_row_view",
+    "_unbatched": "UnbatchedTensor",
+    "persistent": "_H5Backend=pypi_leftover _ZarrBackend=pypi_leftover",
+    "tensorclass": (
+        "MetaData NonTensorData NonTensorStack _reconstruct_typed_metadata=pypi_metadata"
+    ),
+    "utils": "_LockedSchema=pypi_leftover _StringOnlyDict=pypi_entries",
 }
 
 # By module and name, what it is called today.
@@ -213,7 +225,8 @@ def find(module: str, name: str) -> object | None:
     return None
 
 
-def __getattr__(name: str) -> object:
+def frozen(name: str) -> Any:  # Any: each has a signature of its own.
+    """What a frozen name stands for."""
     if name not in _frozen and not name.startswith("__"):
         importlib.import_module(
             next(module for start, module in _LOADED_ON_DEMAND.items() if name.startswith(start))
@@ -221,6 +234,9 @@ def __getattr__(name: str) -> object:
     if name not in _frozen:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return _frozen[name]
+
+
+__getattr__ = frozen
 
 
 def _relocate(thing: object, module: str) -> None:
@@ -249,17 +265,20 @@ class _FormerModules:
 
     def exec_module(self, module: ModuleType) -> None:
         """Fill the module."""
-        _answer_former_names(module)
+        answer_former_names(module)
 
 
-def _answer_former_names(module: ModuleType) -> None:
+def answer_former_names(module: ModuleType) -> None:
+    """Let a module answer for the names that it once had."""
+    own = vars(module).get("__getattr__")
+
     def look_up(name: str) -> object:
         found = find(module.__name__, name)
-        if found is None:
+        if found is None and own is None:
             raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
-        return found
+        return own(name) if found is None and own is not None else found
 
-    vars(module).setdefault("__getattr__", look_up)
+    vars(module)["__getattr__"] = look_up
 
 
 def install() -> None:
@@ -269,4 +288,4 @@ def install() -> None:
         module = sys.modules.get(name)
         # Only where one is missing, as a `__getattr__` slows every read from a module.
         if module is not None and names.keys() - vars(module).keys():
-            _answer_former_names(module)
+            answer_former_names(module)

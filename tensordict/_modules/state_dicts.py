@@ -114,12 +114,24 @@ class Loader:
                 self.shapes[at] = tuple(value)
             elif name == VALUES_ITEM:
                 self.read_record(value[0], at)
+            elif name == "_tensordict" and "_non_tensordict" in state:
+                self._read_old_tensorclass(value, state["_non_tensordict"], at)
+            elif name == "_non_tensordict" and "_tensordict" in state:
+                continue
             elif isinstance(value, Mapping) and not isinstance(value, Node):
                 self.read(value, (*at, name))
             elif name != "__device":
                 self.values[self._path(at, name)] = value
         for level, record in getattr(state, "_metadata", {}).items():
             self.read_record(record, self._path(at, level) if level else at)
+
+    def _read_old_tensorclass(self, tensors: Record, others: Record, at: KeyPath) -> None:
+        """Older releases of PyPI's tensordict give a tensorclass two parts, and a value too."""
+        if {"data", "_metadata"} <= others.keys():
+            self.values[at] = non_tensor.single(others["data"], ())
+        else:
+            self.read(tensors, at)
+            self.read_record({SINGLE: others}, at)
 
     def read_record(self, record: Record, at: KeyPath) -> None:
         """Take in the metadata of one level."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+
 F = TypeVar("F", bound=Callable[..., object])
 
 _FIRST_AUGMENTED = 13  # The argument of BINARY_OP for `+=`, in every supported Python.
@@ -29,3 +31,19 @@ def traces_augmented_assignment() -> bool:
         traced = traced.parent
     instruction = traced.parent.current_instruction
     return bool(instruction.opname == "BINARY_OP" and instruction.arg >= _FIRST_AUGMENTED)
+
+
+class _LateDimRange:
+    """Stands for a class of Dynamo's until a file needs it."""
+
+    def __new__(cls) -> Any:  # Any: an instance of that class.
+        from torch._dynamo.decorators import _DimRange
+
+        # Under its own name, this class may hide it.
+        torch.serialization.add_safe_globals([(_DimRange, f"{__name__}._DimRange")])
+        return object.__new__(_DimRange)
+
+
+def allow_jagged_in_safe_mode() -> None:
+    """Let `torch.load(weights_only=True)` read a jagged tensor before Dynamo is imported."""
+    torch.serialization.add_safe_globals([(_LateDimRange, "torch._dynamo.decorators._DimRange")])

@@ -46,3 +46,9 @@ def has_call_hooks(module: nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
     )
+
+
+def mark_as_buffer(tensor: Tensor) -> Tensor:
+    """Make a tensor pass for an `nn.Buffer`, whose constructor would cut it from its graph."""
+    vars(tensor).update(_is_buffer=True, persistent=True)
+    return tensor
