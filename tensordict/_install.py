@@ -6,6 +6,7 @@ from tensordict import _pickle
 from tensordict._compat import methods, pickles
 from tensordict._containers import loading, torch_functions, vmap
 from tensordict._core.node import Node
+from tensordict._distributed import checkpoints
 from tensordict._torch import patches
 from tensordict._tree import walk
 
@@ -14,7 +15,12 @@ def install() -> None:
     """Run once, when the package has all its names."""
     torch_functions.register()
     patches.install(
-        Node, vmap=vmap.with_containers, tensors_of=walk.tensors, collate=loading.default_collate
+        Node,
+        vmap=vmap.with_containers,
+        tensors_of=walk.tensors,
+        collate=loading.default_collate,
+        to_save=checkpoints.to_save,
+        loading=checkpoints.loading,
     )
     methods.install()
     pickles.install()

@@ -24,8 +24,8 @@ from tensordict._core.node import Node, Plan
 from tensordict._core.types import Shape, Value
 from tensordict._distributed import parcels, wire
 from tensordict._distributed.wire import Attempt, Contents, Outline, Transfer
-from tensordict._io.blocks import Block
 from tensordict._io.consolidated import arrange, block_of
+from tensordict._io.stored import Block
 from tensordict._torch.streams import on_callers_stream
 from tensordict._tree import walk
 from tensordict._tree.write.rows import Missing, RowWriter

@@ -1,16 +1,9 @@
-"""State dicts of containers.
-
-The items are the tensors. All else is in the `_metadata` attribute, which has a record for each
-level: its batch size and device and, at the top of each dict, its other values.
-"""
+"""State dicts of containers. The items are the tensors; `state_records` says where the rest is."""
 
 from __future__ import annotations
 
-import sys
-import traceback
 from collections import OrderedDict
 from collections.abc import Mapping, MutableMapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,13 +13,9 @@ from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.errors import DimensionError, KeyMismatchError, show_key
 from tensordict._core.node import Node
 from tensordict._core.types import KeyPath, Shape, Value
+from tensordict._transforms.state_records import PER_ROW, SINGLE, VALUES_ITEM, Record
 from tensordict._tree import resize, walk
 from tensordict._tree.write import assign
-
-Record = dict[str, Any]  # Any: sizes, devices and the user's values.
-
-SINGLE, PER_ROW = "_non_tensor", "_per_row"
-VALUES_ITEM = "__non_tensor"
 
 
 def save(
@@ -54,11 +43,6 @@ def save(
                 save(entry, items[prefix + name], "", keep_vars, flatten)
 
     visit(node, ())
-    top = records[prefix.removesuffix(".")]
-    # None counts too: a checkpoint loads only the items that the destination's state dict has.
-    if (PER_ROW in top or SINGLE in top) and _for_distributed_checkpoint():
-        # In a tuple, which it saves whole. It would take a dict apart.
-        items[prefix + VALUES_ITEM] = ({kind: top.pop(kind, {}) for kind in (SINGLE, PER_ROW)},)
     if isinstance(state, OrderedDict):
         state.__dict__.setdefault("_metadata", OrderedDict()).update(records)
     elif any(SINGLE in record or PER_ROW in record for record in records.values()):
@@ -66,13 +50,6 @@ def save(
             "Only an OrderedDict has room for non-tensor values. Pass one as destination."
         )
     state.update(items)
-
-
-def _for_distributed_checkpoint() -> bool:
-    """Whether `torch.distributed.checkpoint` is asking. It drops `_metadata`."""
-    package = "torch.distributed.checkpoint"
-    frames = traceback.walk_stack(sys._getframe()) if package in sys.modules else ()
-    return any(frame.f_globals.get("__name__", "").startswith(package) for frame, _ in frames)
 
 
 def _record(node: Node) -> Record:

@@ -46,4 +46,6 @@ class _LateDimRange:
 
 def allow_jagged_in_safe_mode() -> None:
     """Let `torch.load(weights_only=True)` read a jagged tensor before Dynamo is imported."""
-    torch.serialization.add_safe_globals([(_LateDimRange, "torch._dynamo.decorators._DimRange")])
+    theirs = "torch._dynamo.decorators._DimRange"
+    # Also under its own name, as Dynamo's import may take the other in the middle of a file.
+    torch.serialization.add_safe_globals([(_LateDimRange, theirs), _LateDimRange])

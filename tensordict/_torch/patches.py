@@ -10,6 +10,8 @@ from torch._functorch import apis, vmap
 from torch.nn.parallel import distributed
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from tensordict._torch import checkpoints
+
 # Any: it takes `func, in_dims, out_dims, randomness, chunk_size`, and then the call's arguments.
 Vmap = Callable[..., Any]
 
@@ -34,6 +36,8 @@ def install(
     vmap: Vmap,
     tensors_of: Callable[[Any], Iterable[Tensor]],  # Any: a `container`.
     collate: Callable[..., object],
+    to_save: Callable[[checkpoints.State], checkpoints.State],
+    loading: checkpoints.Loading,
 ) -> None:
     """Teach torch about a class and its subclasses.
 
@@ -43,6 +47,8 @@ def install(
         tensors_of: Lists the tensors of an instance. `DistributedDataParallel` looks only into
             lists, tuples, dicts and dataclasses, and would take every parameter for unused.
         collate: Batches instances for the default `collate_fn` of a `DataLoader`.
+        to_save: Rewrites a state before `torch.distributed.checkpoint` saves it.
+        loading: Surrounds the loading of one.
     """
     find_in_builtins = distributed._find_tensors
 
@@ -52,3 +58,4 @@ def install(
     distributed._find_tensors = find_tensors
     apis.vmap_impl = vmap  # type: ignore[attr-defined]  # Imported there, and not exported.
     default_collate_fn_map[container] = collate
+    checkpoints.install(to_save, loading)
