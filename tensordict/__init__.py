@@ -20,6 +20,8 @@ from tensordict._api.combine import (
 )
 from tensordict._api.dtypes import is_bool, is_floating, is_inexact, is_integer
 from tensordict._api.modules import from_module, from_modules
+from tensordict._compat.deprecated import get_defaults_to_none, set_get_defaults_to_none
+from tensordict._compat.parsing import parse_tensor_dict_string
 from tensordict._containers.base import TensorDictBase
 from tensordict._containers.conversions import (
     from_any,
@@ -71,6 +73,9 @@ from tensordict._core.options import (
     set_lazy_legacy,
     set_list_to_stack,
 )
+from tensordict._dry_run.examples import allocate, example
+from tensordict._dry_run.marks import dry_run
+from tensordict._io.classes import set_import_classes
 from tensordict._io.memmap.archive import (
     is_memmap_archive,
     pack_memmap,
@@ -78,11 +83,9 @@ from tensordict._io.memmap.archive import (
     unpack_memmap,
 )
 from tensordict._io.memmap.mapped import MemoryMappedTensor
-from tensordict._io.safetensors import from_safetensors, to_safetensors
 from tensordict._io.storages import DeviceError, FileInTheWayError
-from tensordict._io.survey import verify_saved
 from tensordict._io.values import DamagedDataError, NotEncodableError, PickleRefusedError
-from tensordict._math.equality import assert_close
+from tensordict._math.closeness import assert_close
 from tensordict._math.merge import merge_tensordicts
 from tensordict._math.packing import PackLayout
 from tensordict._printing.summary import get_printoptions, set_printoptions
@@ -106,6 +109,7 @@ from tensordict._typed.errors import (
 from tensordict._typed.inspection import validate
 from tensordict._typed.key_of import key_of
 from tensordict._typed.per_row import PerRow
+from tensordict._typed.promote import promote
 from tensordict._version import __version__
 from tensordict.nn import (
     TensorClassModuleBase,
@@ -121,11 +125,17 @@ from tensordict.typedtensordict import TypedTensorDict
 _import_module("tensordict.memmap")
 from tensordict._api.file_functions import (  # noqa: E402
     append_memmap,
+    convert_saved,
     from_consolidated,
+    from_safetensors,
     load,
     load_memmap,
     memmap,
     save,
+    to_safetensors,
+    truncate_memmap,
+    upgrade,
+    verify_saved,
 )
 from tensordict.tensorclass import (  # noqa: E402
     TensorAttrs,
@@ -208,6 +218,7 @@ __all__ = [
     "UnknownFieldError",
     "UnknownOptionError",
     "__version__",
+    "allocate",
     "append_memmap",
     "as_tensordict_module",
     "assert_allclose_td",
@@ -215,8 +226,11 @@ __all__ = [
     "capture_non_tensor_stack",
     "cat",
     "collate",
+    "convert_saved",
     "default_is_leaf",
     "dense_stack_tds",
+    "dry_run",
+    "example",
     "from_any",
     "from_arrow",
     "from_consolidated",
@@ -236,6 +250,7 @@ __all__ = [
     "from_tuple",
     "from_zarr",
     "fromkeys",
+    "get_defaults_to_none",
     "get_printoptions",
     "group_by",
     "group_reduce",
@@ -264,10 +279,14 @@ __all__ = [
     "pad",
     "pad_ragged",
     "pad_sequence",
+    "parse_tensor_dict_string",
+    "promote",
     "rearrange",
     "refresh_archive_checksums",
     "save",
     "set_capture_non_tensor_stack",
+    "set_get_defaults_to_none",
+    "set_import_classes",
     "set_lazy_legacy",
     "set_list_to_stack",
     "set_printoptions",
@@ -276,12 +295,14 @@ __all__ = [
     "tensorclass",
     "to_arrow",
     "to_safetensors",
+    "truncate_memmap",
     "unpack_memmap",
     "unpack_sequences",
     "unpad_sequence",
     "unravel_key",
     "unravel_key_list",
     "unravel_key_to_tuple",
+    "upgrade",
     "validate",
     "verify_saved",
 ]
