@@ -24,10 +24,10 @@ from tests.calls.worker import ROOT, RowError, Worker
 
 OURS, PEER = "ours", "PyPI"
 SLOWER = 1 / 1.15
-NOISE = 0.5
+NOISE = 0.4
 SAMPLE_SECONDS = 0.0002
 MOST_CALLS = 200
-SECOND_LOOKS = 2
+SECOND_LOOKS = 3
 LONG_SECONDS = 0.004
 VERY_LONG_SECONDS = 0.05
 

@@ -3,6 +3,7 @@
 Only the API that this package has in common with PyPI's tensordict is used.
 """
 
+import atexit
 import collections
 import copy
 import dataclasses
@@ -86,7 +87,9 @@ def one_process_group():
 
 @cache
 def one_process_pool():
-    return multiprocessing.get_context("fork").Pool(1)
+    pool = multiprocessing.get_context("fork").Pool(1)
+    atexit.register(pool.terminate)
+    return pool
 
 
 def same(value):

@@ -120,7 +120,10 @@ class Actions:
         self.stopwatch = None
         gc.collect(0)
         self.stopwatch = Stopwatch(CALLS[code], Scene(*scene))
-        return self.stopwatch.seconds(1)
+        modules = len(sys.modules)
+        seconds = self.stopwatch.seconds(1)
+        # A call that imports a library says nothing of the next one.
+        return seconds if len(sys.modules) == modules else self.stopwatch.seconds(1)
 
     def time(self, calls, samples):
         return min(self.stopwatch.seconds(calls) for _ in range(samples))

@@ -2,32 +2,17 @@
 
 import importlib
 import pkgutil
-import sys
 import tempfile
 
-import numpy as np
 import torch
 import torchrl
+from _parts import main, part, show
 from torch import nn
 from torchrl import collectors, data, envs, modules, objectives
 from torchrl.data.llm import History
 
 from tensordict import TensorDict, lazy_stack
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
-
-PARTS = {}
-
-
-def part(function):
-    PARTS[function.__name__] = function
-    return function
-
-
-def show(name, td):
-    print(name, list(td.batch_size), td.names)
-    for key, leaf in sorted(td.items(True, True), key=lambda item: str(item[0])):
-        weights = torch.arange(1, leaf.numel() + 1).view(leaf.shape)  # So that order counts.
-        print(f"  {key} {list(leaf.shape)} {leaf.dtype} {(leaf.double() * weights).mean():.4f}")
 
 
 def pendulum():
@@ -228,8 +213,4 @@ def recurrent():
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
-    for name in sys.argv[1:] or PARTS:
-        torch.manual_seed(0)
-        np.random.seed(0)
-        PARTS[name]()
+    main()
