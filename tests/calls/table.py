@@ -13,6 +13,7 @@ Further words:
 
     dense, lazy, tensorclass   runs on these containers only
     numbers, tiny, flat        runs only without strings, on tiny tensors, without nesting
+    members                    on a lazy stack, may give its members, or a dense copy
     writes                     changes an argument, as every `self` row may
     once                       writes, and cannot be repeated on the same arguments
     waits                      waits for a disk or a process, so elapsed time counts
@@ -32,7 +33,18 @@ LAYOUTS = ("flat", "deep", "wide")
 CONTENTS = ("numbers", "strings")
 SIZES = ("tiny", "large")
 RESULTS = ("copy", "view", "new", "self", "other")
-MARKS = {*CONTAINERS, "numbers", "tiny", "flat", "writes", "once", "waits", "random", "untimed"}
+MARKS = {
+    *CONTAINERS,
+    "numbers",
+    "tiny",
+    "flat",
+    "members",
+    "writes",
+    "once",
+    "waits",
+    "random",
+    "untimed",
+}
 
 
 @dataclass(frozen=True)
@@ -92,15 +104,26 @@ class Call:
                 layout = LAYOUTS[(turn + place + second) % 3]
                 contents = CONTENTS[(turn // 3 + second) % 2]
                 size = SIZES[(turn // 6 + place + second) % 2]
-                scenes.append(
-                    Scene(
-                        container,
-                        "flat" if layout == "deep" and "flat" in self.marks else layout,
-                        "numbers" if "numbers" in self.marks else contents,
-                        "tiny" if "tiny" in self.marks else size,
-                    )
-                )
-        return [scene for scene in dict.fromkeys(scenes) if self.fits(scene)]
+                scenes.append(Scene(container, layout, contents, size))
+        return self.fitted(scenes)
+
+    def small_scenes(self):
+        """Each container, once flat with numbers and once deep with strings."""
+        kinds = [("flat", "numbers"), ("deep", "strings")]
+        return self.fitted(Scene(container, *kind) for container in CONTAINERS for kind in kinds)
+
+    def fitted(self, scenes):
+        """For each scene of a container that the row runs on, the nearest that fits."""
+        nearest = [
+            Scene(
+                scene.container,
+                "flat" if scene.layout == "deep" and "flat" in self.marks else scene.layout,
+                "numbers" if "numbers" in self.marks else scene.contents,
+                "tiny" if "tiny" in self.marks else scene.size,
+            )
+            for scene in scenes
+        ]
+        return [scene for scene in dict.fromkeys(nearest) if self.fits(scene)]
 
     def run(self, scope):
         """Run the row, and return the value of its last statement if that is an expression."""

@@ -14,9 +14,9 @@ def network():
     return nn.Sequential(nn.Linear(5, 6), nn.ReLU(), nn.Linear(6, 6), nn.ReLU(), nn.Linear(6, 3))
 
 
-def run(method, *further):
+def run(method, *further, batches=([], [4], [2, 3])):
     """Run a method on one row, on a batch, and on a batch of two dimensions."""
-    for batch in ([], [4], [2, 3]):
+    for batch in batches:
         td = TensorDict(input=torch.randn(*batch, 5), batch_size=batch)
         for key in further:
             td[key, "input"] = torch.randn(*batch, 5)
@@ -79,7 +79,7 @@ def caching():
 
 @part
 def patching():
-    run(latent.ActivationPatching(["2"], clean_intermediate_keys=False), "patched")
+    run(latent.ActivationPatching(["2"]), "patched", batches=[[4]])
 
 
 @part

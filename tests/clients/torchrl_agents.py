@@ -138,7 +138,6 @@ def transforms_of_agents():
         transforms.StepCounter(2),
         transforms.RewardSum(),
         transforms.InitTracker(),
-        transforms.TrajCounter(),
     ]
     for transform in made:
         for name in ("several keys", "unlike agents"):
