@@ -111,6 +111,8 @@ class Facts:
             self.note(place, kind="list" if isinstance(value, list) else "tuple", length=len(value))
             for position, item in enumerate(value):
                 self.add(f"{place}/{position}", item)
+        elif isinstance(value, type) and value.__module__ != "torch":
+            self.note(place, kind="class", value=value.__name__)
         elif is_plain(value):
             self.note(place, kind="value", value=repr(value))
         else:

@@ -3,25 +3,24 @@
 Only the API that this package has in common with PyPI's tensordict is used.
 """
 
-import atexit
 import collections
 import copy
 import dataclasses
 import io
-import multiprocessing
 import pickle
 import tempfile
 import types
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 
 import numpy
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
 import tensordict
 from tensordict import LazyStackedTensorDict, NonTensorData, TensorClass, TensorDict, nn
+from tests.calls.processes import second_process, second_rank
 
 MEMBERS = 4
 COLUMNS = {"tiny": 6, "large": 256}
@@ -77,19 +76,6 @@ def drawn(layout, size, seed):
     features = 2 if size == "tiny" else LARGE // (len(paths) * batch[0] * batch[1])
     generator = torch.Generator().manual_seed(seed)
     return {p: torch.rand(*batch, features, generator=generator) * 0.8 + 0.1 for p in paths}
-
-
-@cache
-def one_process_group():
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
-    return distributed.group.WORLD
-
-
-@cache
-def one_process_pool():
-    pool = multiprocessing.get_context("fork").Pool(1)
-    atexit.register(pool.terminate)
-    return pool
 
 
 def same(value):
@@ -347,6 +333,17 @@ class Samples:
         """A table whose entry `a` holds four distinct integers."""
         return self.table.set("a", torch.arange(MEMBERS * self.columns) % 4)
 
+    @cached_property
+    def ragged(self):
+        """Four rows of two jagged tensors."""
+
+        def jagged(leaf):
+            rows = [row[: self.columns - place] for place, row in enumerate(leaf)]
+            return torch.nested.nested_tensor(rows, layout=torch.jagged)
+
+        first = {path: leaf for path, leaf in self._leaves(0).items() if path[0] in ("a", "b")}
+        return TensorDict(nest({path: jagged(leaf) for path, leaf in first.items()}), [MEMBERS])
+
     # Modules.
 
     @cached_property
@@ -440,9 +437,28 @@ class Samples:
         return self._written("saved.parquet", self.frame.to_parquet)
 
     @cached_property
-    def group(self):
-        return one_process_group()
+    def pool(self):
+        return second_process()
 
     @cached_property
-    def pool(self):
-        return one_process_pool()
+    def partner(self):
+        """A function that runs source text on rank 1, while this rank makes a call."""
+        pool = second_rank()
+
+        def together(source, call):
+            theirs = pool.apply_async(run_as_partner, (self.scene, source))
+            result = call()
+            theirs.get()
+            return result
+
+        return together
+
+
+@lru_cache(maxsize=1)
+def partner_samples(scene, source):
+    """The same for each repeat of a row, and new for the next row."""
+    return Samples(scene)
+
+
+def run_as_partner(scene, source):
+    exec(source, {**GLOBALS, "td": partner_samples(scene, source).other})

@@ -6,7 +6,6 @@ import re
 from pathlib import Path
 
 import pytest
-import torch
 
 import tensordict
 from tensordict import LazyStackedTensorDict, TensorClass, TensorCollection
@@ -18,7 +17,6 @@ from tests.calls.table import CALLS, ROWS, SCENES, Scene
 
 NO_ROW = {
     "needs a GPU": "cuda pin_memory pin_memory_ record_stream",
-    "needs a second rank": "send recv isend irecv init_remote from_remote_init gather_and_stack",
     "needs a Redis server, which benchmarks/backends.py starts": "to_store",
 }
 OPERATORS = {
@@ -57,18 +55,13 @@ def public_calls():
     for cls in (TensorCollection, LazyStackedTensorDict, TensorClass):
         for name in dir(cls):
             member = inspect.getattr_static(cls, name)
-            own = not getattr(member, "__module__", "tensordict").startswith("tensordict._compat")
-            if (name[0] != "_" or name in operators) and own and not is_deprecated(member):
+            if (name[0] != "_" or name in operators) and not is_deprecated(member):
                 yield name
     for name in tensordict.__all__:
         function = getattr(tensordict, name)
         if inspect.isfunction(function) and not is_deprecated(function):
             yield f"tensordict.{name}"
-    for function in TORCH_FUNCTIONS:
-        if not isinstance(function, str):
-            # Some functions print under another name, as `torch.rsub` does.
-            names = [n for n, value in vars(torch).items() if value is function]
-            yield f"torch.{function.__name__ if function.__name__ in names or not names else names[0]}"
+    yield from (f"torch.{f.__name__}" for f in TORCH_FUNCTIONS if not isinstance(f, str))
 
 
 def test_every_public_call_has_a_timed_row():

@@ -1,0 +1,2 @@
+DECLARED=[]
+LEFT_OUT="zzz"
