@@ -6,6 +6,7 @@ READY := $(VENV)/.ready
 # PyPI's tensordict and the libraries built on it stay outside the environment.
 PEER := $(CURDIR)/.cache/peer
 CLIENTS := $(CURDIR)/.cache/clients
+SCIENCE := $(CURDIR)/.cache/science
 
 .PHONY: demo test lint coverage docs bench bench-wide compat
 
@@ -36,8 +37,9 @@ bench: $(READY) $(PEER)
 bench-wide: $(READY) $(PEER)
 	$(BIN)/python -m benchmarks.wide --peer $(PEER) $(or $(OPTIONS),--plot docs/performance.png)
 
-compat: $(READY) $(PEER) $(CLIENTS)
-	tests/clients/compare.sh $(BIN)/python $(PEER) $(CLIENTS)
+compat: $(READY) $(PEER) $(CLIENTS) $(SCIENCE)
+	$(BIN)/python -m tests.calls.compare $(PEER)
+	tests/clients/compare.sh $(BIN)/python $(PEER) $(CLIENTS):$(SCIENCE)
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -55,3 +57,8 @@ $(CLIENTS): | $(READY)
 		verl==0.9.1 rsl-rl-lib==6.1.0 GitPython gitdb smmap tensorboard absl-py
 	tests/clients/rebuild_torchrl.sh $(BIN)/python $@.partial
 	mv $@.partial $@
+
+# Without their dependencies, which would bring another torch and PyPI's tensordict.
+$(SCIENCE): | $(READY)
+	$(BIN)/python -m pip install -q --no-deps --target $@ nvidia-physicsnemo==2.2.2 tdhook==0.3.0 \
+		warp-lang==1.20.1 nvtx termcolor treelib importlib-metadata zipp psutil six

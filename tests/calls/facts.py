@@ -69,6 +69,8 @@ class Origins:
                 self.add(name, entries(holder))
         elif isinstance(value, torch.nn.Module):
             self.add(name, list(value.parameters()))
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            self.add(name, vars(value))
         elif isinstance(value, (dict, list, tuple)):
             for item in value.values() if isinstance(value, dict) else value:
                 self.add(name, item)
@@ -154,8 +156,6 @@ class Facts:
 def is_plain(value):
     if isinstance(value, (list, tuple)):
         return all(map(is_plain, value))
-    if dataclasses.is_dataclass(value):
-        return False
     return value is None or isinstance(value, (str, int, float, type, torch.dtype, torch.device))
 
 
