@@ -26,4 +26,164 @@ class Declared:
         )
 
 
-DECLARED = []
+ORIGIN = "container origin|memory origin"
+CLASS = "container class|stack dim"
+DECLARED = [
+    # Containers.
+    Declared(
+        "A list or tensor index of a lazy stack",
+        f"{ORIGIN}|{CLASS}|lock|storage",
+        r"\[(index|mask|row_mask|\[|range|numpy|:, index|1, index)|__getitems__|masked_select",
+        "lazy",
+    ),
+    Declared(
+        "`cat`, `repeat` and `repeat_interleave` of a lazy stack",
+        f"{ORIGIN}|{CLASS}|lock",
+        r"\.(cat|repeat|repeat_interleave)\(",
+        "lazy",
+    ),
+    Declared(
+        "Shape operations on a lazy stack",
+        f"{ORIGIN}|{CLASS}",
+        r"narrow|expand|broadcast_to|flatten\(|reshape|transpose|permute|swap|move|flip|roll|rot90"
+        r"|pair, update_batch_size",
+        "lazy",
+    ),
+    Declared(
+        "`get_at`, `separates` and `split_keys` of a lazy stack",
+        "memory origin",
+        "get_at|separates|split_keys",
+        "lazy",
+    ),
+    Declared("`separates`", "keys", "separates", "strings"),
+    Declared(
+        "`unsqueeze` or `expand` of one `NonTensorData`",
+        "non tensor class",
+        r"unsqueeze|expand|atleast_3d|row\.add\(td\)|td\[(0:0|torch\.zeros)",
+        places="note",
+    ),
+    Declared("`apply(batch_size=...)` with per-row values", "keys", r"batch_size=\[4\]|expand_as"),
+    Declared(
+        "`new_zeros` and its relatives with per-row values",
+        "kind|keys|non tensor .*",
+        r"\.new_|attrs\(",
+        "strings",
+    ),
+    Declared("Dimension names", "names", r"named\.unbind|\[named, named\]", "lazy"),
+    Declared("`replace()` with no entries", "container origin", r"replace\(\)"),
+    Declared(
+        "The order of the keys after a load, a transfer, `pad_sequence`, `densify`, "
+        "`merge_tensordicts` or a renaming",
+        "key order",
+        "consolidate|partner|h5|zarr|num_threads|pad_sequence|densify|merge_|rename_keys"
+        "|unflatten_keys|update_batch_size",
+    ),
+    Declared(
+        "Batch size of a non-tensor entry after that of its container changes",
+        "non tensor value",
+        r"batch_size ?= ?\[4?\]|TensorDict\(td\)",
+        places="note",
+    ),
+    Declared("`is_contiguous()` beside per-row values", "value", "is_contiguous", "strings"),
+    Declared("`rot90` by whole turns", ORIGIN, r"rot90\([04]\)"),
+    Declared("A string in shared memory", "non tensor value", "share_memory_"),
+    Declared("`is_memmap()` of a slice or a reshaped view of mapped data", "storage", "^mapped"),
+    Declared("`gather(out=...)` on a lazy stack", "numbers", r"gather\(.*out=", "lazy"),
+    Declared("`empty(batch_size=...)` of a lazy stack", CLASS, r'empty(\(batch|")', "lazy"),
+    Declared(
+        "`pad(inplace=True)` of a lazy stack along its stack dimension",
+        "memory origin",
+        r"pad\(.*inplace",
+        "lazy",
+    ),
+    # Typed containers.
+    Declared(
+        "A plain tensordict given to a field annotated with a typed class",
+        "container (class|origin)",
+        "fields",
+        "tensorclass",
+        "result/n",
+    ),
+    Declared(
+        "`set(inplace=True)` of a nested key of a tensorclass",
+        "memory origin",
+        r"set\(key, value, inplace",
+        "tensorclass",
+    ),
+    Declared(
+        "The class of rows, parts and nested results of a tensorclass: `tolist`, `split_keys`, "
+        "`max(dim)`, `cat_tensors`, `map_iter`, collectives",
+        "container class",
+        r"tolist|split_keys|(max|min)\(|cat_tensors|map_iter|partner",
+        "tensorclass",
+    ),
+    Declared("`attrs()` of a tensorclass", "container class", r"attrs\(", "tensorclass"),
+    Declared("`non_tensor_items()` of a tensorclass", ".*", "non_tensor_items", "tensorclass"),
+    Declared(
+        "`update_(keys_to_update=...)` of a tensorclass",
+        "numbers",
+        r"update_\(.*keys_to_update",
+        "tensorclass",
+    ),
+    Declared("`popitem` of a per-row field", "kind", "popitem", "tensorclass"),
+    # Arithmetic and reductions.
+    Declared("Dimension names of a comparison", "names", "=="),
+    Declared("A non-tensor entry in `td == 1`", "kind", r"[=!]= 0\.5|^True", places="note"),
+    Declared("A non-tensor entry compared with a tensor entry", "kind", "== plain"),
+    Declared(
+        "Per-row values along a reduced dimension",
+        "keys",
+        r"norm\(|amax\(0|cummax\(0|logsumexp|all\(0",
+        "strings",
+    ),
+    Declared("`max(dim)`, `min(dim)`, `cummax`, `cummin`", "keys", r"\.(max|min)\(", "strings"),
+    Declared("`grad` when no leaf has one, beside non-tensor entries", "kind", r"trainable\.grad"),
+    Declared(
+        "Per-row values after a reduction along another dimension, or after `vmap`",
+        "kind",
+        r"max\(1|any\(-1|vmap",
+        places="label|note",
+    ),
+    # Conversions, transforms and processes.
+    Declared("`tensordict.from_dataclass` of an instance", "memory origin", "from_dataclass"),
+    Declared("The source of `map` and `map_iter`", "memory origin", r"\.map(_iter)?\("),
+    Declared(
+        "Batch size after a `tree_map` that changes the leading dimensions",
+        "batch size|names",
+        r"tree_map\(lambda leaf: leaf\[0\]",
+    ),
+    Declared(
+        "Nested `vmap`, or arithmetic inside `vmap`, over a lazy stack",
+        "batch size|names|shape|non tensor value",
+        r"vmap\(torch\.vmap|inside \+ 1",
+        "lazy",
+    ),
+    Declared(
+        "`vmap` over the stack dimension of a lazy stack, or a later one",
+        f"{CLASS}|{ORIGIN}",
+        "vmap",
+        "lazy",
+    ),
+    Declared("A locked container in `vmap`", "lock", r"vmap.*\(locked\)"),
+    Declared("`broadcast` on the source rank", "lock", r"\.broadcast\("),
+    Declared("Where `state_dict()` records non-tensor values", "keys", "state_dict", "strings"),
+    # Files.
+    Declared(
+        "Text and object columns of a structured array, DataFrame, CSV or JSON file",
+        "non tensor .*",
+        "from_(pandas|csv|json)",
+    ),
+    Declared(
+        "Keys `shape`, `device`, `_type`, `cls`, `leaves`; tuples; key order; TypedTensorDict "
+        "classes; a root tensorclass in a consolidated file",
+        "container class",
+        "from_consolidated",
+    ),
+    Declared(
+        "`make_memmap_from_storage` with a storage that is not the key's file",
+        "memory origin",
+        "make_memmap_from_storage",
+    ),
+    Declared("Strings in HDF5", "non tensor value", "h5"),
+    Declared("Batch size and names of an HDF5 file", "batch size|names", "from_h5"),
+]
