@@ -9,7 +9,7 @@ LEFT_OUT = r"\.(asend|arecv|to_mds)$"
 
 @dataclass(frozen=True)
 class Declared:
-    """`aspects`, `rows` and `places` are regular expressions. The scene has all words of `scene`."""
+    """`aspects`, `rows` and `places` are regular expressions. `scene` holds words of a scene."""
 
     case: str
     aspects: str

@@ -70,7 +70,7 @@ class Origins:
         elif isinstance(value, torch.nn.Module):
             self.add(name, list(value.parameters()))
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-            self.add(name, vars(value))
+            self.add(name, [getattr(value, field.name) for field in dataclasses.fields(value)])
         elif isinstance(value, (dict, list, tuple)):
             for item in value.values() if isinstance(value, dict) else value:
                 self.add(name, item)

@@ -19,11 +19,12 @@ NO_ROW = {
     "needs a GPU": "cuda pin_memory pin_memory_ record_stream",
     "needs a Redis server, which benchmarks/backends.py starts": "to_store",
 }
+# The special method of an operator is named as its node is, but for these.
+SPELLINGS = dict(Mult="mul", Div="truediv", USub="neg", UAdd="pos", NotEq="ne", LtE="le", GtE="ge")
 OPERATORS = {
-    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Pow: "pow"},
-    **{ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.BitAnd: "and", ast.BitOr: "or"},
-    **{ast.BitXor: "xor", ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert", ast.Eq: "eq"},
-    **{ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
+    node: SPELLINGS.get(node.__name__, node.__name__.removeprefix("Bit").lower())
+    for kind in (ast.operator, ast.unaryop, ast.cmpop)
+    for node in kind.__subclasses__()
 }
 TIMED = [call for call in ROWS if "untimed" not in call.marks]
 
@@ -43,7 +44,7 @@ def names_in(call):
         elif isinstance(node, (ast.AugAssign, ast.UnaryOp)):
             yield f"__{'i' if isinstance(node, ast.AugAssign) else ''}{OPERATORS[type(node.op)]}__"
         elif isinstance(node, ast.Compare):
-            yield f"__{OPERATORS.get(type(node.ops[0]), 'contains')}__"
+            yield f"__{OPERATORS[type(node.ops[0])]}__"
 
 
 def is_deprecated(thing):
@@ -126,7 +127,7 @@ def test_the_comparison_sees_a_difference():
     assert aspects("td.clone()", "td.neg()") == {"numbers"}
     assert aspects("td.clone()", "td.double()") == {"dtype"}
     assert aspects("td.clone()", "named.clone()") == {"names"}
-    assert aspects("td.copy()", 'td.exclude("a")') == {"keys"}
+    assert aspects("td.copy()", 'td.select("a", key)') == {"keys"}
     assert "lock" in aspects("td.clear_device_()", "td.lock_()")
 
 
