@@ -1,7 +1,16 @@
 """What it takes to write a new backend: subclass `Driver`, and hand it to `ExternalTensorDict`."""
 
 from tensordict._backends.catalog import Group, Leaf
-from tensordict._backends.driver import Block, ConflictError, Contents, Driver, Region
+from tensordict._backends.driver import Block, Contents, Driver, Region
+from tensordict._backends.errors import (
+    ClosedError,
+    ConflictError,
+    MissingFilenameError,
+    NoStoreError,
+    ReadOnlyStoreError,
+    StaleHandleError,
+    StoreKindError,
+)
 from tensordict._containers.stores.entry_points import storage_of
 from tensordict._containers.stores.external import ExternalTensorDict
 from tensordict._containers.view import RowView
@@ -10,6 +19,7 @@ from tensordict._io.values import DamagedDataError
 
 __all__ = [
     "Block",
+    "ClosedError",
     "ConflictError",
     "Contents",
     "DamagedDataError",
@@ -18,7 +28,12 @@ __all__ = [
     "Group",
     "KeyPath",
     "Leaf",
+    "MissingFilenameError",
+    "NoStoreError",
+    "ReadOnlyStoreError",
     "Region",
     "RowView",
+    "StaleHandleError",
+    "StoreKindError",
     "storage_of",
 ]

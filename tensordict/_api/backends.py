@@ -193,7 +193,8 @@ class BackendOps(Node):
         """Open an HDF5 file, whose entries are then read on demand.
 
         A typed class wraps the file in itself. `TensorDict` gives the typed class that was saved,
-        if any, and `PersistentTensorDict` always the file as it is.
+        if any, and `PersistentTensorDict` always the file as it is. Data of an earlier
+        `__schema_version__` is read into memory and migrated.
 
         Args:
             filename: A path, or a binary file object.
@@ -249,7 +250,10 @@ class BackendOps(Node):
         non_tensor_as_stack: bool = False,
         allow_pickle: bool | None = None,
     ) -> Node:
-        """Open a Zarr store of format 2 or 3, given as a path, a URL or a store. See `from_h5`."""
+        """Open a Zarr store of format 2 or 3, from a folder, a zip file, a URL or a zarr store.
+
+        See `from_h5`.
+        """
         from tensordict._containers.stores import entry_points
 
         options = OpenOptions(
@@ -268,6 +272,8 @@ class BackendOps(Node):
         unix_socket_path: str | None = None,
         prefix: str = "tensordict",
         device: DeviceLike | None = None,
+        shards: None = None,
+        progress: bool = False,
         **kwargs: Value,
     ) -> LazyStackedTensorDictStore: ...
     @overload
@@ -281,6 +287,8 @@ class BackendOps(Node):
         unix_socket_path: str | None = None,
         prefix: str = "tensordict",
         device: DeviceLike | None = None,
+        shards: int | None = None,
+        progress: bool = False,
         **kwargs: Value,
     ) -> TensorDictStore: ...
     @overload
@@ -294,6 +302,8 @@ class BackendOps(Node):
         unix_socket_path: str | None = None,
         prefix: str = "tensordict",
         device: DeviceLike | None = None,
+        shards: int | None = None,
+        progress: bool = False,
         **kwargs: Value,
     ) -> Self: ...
     def to_store(
@@ -306,13 +316,20 @@ class BackendOps(Node):
         unix_socket_path: str | None = None,
         prefix: str = "tensordict",
         device: DeviceLike | None = None,
+        shards: int | None = None,
+        progress: bool = False,
         **kwargs: Value,
     ) -> Node:
-        """Copy to a Redis server, and return a container over that copy. See `TensorDictStore`."""
+        """Copy to a Redis server, and return a container over that copy.
+
+        `shards` spreads the rows over that many nodes of a cluster, and `progress` shows a bar. The
+        other arguments are those of `TensorDictStore`.
+        """
         from tensordict._containers.stores import entry_points
 
         kwargs.update(backend=backend, host=host, port=port, db=db, prefix=prefix, device=device)
-        return entry_points.upload(self, {**kwargs, "unix_socket_path": unix_socket_path})
+        kwargs.update(unix_socket_path=unix_socket_path, shards=shards, progress=progress)
+        return entry_points.upload(self, kwargs)
 
     @overload
     @classmethod
@@ -365,8 +382,9 @@ class BackendOps(Node):
             storage: None for plain tensors, "shared", "memmap", "h5", "zarr", "redis" or
                 "dragonfly".
             device: The device of the result.
-            **kwargs: The arguments of `memmap_like`, `to_h5`, `to_zarr` or `to_store`.
+            **kwargs: The arguments of `memmap_like`, `to_h5`, `to_zarr` or `to_store`, such as
+                `filename` and `shards`.
         """
-        from tensordict._containers.stores import entry_points
+        from tensordict._containers.stores.schema import allocate
 
-        return entry_points.allocate(cls, schema, batch_size, storage, device, kwargs)
+        return allocate(cls, schema, batch_size, storage, device, kwargs)

@@ -1,21 +1,21 @@
-"""What an external store holds, described without its data: a tree of groups and leaves."""
+"""What an external store holds, described without its data, and the batch sizes that fit it."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Iterator
 from typing import Self
 from urllib.parse import quote
 
 import torch
 
-from tensordict._core.layout import as_names, padded_names, tidy_names
-from tensordict._core.types import KeyPath, Names, Shape, Value
+from tensordict._core.layout import as_names, numel, padded_names, tidy_names
+from tensordict._core.types import KeyPath, Shape, Value
+from tensordict._io.stored import StoredGroup
+from tensordict._io.stored_json import checked, schema_version_in, shape_from
 from tensordict._io.values import Json, damaged, dtype_named, parse_json
 from tensordict._pickle import pickled_as
 
-MAX_NDIM = 32
 MAX_ENTRIES = 1_000_000
 _ESCAPED = "%%"
 
@@ -39,6 +39,11 @@ class Leaf:
     partial: bool = False
     detail: Value = None
 
+    @property
+    def nbytes(self) -> int:
+        """The size of a tensor. A Python value counts as a pointer."""
+        return numel(self.shape) * (self.dtype.itemsize if self.dtype else 8)
+
     def to_json(self) -> str:
         """Describe the shape, the dtype and the kind as text."""
         return json.dumps([self.shape, self.dtype and str(self.dtype), self.metadata])
@@ -55,61 +60,34 @@ class Leaf:
 
 @pickled_as("StoredGroup")
 @dataclasses.dataclass(slots=True)
-class Group:
-    """A stored container.
+class Group(StoredGroup[Leaf]):
+    """A stored container: its `shape`, `names`, class (`kind`), `entries` and `schema_version`.
 
     Attributes:
-        shape: Its batch size.
-        names: The names of its batch dimensions.
-        kind: Its class, as `module.Name`, if it is a typed container.
-        entries: What it holds, in order.
         declared: False if the store records no batch size, so that `shape` is a placeholder.
     """
 
-    shape: Shape = ()
-    names: Names = None
-    kind: str | None = None
-    entries: dict[str, Group | Leaf] = dataclasses.field(default_factory=dict)
     declared: bool = True
 
-    def find(self, path: KeyPath) -> Group | Leaf | None:
-        """What lies at a path below this group, if anything."""
-        item: Group | Leaf | None = self
-        for key in path:
-            item = item.entries.get(key) if isinstance(item, Group) else None
-        return item
-
-    def add(self, path: KeyPath, item: Group | Leaf) -> None:
-        """Put an item at a path, and add the groups that lead to it."""
-        group = self
-        for key in path[:-1]:
-            child = group.entries.get(key)
-            if not isinstance(child, Group):
-                child = group.entries[key] = Group(group.shape, group.names)
-            group = child
-        group.entries[path[-1]] = item
-
-    def walk(self, prefix: KeyPath = ()) -> Iterator[tuple[KeyPath, Group | Leaf]]:
-        """Yield this group and all below it, each group before its entries."""
-        yield prefix, self
-        for key, item in self.entries.items():
-            if isinstance(item, Group):
-                yield from item.walk((*prefix, key))
-            else:
-                yield (*prefix, key), item
-
-    def leaves(self, prefix: KeyPath = ()) -> dict[KeyPath, Leaf]:
-        """Every leaf below this group."""
-        return {path: item for path, item in self.walk(prefix) if isinstance(item, Leaf)}
+    def __setstate__(self, state: tuple[None, dict[str, Value]]) -> None:
+        for name, value in {"schema_version": 1, **state[1]}.items():  # Older pickles lack it.
+            setattr(self, name, value)
 
     def copy(self) -> Group:
         """New groups around the same leaves."""
         entries = {k: e.copy() if isinstance(e, Group) else e for k, e in self.entries.items()}
-        return Group(self.shape, self.names, self.kind, entries, self.declared)
+        version = self.schema_version
+        return Group(
+            self.shape, self.names, self.kind, entries, self.declared, schema_version=version
+        )
 
     def header(self) -> dict[str, Json]:
         """The layout, the class and the keys, as JSON data."""
-        fields = {"names": self.names and list(self.names), "class": self.kind}
+        fields = {
+            "names": self.names and list(self.names),
+            "class": self.kind,
+            "schema_version": self.schema_version != 1 and self.schema_version,
+        }
         given = {name: value for name, value in fields.items() if value}
         return {"batch_size": list(self.shape), "version": 1, **given, "keys": list(self.entries)}
 
@@ -123,22 +101,18 @@ class Group:
         keys = header.get("keys", [])
         if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
             raise damaged(where, f"{keys!r:.60} is not a list of keys")
-        shape = checked_shape(header.get("batch_size"), where)
-        try:
-            return cls(shape, as_names(header.get("names"), len(shape)), header.get("class"))
-        except (TypeError, ValueError) as error:
-            raise damaged(where, str(error)[:200].rstrip(".")) from None
+        with checked(where):
+            shape = shape_from(header.get("batch_size"))
+            names, version = as_names(header.get("names"), len(shape)), schema_version_in(header)
+        return cls(shape, names, header.get("class"), schema_version=version)
 
 
 def checked_shape(sizes: Json, where: object) -> Shape:
     """Validate a shape that a store declares."""
-    if (
-        not isinstance(sizes, (list, tuple))
-        or len(sizes) > MAX_NDIM
-        or not all(type(size) is int and 0 <= size < 2**63 for size in sizes)
-    ):
-        raise damaged(where, f"{sizes!r:.60} is not a shape")
-    return tuple(sizes)
+    try:
+        return shape_from(list(sizes) if isinstance(sizes, tuple) else sizes)
+    except ValueError as error:
+        raise damaged(where, str(error)) from None
 
 
 def stored_name(key: str, unsafe: bool) -> str:

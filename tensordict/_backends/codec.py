@@ -74,11 +74,16 @@ def as_values(items: Sequence[Value], shape: Shape) -> Values:
     return np.fromiter(items, object, len(items)).reshape(shape)
 
 
-def tensor_from(parts: Sequence[bytes], shape: Shape, dtype: torch.dtype, where: str) -> Tensor:
-    """Copy pieces of bytes into one new tensor."""
-    found, expected = sum(map(len, parts)), numel(shape) * dtype.itemsize
-    if found != expected:
-        raise forms.damaged(where, f"it has {found} bytes, but its shape needs {expected}")
-    if not found:
+def tensor_from(data: bytes | memoryview, shape: Shape, dtype: torch.dtype, where: str) -> Tensor:
+    """Copy bytes into a new tensor."""
+    expected = numel(shape) * dtype.itemsize
+    if len(data) != expected:
+        raise forms.damaged(where, f"it has {len(data)} bytes, but its shape needs {expected}")
+    return tensor_over(memoryview(bytearray(data)), shape, dtype)
+
+
+def tensor_over(memory: memoryview, shape: Shape, dtype: torch.dtype) -> Tensor:
+    """The tensor that lies in memory which nobody else has."""
+    if not memory.nbytes:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.frombuffer(bytearray().join(parts), dtype=dtype).view(shape)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)

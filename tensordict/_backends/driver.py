@@ -17,7 +17,7 @@ from tensordict._backends.codec import Codec, Values, tensor_from
 from tensordict._core.errors import show_key
 from tensordict._core.layout import numel
 from tensordict._core.types import KeyPath, Shape
-from tensordict._io.blocks import bytes_of
+from tensordict._io.storages import bytes_of, memory_size
 
 BLOCK_BYTES = 32 * 2**20
 """About how much of one tensor is in memory at a time while it is saved."""
@@ -33,10 +33,6 @@ Block: TypeAlias = Any
 """The data of a region, with no dimension dropped: a CPU tensor, or a NumPy array of objects."""
 
 Request: TypeAlias = tuple[KeyPath, Leaf, Region]
-
-
-class ConflictError(RuntimeError):
-    """Another handle changed the store. A driver raises it to have the call made again."""
 
 
 @dataclasses.dataclass
@@ -64,6 +60,16 @@ class Contents:
         """Contents that are in memory already."""
         dtype = data.dtype if isinstance(data, Tensor) else None
         return cls(tuple(data.shape), dtype, lambda at: data if at is None else data[at], metadata)
+
+    def part(self, rows: range) -> Contents:
+        """The contents of a run of the first dimension."""
+
+        def fetch(at: slice | None) -> Block:
+            inner = rows if at is None else rows[at]
+            return self.read(slice(inner.start, inner.stop, 1))
+
+        shape = (len(rows), *self.shape[1:])
+        return Contents(shape, self.dtype, self.fetch and fetch, advance=self.advance)
 
     def read(self, rows: slice | None = None) -> Block:
         """Everything, or a range of the first dimension."""
@@ -103,6 +109,12 @@ class Driver:
 
     holds_back: bool = True
     """Whether the writes of a call wait in memory for its end. If not, `add_` goes by leaf."""
+
+    checks_itself: bool = False
+    """Whether reads and transactions raise `ConflictError` once `load` is out of date.
+
+    If not, `is_current` is asked before each call.
+    """
 
     def __init__(self, where: str, writable: bool = True, allow_pickle: bool | None = None) -> None:
         self.where: str = where
@@ -156,16 +168,23 @@ class Driver:
         """Enclose the reads and writes of one call that changes the store."""
         return contextlib.nullcontext()
 
+    def append_keys(self, path: KeyPath, group: Group, keys: Sequence[str]) -> None:
+        """Record that a group has these further keys at its end, and is otherwise as it was."""
+        self.put_group(path, group)
+
     def put_catalog(self, root: Group) -> None:
         """Take note of the whole new tree, at the end of a transaction that changed it."""
 
     def is_current(self) -> bool:
-        """Whether what `load` gave is still true."""
+        """Whether what `load` gave is still true. Raises `StaleHandleError` if no load can be."""
         return True
 
     def reserved(self) -> contextlib.AbstractContextManager[object]:
         """Keep other writers out, while a call that met a `ConflictError` is made again."""
         return contextlib.nullcontext()
+
+    def forked(self) -> None:
+        """Let go of what must not be shared with the parent. It is called in each forked child."""
 
     def close(self) -> None:
         """Let go of the file or the connection."""
@@ -189,7 +208,17 @@ class Driver:
         """Undo `to_bytes`."""
         if leaf.dtype is None:
             return self.codec.load(data, leaf.shape, self.place(path))
-        return tensor_from([data], leaf.shape, leaf.dtype, self.place(path))
+        return tensor_from(data, leaf.shape, leaf.dtype, self.place(path))
+
+
+def check_room(shape: Shape, dtype: torch.dtype | None, driver: Driver, path: KeyPath) -> None:
+    """Refuse a read that the machine has no memory for, whatever the store declares."""
+    size = numel(shape) * (dtype.itemsize if dtype else 8)
+    if size > memory_size():
+        raise MemoryError(
+            f"{driver.place(path)} would take {size} bytes to read with shape {list(shape)}, and "
+            f"this machine has {memory_size()}. Read some of its rows at a time."
+        )
 
 
 def region_shape(region: Region, shape: Shape) -> Shape:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tensordict._backends.driver import Block, Region, region_shape
+from tensordict._core.errors import DimensionError
 from tensordict._core.index import EVERYTHING, BatchIndex, Item, check_bounds, consumes_dim
 from tensordict._core.layout import numel
 from tensordict._core.types import Shape
@@ -40,6 +41,8 @@ class Selection:
         else:
             self.regions = [tuple(box)]
             self.block = region_shape(self.regions[0], ())
+            if numel(self.block) != numel(index.shape):
+                raise _outgrown(index, batch)
             if not index.basic:  # A bool can move dimensions.
                 self.order = _order(index, self.block, None)
 
@@ -103,6 +106,13 @@ class Selection:
             stop = start + region_shape(region, ())[self.axis]
             yield region, block[(*[EVERYTHING] * self.axis, slice(start, stop))]
             start = stop
+
+
+def _outgrown(index: BatchIndex, batch: Shape) -> DimensionError:
+    return DimensionError(
+        f"These {list(index.shape)} rows were selected before another writer changed the batch "
+        f"size to {list(batch[: index.ndim])}. Index it again."
+    )
 
 
 def _span(item: Item, size: int) -> slice:

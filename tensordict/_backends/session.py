@@ -1,70 +1,89 @@
-"""The state that all containers over one store share, and its reads and transactions."""
+"""The state that all containers over one open store share, and its transactions.
+
+This is where the rule of every backend is kept: a call acts on what the store holds now, or raises
+`StaleHandleError`. A driver says when its catalog is out of date, and the session loads it again
+and repeats the call.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import threading
+import weakref
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
-import numpy as np
-import torch
-
-from tensordict._backends.catalog import Group, Leaf, follows_rows
-from tensordict._backends.codec import as_values
-from tensordict._backends.driver import Block, ConflictError, Driver, Request, region_shape
-from tensordict._backends.selection import Selection
-from tensordict._backends.staging import Stage
+from tensordict._backends import catalog
+from tensordict._backends.catalog import Group
+from tensordict._backends.driver import Driver
+from tensordict._backends.errors import ClosedError, ConflictError, StoreKindError, stale
+from tensordict._backends.staging import Stage, group_at
 from tensordict._core import deprecations
-from tensordict._core.index import BatchIndex
-from tensordict._core.layout import numel
+from tensordict._core.errors import show_place
 from tensordict._core.node import Node
 from tensordict._core.types import KeyPath, Names, Shape
 from tensordict._io.classes import find_class
-from tensordict._io.outline import check_loadable
 from tensordict._io.progress import progress_bar
-from tensordict._io.storages import memory_size
+from tensordict._io.stored import check_loadable
 
 T = TypeVar("T")
+
+Layouts: TypeAlias = Mapping[KeyPath, tuple[Shape, Names]]
+"""The batch size and the names of some groups."""
 
 _MAX_ATTEMPTS = 20
 
 
-class ClosedError(KeyError, ValueError, RuntimeError):
-    """A container was used after `close()`."""
-
-
 class Session:
-    """An open store: its driver, what it is known to hold, and the transaction under way."""
+    """An open store: its driver, what it is known to hold, and the transaction under way.
+
+    Attributes:
+        root: The catalog, with the layouts that this handle uses. A transaction replaces it.
+        recorded: The layouts that the store itself records.
+        outdated: Whether the catalog must be loaded again, whatever the driver says.
+        is_raw: Whether containers go without the classes that the store records.
+    """
 
     def __init__(self, driver: Driver, root: Group | None = None) -> None:
         self.driver = driver
         self.root = driver.load() if root is None else root
+        self.recorded = _declared_layouts(self.root)
         self.stage: Stage | None = None
-        self.closed = False
+        self.closed = self.outdated = self.has_restructured = False
         self.lock = threading.RLock()
-        self.class_named = functools.cache(_class_named)
+        self.is_raw = False
+        self.typed_class = functools.cache(_typed_class)
+        self.warned_of: set[str] = set()
+        _sessions.add(self)
 
     def group(self, path: KeyPath, committed: bool = False) -> Group:
         """The group at a path, as the transaction under way has left it."""
         stage = self.stage
-        group = (self.root if stage is None or committed else stage.root).find(path)
-        if not isinstance(group, Group):
-            raise KeyError(f"{self.driver.place(path)} is no longer a nested container.")
-        return group
+        return group_at(self.root if stage is None or committed else stage.root, path, self.driver)
 
-    def own_layouts(self) -> dict[KeyPath, tuple[Shape, Names]]:
-        """The layout of each group, which the store itself may not record."""
-        groups = self.root.walk()
-        return {path: (g.shape, g.names) for path, g in groups if isinstance(g, Group)}
-
-    def refresh(self) -> None:
-        """Catch up with other handles."""
-        with self.lock:
-            self.check_open()
-            if self.stage is None and not self.driver.is_current():
-                self.root = self.driver.load()
+    def class_of(self, group: Group) -> type[Node] | None:
+        """The typed class that a group records, if that is known here and reads it as it is."""
+        if group.kind is None or self.is_raw:
+            return None
+        found = self.typed_class(group.kind)
+        version = getattr(found, "__schema_version__", 1)
+        if found is not None and version == group.schema_version:
+            return found
+        if group.kind not in self.warned_of:
+            self.warned_of.add(group.kind)
+            problem = (
+                "which is not a typed container known here, so it reads without it. Import or "
+                "define that class first"
+                if found is None
+                else f"at schema version {group.schema_version} and not {version}, so it reads "
+                "without it. TensorDict.from_h5, TensorDict.from_zarr and from_store migrate it"
+            )
+            deprecations.warn(
+                UserWarning, f"The stored data has the class {group.kind!r:.200}, {problem}."
+            )
+        return None
 
     def check_open(self) -> None:
         """Raise after `close`."""
@@ -78,12 +97,62 @@ class Session:
                 self.closed = True
                 self.driver.close()
 
+    # Following other handles.
+
+    def refresh(self) -> None:
+        """Catch up with other handles."""
+        with self.lock:
+            self.check_open()
+            if self.stage is None and (self.outdated or not self.driver.is_current()):
+                self._reload()
+
+    def own_layouts(self) -> Layouts:
+        """The layouts that were inferred for this handle or given to it, and are not recorded."""
+        return {
+            path: (item.shape, item.names)
+            for path, item in self.root.walk()
+            if isinstance(item, Group) and self.recorded.get(path) != (item.shape, item.names)
+        }
+
+    def _reload(self) -> None:
+        self.outdated = True  # Until the end, since a load that fails leaves the driver half way.
+        try:
+            found = self.driver.load()
+        except StoreKindError:
+            raise stale(self.driver.where, "was saved over with another kind of store") from None
+        for path, group in found.walk():
+            old = self.root.find(path) if isinstance(group, Group) else None
+            if isinstance(old, Group) and isinstance(group, Group) and _other_schema(old, group):
+                event = f"now has schema version {group.schema_version}{show_place(path)}"
+                raise stale(self.driver.where, event)
+        self.adopt(found, self.own_layouts(), self.recorded)
+        self.outdated = False
+
+    def adopt(self, root: Group, own: Layouts, recorded: Layouts | None) -> None:
+        """Take a new catalog, with each `own` layout whose group still has the `recorded` one."""
+        now = _declared_layouts(root)
+        for path, (shape, names) in own.items():
+            unchanged = recorded is None or now.get(path) == recorded.get(path)
+            if unchanged and isinstance(group := root.find(path), Group):
+                group.shape, group.names, group.declared = shape, names, True
+        if own or len(now) < sum(isinstance(item, Group) for _, item in root.walk()):
+            catalog.impose(root, root.shape)
+            if (found := catalog.misfit(root, False)) is not None:
+                path, leaf, batch = found
+                event = (
+                    f"now has shape {list(leaf.shape)}, and this handle batch size {list(batch)}"
+                )
+                raise stale(self.driver.place(path), event)
+        self.root, self.recorded = root, now
+
     def retrying(self, call: Callable[[], T]) -> T:
         """Make a call, and make it again for as long as another handle gets in its way."""
         with self.lock:
             self.check_open()
             if self.stage is not None:
                 return call()
+            if self.outdated or not self.driver.checks_itself:
+                self.refresh()
             with contextlib.suppress(ConflictError):
                 return call()
             for attempt in range(_MAX_ATTEMPTS):
@@ -95,6 +164,18 @@ class Session:
             raise TimeoutError(
                 f"Other writers kept changing {self.driver.where}; nothing was done."
             )
+
+    def forked(self) -> None:
+        """Forget the call that a thread of the parent was making, which a child never finishes."""
+        if self.lock.acquire(blocking=False):
+            self.lock.release()
+        else:
+            self.outdated = self.outdated or self.stage is not None
+            self.lock, self.stage = threading.RLock(), None
+        if not self.closed:
+            self.driver.forked()
+
+    # Writing.
 
     def run(self, change: Callable[[Stage], object]) -> None:
         """Stage a change and write it, unless it is part of a transaction that is under way."""
@@ -113,11 +194,16 @@ class Session:
 
         def change(stage: Stage) -> None:
             stage.bind((), source, stream=True)
+            if stands_for is not None:
+                stage.record_versions((), stands_for)
             tensors = [contents for contents in stage.puts.values() if contents.dtype is not None]
             total = sum(contents.nbytes for contents in tensors)
             advance = bars.enter_context(progress_bar(total, progress))
             for contents in tensors:
                 contents.advance = advance
+            # The store allocates zeros by itself, so no block of them is ever counted.
+            zeros = sum(contents.nbytes for contents in tensors if contents.fetch is None)
+            stage.afterwards.append(lambda: advance(zeros))
 
         with contextlib.ExitStack() as bars:
             self.run(change)
@@ -131,85 +217,48 @@ class Session:
         try:
             with driver.transaction() if driver.writable else contextlib.nullcontext():
                 change(stage)
+                if stage.root is not self.root and not self.has_restructured:
+                    # New entries rely on a batch size that the store was opened with.
+                    for path in self.own_layouts().keys() & self.recorded.keys():
+                        stage.record(path)
                 stage.flush()
-        except BaseException:
+        except BaseException as error:
             if stage.touched and not driver.holds_back:
-                self.root = stage.recovered()
+                self.outdated = True
+                if isinstance(error, ConflictError):  # A second `add_` would count twice.
+                    raise stale(
+                        driver.where, "was changed by another program during a write"
+                    ) from None
             raise
         finally:
             self.stage = None
+        self.has_restructured = self.has_restructured or stage.root is not self.root
         self.root = stage.root
+        self.recorded.update({path: (g.shape, g.names) for path, g in stage.headers.items()})
         for step in stage.afterwards:
             step()
 
-    def read(
-        self, wanted: Mapping[KeyPath, tuple[Leaf, Shape]], index: BatchIndex | None
-    ) -> dict[KeyPath, Block]:
-        """Read leaves, each given with the batch size of its group, in one call of the driver.
 
-        Values that belong to the whole batch come as an array of shape `()`.
-        """
-        requests: list[Request] = []
-        finishers: dict[KeyPath, tuple[int, int, Callable[[list[Block]], Block]]] = {}
-        selections: dict[Shape, Selection] = {}
-        for path, (leaf, batch) in wanted.items():
-            start = len(requests)
-            batched = leaf.dtype is not None or follows_rows(leaf, batch)
-            selection = None
-            if index is not None and batched:
-                leading = leaf.shape[: index.ndim]
-                selection = selections.get(leading) or Selection(index, leading)
-                selections[leading] = selection
-            finish = self._request(requests, path, leaf, selection)
-            finishers[path] = start, len(requests), finish if batched else _one_value
-        blocks = self.driver.read_many(requests)
-        return {path: finish(blocks[a:b]) for path, (a, b, finish) in finishers.items()}
-
-    def _request(
-        self, requests: list[Request], path: KeyPath, leaf: Leaf, selection: Selection | None
-    ) -> Callable[[list[Block]], Block]:
-        """Add the reads of one leaf, and return what makes the result of their blocks."""
-        shape = leaf.shape if selection is None else selection.shape + leaf.shape[selection.ndim :]
-        if numel(shape) == 0:
-            return lambda _: _nothing(shape, leaf.dtype)
-        regions = selection.regions if selection is not None and leaf.partial else [()]
-        for region in regions:
-            check_room(region_shape(region, leaf.shape), leaf.dtype, self.driver, path)
-            requests.append((path, leaf, region))
-        if selection is None:
-            return lambda blocks: blocks[0]
-        if leaf.partial:
-            return selection.result
-        return lambda blocks: selection.result([blocks[0][at] for at in selection.regions])
+def _declared_layouts(root: Group) -> dict[KeyPath, tuple[Shape, Names]]:
+    groups = [(path, item) for path, item in root.walk() if isinstance(item, Group)]
+    return {path: (group.shape, group.names) for path, group in groups if group.declared}
 
 
-def check_room(shape: Shape, dtype: torch.dtype | None, driver: Driver, path: KeyPath) -> None:
-    """Refuse a read that the machine has no memory for, whatever the store declares."""
-    size = numel(shape) * (dtype.itemsize if dtype else 8)
-    if size > memory_size():
-        raise MemoryError(
-            f"{driver.place(path)} would take {size} bytes to read with shape {list(shape)}, and "
-            f"this machine has {memory_size()}. Read some of its rows at a time."
-        )
+def _other_schema(old: Group, new: Group) -> bool:
+    """Whether the class of a container over `old` would misread `new`."""
+    return bool(old.entries) and old.schema_version != new.schema_version
 
 
-def _class_named(kind: str) -> type[Node] | None:
+def _typed_class(kind: str) -> type[Node] | None:
     found = find_class(kind)
-    if found is None or not hasattr(found, "_schema_"):
-        deprecations.warn(
-            UserWarning,
-            f"The stored data has the class {kind!r:.200}, which is not a typed container known "
-            "here, so it reads without it. Import or define that class first.",
-        )
-        return None
-    return found
+    return found if hasattr(found, "_schema_") else None
 
 
-def _nothing(shape: Shape, dtype: torch.dtype | None) -> Block:
-    return (
-        np.empty(shape, object) if dtype is None else torch.empty(shape, dtype=dtype, device="cpu")
-    )
+def _after_fork() -> None:
+    for session in list(_sessions):
+        session.forked()
 
 
-def _one_value(blocks: list[Block]) -> Block:
-    return as_values([blocks[0].tolist() if blocks else []], ())
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

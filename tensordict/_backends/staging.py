@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from tensordict._backends.catalog import Group, Leaf, follows_rows
 from tensordict._backends.codec import Values, as_values
 from tensordict._backends.driver import Block, Contents, Driver, Region
+from tensordict._backends.errors import ReadOnlyStoreError
 from tensordict._backends.selection import Selection
 from tensordict._core.entries.cells import interchangeable
 from tensordict._core.entries.non_tensor import NonTensorNode
@@ -22,22 +23,43 @@ from tensordict._core.index import BatchIndex, normalize
 from tensordict._core.layout import numel
 from tensordict._core.node import Entry, EntryInfo, Node, unwrapped
 from tensordict._core.types import KeyPath, Names, Shape
-from tensordict._io.blocks import bytes_of
 from tensordict._io.classes import class_name
+from tensordict._io.storages import bytes_of
 from tensordict._io.values import NotEncodableError
-from tensordict._tree import stacked
+from tensordict._tree import stacked, versions
 from tensordict._tree.write import coerce
 
 
-class ReadOnlyError(PermissionError, ValueError, RuntimeError):
-    """A store that is open for reading only was written to."""
+@dataclasses.dataclass(slots=True)
+class _Draft:
+    """A group that only this transaction has, and so may change.
+
+    Attributes:
+        keys: The keys that were touched, if it is a copy of a stored group. None for a new one.
+        grew_only: Whether its stored keys are all still there, in their order.
+    """
+
+    group: Group
+    keys: dict[str, None] | None
+    grew_only: bool
+
+
+class _Change(NamedTuple):
+    """How a group differs from the stored one. A leaf that became a group is removed and added."""
+
+    path: KeyPath
+    old: Group | None
+    draft: _Draft
+    removed: list[str]
+    added: list[str]
 
 
 class Stage:
-    """One transaction.
+    """One transaction. Its cost follows what it changes, and not the size of the store.
 
     Attributes:
-        root: The catalog as it will be. It is `before` itself until something in it changes.
+        root: The catalog as it will be. It shares with `before` each group that does not change.
+        headers: The groups whose header the driver has been given.
         afterwards: What to run once the writes are made.
         touched: Whether the driver has been asked to write.
     """
@@ -45,22 +67,61 @@ class Stage:
     def __init__(self, driver: Driver, root: Group) -> None:
         self.driver = driver
         self.before = self.root = root
+        self.drafts: dict[int, _Draft] = {}  # By the id of the group.
         self.puts: dict[KeyPath, Contents] = {}
         self.writes: dict[KeyPath, list[tuple[Region, Block]]] = {}
+        self.unrecorded: set[KeyPath] = set()
+        self.headers: dict[KeyPath, Group] = {}
         self.afterwards: list[Callable[[], object]] = []
         self.touched = False
 
     # Structure.
 
+    def group(self, path: KeyPath) -> Group:
+        """The group at a path, as it will be."""
+        return group_at(self.root, path, self.driver)
+
     def set_layout(self, path: KeyPath, shape: Shape, names: Names) -> None:
         """Give a group another batch size or other names."""
-        group = self._group(path)
+        group = self.group(path)
         if (group.shape, group.names) != (shape, names):
-            group = self._editable(path)
-            group.shape, group.names = shape, names
+            draft = self._draft(path)
+            draft.group.shape, draft.group.names, draft.grew_only = shape, names, False
+
+    def record(self, path: KeyPath) -> None:
+        """Have the header of a group written, although it has not changed in this handle."""
+        if isinstance(self.root.find(path), Group):
+            self._draft(path)
+            self.unrecorded.add(path)
+
+    def set_header(self, path: KeyPath, model: Group) -> None:
+        """Add a group if need be, and give it the header of `model`, with its order of keys."""
+        if not isinstance(self.root.find(path), Group):
+            self._place(path, Group())
+        draft = self._draft(path)
+        group, draft.grew_only = draft.group, False
+        group.shape, group.names = model.shape, model.names
+        group.kind, group.schema_version = model.kind, model.schema_version
+        order = [key for key in model.entries if key in group.entries]
+        group.entries = {key: group.entries[key] for key in (*order, *group.entries)}
 
     def bind(self, path: KeyPath, entry: Entry, stream: bool = False) -> None:
         """Store an entry. With `stream`, a container is read piece by piece as it is written."""
+        self._bind(path, entry, stream)
+        if isinstance(self.root.find(path), Group):
+            assert isinstance(entry, Node)
+            self.record_versions(path, entry)
+
+    def record_versions(self, path: KeyPath, node: Node) -> None:
+        """Note the schema version of each container of a tree that has just been bound."""
+        for below, version in versions.of_tree(node).items():
+            group: Group | Leaf | None = self.root.find(path)
+            for key in below:  # A lazy stack that is stored dense has no group for a member.
+                group = group.entries.get(key, group) if isinstance(group, Group) else None
+            if isinstance(group, Group):
+                group.schema_version = version
+
+    def _bind(self, path: KeyPath, entry: Entry, stream: bool) -> None:
         if isinstance(entry, NonTensorNode):
             self.put(path, Contents.of(_values_of(entry), entry._is_metadata_))
         elif isinstance(entry, Node):
@@ -84,11 +145,11 @@ class Stage:
         for key in list(source._keys_()):
             found = source._describe_(key)
             if not isinstance(found, EntryInfo):
-                self.bind((*path, key), found, stream)
+                self._bind((*path, key), found, stream)
             elif found.dtype is not None and (source._shape_ or hasattr(source, "_session_")):
                 self.put((*path, key), _streamed(source, key, found))
             else:
-                self.bind((*path, key), source._read_(key))
+                self._bind((*path, key), source._read_(key), False)
 
     def put(self, path: KeyPath, contents: Contents) -> None:
         """Add or replace a leaf."""
@@ -99,16 +160,21 @@ class Stage:
         """Remove an entry, if it is there."""
         self._forget(path)
         if self.root.find(path) is not None:
-            del self._editable(path[:-1]).entries[path[-1]]
+            draft = self._draft(path[:-1], path[-1])
+            draft.grew_only = False
+            del draft.group.entries[path[-1]]
 
     def _place(self, path: KeyPath, item: Group | Leaf) -> None:
         self._forget(path)
-        if not path:
-            assert isinstance(item, Group)
-            self.root = item
-        elif isinstance(item, Group) or self.root.find(path) != item:
-            self.driver.check_key(path)
-            self._editable(path[:-1]).entries[path[-1]] = item
+        if isinstance(item, Group):
+            self.drafts[id(item)] = _Draft(item, None, False)
+            if not path:
+                self.root = item
+                return
+        elif self.root.find(path) == item:
+            return
+        self.driver.check_key(path)
+        self._draft(path[:-1], path[-1]).group.entries[path[-1]] = item
 
     def _forget(self, path: KeyPath) -> None:
         """Drop the writes to what is about to be replaced."""
@@ -118,16 +184,24 @@ class Stage:
             self.puts.pop(below, None)
             self.writes.pop(below, None)
 
-    def _group(self, path: KeyPath) -> Group:
-        group = self.root.find(path)
-        if not isinstance(group, Group):
-            raise KeyError(f"{self.driver.place(path)} is no longer a nested container.")
-        return group
+    def _draft(self, path: KeyPath, key: str | None = None) -> _Draft:
+        """Copy the groups that lead to a path, and note that `key` of the last will change."""
+        if path:
+            group, entries = self.group(path), self._draft(path[:-1], path[-1]).group.entries
+            draft = self._draft_of(group)
+            entries[path[-1]] = draft.group
+        else:
+            draft = self._draft_of(self.root)
+            self.root = draft.group
+        if key is not None and draft.keys is not None:
+            draft.keys[key] = None
+        return draft
 
-    def _editable(self, path: KeyPath) -> Group:
-        if self.root is self.before:
-            self.root = self.before.copy()
-        return self._group(path)
+    def _draft_of(self, group: Group) -> _Draft:
+        if id(group) not in self.drafts:
+            group = dataclasses.replace(group, entries=group.entries.copy())
+            self.drafts[id(group)] = _Draft(group, {}, True)
+        return self.drafts[id(group)]
 
     # Data.
 
@@ -148,7 +222,7 @@ class Stage:
     def _write_values(
         self, path: KeyPath, leaf: Leaf, index: BatchIndex | None, value: NonTensorNode
     ) -> None:
-        values, batch = _values_of(value), self._group(path[:-1]).shape
+        values, batch = _values_of(value), self.group(path[:-1]).shape
         spread = follows_rows(leaf, batch)
         shape = leaf.shape if spread else batch
         if index is None or not shape:
@@ -162,6 +236,10 @@ class Stage:
         if value._is_single_() and interchangeable(old, value._first_()):
             return None
         return self._rewrite(path, as_values([old] * numel(shape), shape), pieces)
+
+    def write_regions(self, path: KeyPath, pieces: list[tuple[Region, Block]]) -> None:
+        """Copy blocks into regions of a leaf, whether or not the driver can do that in place."""
+        self._write(path, self._leaf(path, isinstance(pieces[0][1], Tensor)), pieces)
 
     def _write(self, path: KeyPath, leaf: Leaf, pieces: list[tuple[Region, Block]]) -> None:
         if not pieces or numel(leaf.shape) == 0:
@@ -211,64 +289,82 @@ class Stage:
 
     def flush(self) -> None:
         """Have the driver make the staged writes. No group ever lists a key that is not there."""
-        driver, before, root = self.driver, self.before, self.root
+        driver = self.driver
         if not driver.writable:  # Only the layout can have changed, and that stays in this handle.
             return
         self.touched = True
-        if root is not before:
-            self._clear(before, root, ())
-            for path, group in _groups(root):
-                if not isinstance(before.find(path), Group):
-                    driver.put_group(path, dataclasses.replace(group, entries={}))
+        changes = list(self._changes((), self.before, self.root))
+        for change in changes:
+            if change.old is None:
+                driver.put_group(change.path, dataclasses.replace(change.draft.group, entries={}))
+            elif change.removed:
+                self._remove(change.path, change.old, change.removed)
         for path, contents in self.puts.items():
             driver.put(path, self._leaf(path, contents.dtype is not None), contents)
         for path, pieces in self.writes.items():
             leaf = self._leaf(path, isinstance(pieces[0][1], Tensor))
             for region, block in pieces:
                 driver.write(path, leaf, region, block)
-        if root is not before:
-            for path, group in _groups(root):
-                old = before.find(path)
-                if not isinstance(old, Group) or not old.declared or old.header() != group.header():
-                    driver.put_group(path, group)
-            driver.put_catalog(root)
-        self.before, self.puts, self.writes = root, {}, {}
+        for change in changes:
+            self._put_header(change)
+        if changes:
+            driver.put_catalog(self.root)
+        self.before, self.drafts, self.puts, self.writes = self.root, {}, {}, {}
 
-    def _clear(self, old: Group, new: Group, path: KeyPath) -> None:
-        """Delete what is gone, or has changed between a leaf and a group."""
-        kept = {k: e for k, e in old.entries.items() if type(new.entries.get(k)) is type(e)}
-        if len(kept) < len(old.entries):
-            self.driver.put_group(path, dataclasses.replace(old, entries=kept))
-        for key, item in old.entries.items():
-            if key not in kept:
-                inner = [p for p, _ in item.walk()] if isinstance(item, Group) else [()]
-                for below in reversed(inner):
-                    self.driver.delete((*path, key, *below))
-            elif isinstance(item, Group) and isinstance(other := new.entries[key], Group):
-                self._clear(item, other, (*path, key))
+    def _changes(self, path: KeyPath, old: Group | None, new: Group) -> Iterator[_Change]:
+        """The groups that may differ from the stored ones, each before those below it."""
+        draft = self.drafts.get(id(new))
+        if draft is None:
+            return
+        was, now = {} if old is None else old.entries, new.entries
+        keys = {**now, **was} if draft.keys is None else draft.keys
+        differing = [key for key in keys if type(was.get(key)) is not type(now.get(key))]
+        removed, added = [k for k in differing if k in was], [k for k in differing if k in now]
+        yield _Change(path, old, draft, removed, added)
+        for key in keys:
+            if isinstance(child := now.get(key), Group):
+                stored = was.get(key)
+                yield from self._changes(
+                    (*path, key), stored if isinstance(stored, Group) else None, child
+                )
 
-    def recovered(self) -> Group:
-        """What the store holds after a write to it failed half way."""
-        with contextlib.suppress(Exception):  # The first error is the one to report.
-            found = self.driver.load()
-            for path, group in _groups(found):
-                if isinstance(old := self.before.find(path), Group):
-                    group.shape, group.names = old.shape, old.names
-            return found
-        return self.before
+    def _remove(self, path: KeyPath, old: Group, keys: list[str]) -> None:
+        kept = dataclasses.replace(old, entries=old.entries.copy())
+        gone = {key: kept.entries.pop(key) for key in keys}
+        self.driver.put_group(path, kept)
+        for key, item in gone.items():
+            inner = [below for below, _ in item.walk()] if isinstance(item, Group) else [()]
+            for below in reversed(inner):
+                self.driver.delete((*path, key, *below))
+
+    def _put_header(self, change: _Change) -> None:
+        path, old, group = change.path, change.old, change.draft.group
+        if old is None or not old.declared or path in self.unrecorded or change.removed:
+            self.driver.put_group(path, group)
+        elif change.draft.grew_only and change.added:
+            self.driver.append_keys(path, group, change.added)
+        elif not change.draft.grew_only and old.header() != group.header():
+            self.driver.put_group(path, group)
+        else:
+            return
+        self.headers[path] = group
+
+
+def group_at(root: Group, path: KeyPath, driver: Driver) -> Group:
+    """The group at a path that a container was made for."""
+    group = root.find(path)
+    if not isinstance(group, Group):
+        raise KeyError(f"{driver.place(path)} is no longer a nested container.")
+    return group
 
 
 def check_writable(driver: Driver) -> None:
     """Raise unless the store may be written to."""
     if not driver.writable:
-        raise ReadOnlyError(
+        raise ReadOnlyStoreError(
             f'{driver.where} is open for reading only. Open it with mode="r+" to change it, or '
             "call to_tensordict() to work on a copy in memory."
         )
-
-
-def _groups(root: Group) -> list[tuple[KeyPath, Group]]:
-    return [(path, item) for path, item in root.walk() if isinstance(item, Group)]
 
 
 def _patched(whole: Block, pieces: list[tuple[Region, Block]]) -> Block:

@@ -20,7 +20,7 @@ from tensordict import (
     UnbatchedTensor,
     lazy_stack,
 )
-from tensordict._backends import driver, session
+from tensordict._backends import driver
 from tensordict.backend import storage_of
 from tests.backends.conftest import File, Store
 from tests.containers import Inner, Sample, TypedSample, as_tensorclass, check, ids, lazy, sample
@@ -274,7 +274,7 @@ def test_saving_streams(place, tmp_path, monkeypatch, capsys):
     data = TensorDict(x=ids(64, 512), inner={"y": ids(64)})
     source = data.to_h5(tmp_path / "source.h5")
     monkeypatch.setattr(driver, "BLOCK_BYTES", 2**15)
-    monkeypatch.setattr(session, "memory_size", lambda: 2**16)
+    monkeypatch.setattr(driver, "memory_size", lambda: 2**16)
     with pytest.raises(MemoryError, match=r"'x' of .*source.h5.*rows at a time"):
         source["x"]
     saved = place.save(source, progress=True, **({"chunks": (4,)} if place.kind == "zarr" else {}))

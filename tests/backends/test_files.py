@@ -22,7 +22,7 @@ import zarr
 
 import tensordict
 from tensordict import PersistentTensorDict, TensorDict
-from tensordict._backends.files import zarr_files
+from tensordict._backends.files import zarr_snapshot
 from tensordict.backend import DamagedDataError
 from tests.backends.conftest import File
 from tests.containers import check, ids, sample
@@ -332,7 +332,7 @@ def test_open_readers_keep_their_values(file, checksums):
 
 
 def test_a_replaced_folder_never_reads_as_a_mix(folder, monkeypatch):
-    monkeypatch.setattr(zarr_files, "MAX_PINS", 0)
+    monkeypatch.setattr(zarr_snapshot, "MAX_PINS", 0)
     writer = folder.save(sample(ROWS))
     check(writer, ROWS)
     folder.save(sample(ROWS + 1))

@@ -3,45 +3,45 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import os
+import time
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tensordict._backends.catalog import MAX_ENTRIES, Group, Leaf, checked_shape
 from tensordict._backends.codec import Values, as_values, is_pickle
 from tensordict._backends.driver import Block, Contents, Driver, Region
+from tensordict._backends.errors import ConflictError, StaleHandleError
+from tensordict._backends.files import forms
+from tensordict._backends.files.forms import Array
+from tensordict._core import deprecations
 from tensordict._core.errors import MAX_DEPTH, show_key
 from tensordict._core.types import KeyPath, Shape, Value
-from tensordict._io.values import (
-    DamagedDataError,
-    Json,
-    NotEncodableError,
-    damaged,
-    dtype_named,
-)
+from tensordict._io.values import DamagedDataError, Json, damaged, dtype_named
 
 # Any: a group or an array of h5py, which has no annotations, or of zarr.
 Handle: TypeAlias = Any
-Array: TypeAlias = NDArray[Any]
 
+# The attributes. PyPI's tensordict has the first four.
 HEADER = "__tensordict__"
 STACK = "__tensordict_stack__"
 ENCODED = "__tensordict_non_tensor__"
 TEXT = "__tensordict_str__"
-EXTRA = "__tensordict_entry__"  # What PyPI's tensordict does not record.
+EXTRA = "__tensordict_entry__"
+ADDED = "__tensordict_added__"
+SAVE_ID = "__tensordict_save__"
 
-_NONE = "\uffff"  # A noncharacter, for the rows of a text column that are None.
-_NUMPY = {
-    getattr(torch, name): np.dtype(name)
-    for bits in ("8", "16", "32", "64")
-    for name in ("bool", "complex64", "complex128", f"int{bits}", f"uint{bits}", f"float{bits}")
-    if name != "float8"
-}
-_TORCH = {dtype: name for name, dtype in _NUMPY.items()}
+FEW = 64
+"""Up to this many entries, a list of them is written anew at each change."""
+
+MAX_REPEATED = 100_000
+"""How many entries may be reached again through groups that have several names."""
+
+_SAMPLED_ROWS = 64  # They decide whether a column of bytes is text.
 
 
 class Encoded(NamedTuple):
@@ -56,11 +56,17 @@ class TreeDriver(Driver):
     """Maps groups and leaves to the objects of a library. `Leaf.detail` is the form of values.
 
     Attributes:
-        handles: The library's object at each path.
+        handles: The library's object at the root, and at those other paths that are at hand.
         options: Passed on to the library for each new array.
+        names: The stored name of every entry.
+        tensors: The leaf that each array of numbers holds.
+        listed: For each group with a list of keys, how many are on it.
+        unlisted: For each such group, the position of every key that was added after its list.
+        repeated: How many entries are reached again under another name.
     """
 
     holds_back: bool = False
+    backend: str  # As `PersistentTensorDict` calls it.
 
     def __init__(
         self,
@@ -71,11 +77,17 @@ class TreeDriver(Driver):
         options: Mapping[str, Value],
     ) -> None:
         super().__init__(where, writable, allow_pickle)
-        self.handles: dict[KeyPath, Handle] = {(): root}
         self.options: dict[str, Value] = dict(options)
+        self._start_at(root)
+
+    def _start_at(self, root: Handle) -> None:
+        self.handles: dict[KeyPath, Handle] = {(): root}
         self.names: dict[KeyPath, str] = {}
         self.tensors: dict[KeyPath, Leaf] = {}
-        self.recorded: dict[KeyPath, Shape] = {}
+        self.listed: dict[KeyPath, int] = {}
+        self.unlisted: dict[KeyPath, dict[str, int]] = {}
+        self.is_binary: dict[KeyPath, bool] = {}
+        self.repeated: int = 0
 
     # The library.
 
@@ -83,8 +95,16 @@ class TreeDriver(Driver):
         """The groups and arrays in a group, by stored name."""
         raise NotImplementedError
 
+    def identity(self, group: Handle) -> Hashable:
+        """What a group has in common with itself under another name."""
+        raise NotImplementedError
+
     def attributes(self, handle: Handle) -> Mapping[str, Json]:
         """At least the attributes that are named above."""
+        raise NotImplementedError
+
+    def put_attribute(self, path: KeyPath, name: str, value: Json) -> None:
+        """Set one attribute, and keep the others."""
         raise NotImplementedError
 
     def name_of(self, key: str) -> str:
@@ -97,8 +117,12 @@ class TreeDriver(Driver):
         """Add or replace an array, to hold zeros if `blank`. Strings have the dtype `object`."""
         raise NotImplementedError
 
-    def put_header(self, path: KeyPath, header: Json) -> None:
-        """Add a group if need be, and record its header."""
+    def new_group(self, path: KeyPath, header: Json) -> Handle:
+        """Add a group."""
+        raise NotImplementedError
+
+    def remove(self, path: KeyPath) -> None:
+        """Remove an array, or a group whose entries have been removed."""
         raise NotImplementedError
 
     def get(self, path: KeyPath, region: Region) -> Array:
@@ -121,48 +145,100 @@ class TreeDriver(Driver):
         """Encoded values as an array."""
         return np.frombuffer(data, np.uint8)
 
+    def handle(self, path: KeyPath) -> Handle:
+        """The library's object at a path."""
+        found = self.handles.get(path)
+        if found is None:
+            found = self.handles[path] = self.handle(path[:-1])[self.names[path]]
+        return found
+
+    def stored_name(self, path: KeyPath) -> str:
+        """The name of an entry in its group. One that another program made keeps its own."""
+        return self.names.get(path) or self.name_of(path[-1])
+
     # Describing.
 
-    def load(self) -> Group:
-        """Describe the tree, and check it against what its groups declare."""
-        self.handles, self.tensors = {(): self.handles[()]}, {}
+    def describe(self, root: Handle) -> Group:
+        """Describe the tree below a group, and check it against what its groups declare."""
+        self._start_at(root)
         with self.reporting(()):
-            return self._load_group(())
+            return self._describe_group((), {})
 
-    def _load_group(self, path: KeyPath) -> Group:
-        if len(path) > MAX_DEPTH or len(self.handles) > MAX_ENTRIES:
+    def _describe_group(
+        self, path: KeyPath, seen: dict[Hashable, tuple[KeyPath, Group | None]]
+    ) -> Group:
+        """`seen` has the first path of each group, and its description once that is complete."""
+        self._check_limits(path)
+        handle, place = self.handles[path], self.place(path)
+        identity = self.identity(handle)
+        if identity in seen:
+            return self._repeat(path, *seen[identity])
+        seen[identity] = path, None
+        header = self.attributes(handle).get(HEADER)
+        group = Group(declared=False) if header is None else Group.from_header(header, place)
+        members = self.members(path)
+        for name, key in self._keys(path, header or {}, members).items():
+            below = (*path, key)
+            self.handles[below], self.names[below] = members[name], name
+            is_array = hasattr(members[name], "dtype")
+            group.entries[key] = (
+                self._describe_array(below) if is_array else self._describe_group(below, seen)
+            )
+        if header is not None:
+            self._check_rows(path, group, complete="keys" in header)
+        seen[identity] = path, group
+        return group
+
+    def _check_limits(self, path: KeyPath) -> None:
+        if len(path) > MAX_DEPTH or len(self.names) > MAX_ENTRIES:
             raise damaged(
                 self.where, f"it nests deeper than {MAX_DEPTH} or has over {MAX_ENTRIES} entries"
             )
-        header, place = self.attributes(self.handles[path]).get(HEADER), self.place(path)
-        group = Group(declared=False) if header is None else Group.from_header(header, place)
-        members = self.members(path)
-        keys = (header or {}).get("keys", ())
-        listed = {self._found_name(key, members): key for key in keys}
-        for name in listed.keys() - members.keys():
+
+    def _repeat(self, path: KeyPath, first: KeyPath, group: Group | None) -> Group:
+        """Describe a group again under another name. A few links can make billions of paths."""
+        if group is None:
+            raise damaged(self.place(path), "it links to a group that holds it")
+        for below, item in group.walk():
+            self.repeated += 1
+            if self.repeated > MAX_REPEATED:
+                raise DamagedDataError(
+                    f"{self.place(path)} is another name for the group {show_key(first)}, and such "
+                    f"shared groups may repeat at most {MAX_REPEATED} entries in one file. Open "
+                    "one group of it with PersistentTensorDict(group=...)."
+                )
+            if isinstance(item, Group):
+                self._check_limits((*path, *below))
+            if below:
+                self.names[(*path, *below)] = self.names[(*first, *below)]
+        return group.copy()
+
+    def _keys(self, path: KeyPath, header: Json, members: Mapping[str, Handle]) -> dict[str, str]:
+        """The key of each stored name, in order: the listed ones, ours, and then all others."""
+        keys = {self._found_name(key, members): key for key in header.get("keys", ())}
+        for name in keys.keys() - members.keys():
             raise damaged(
-                place,
-                f"its entry {listed[name]!r} is missing. If that was removed on purpose, delete "
+                self.place(path),
+                f"its entry {keys[name]!r} is missing. If that was removed on purpose, delete "
                 f"the attribute {HEADER!r} of the group too",
             )
-        for name in [*listed, *sorted(members.keys() - listed.keys())]:
-            below = (*path, listed.get(name, name))
-            handle = self.handles[below] = members[name]
-            self.names[below] = name
-            is_array = hasattr(handle, "dtype")
-            group.entries[below[-1]] = (
-                self._describe(below) if is_array else self._load_group(below)
-            )
-        if header is not None:
-            self.recorded[path] = group.shape
-            self._check_rows(path, group, complete="keys" in header)
-        return group
+        others, added = sorted(members.keys() - keys.keys()), []
+        if "keys" in header:
+            for name in others:
+                match self.attributes(members[name]).get(ADDED):
+                    # Another program may have copied the entry, with this, to a new name.
+                    case [int(position), str(key)] if self.name_of(key) == name:
+                        added.append((position, key, name))
+            self.listed[path] = len(keys)
+            self.unlisted[path] = {key: position for position, key, _ in added}
+        keys.update({name: key for _, key, name in sorted(added)})
+        return keys | {name: name for name in others if name not in keys}
 
     def _found_name(self, key: str, members: Mapping[str, Handle]) -> str:
         name = self.name_of(key)
         return name if name in members else key
 
-    def _describe(self, path: KeyPath) -> Leaf:
+    def _describe_array(self, path: KeyPath) -> Leaf:
         handle, place = self.handles[path], self.place(path)
         attrs = self.attributes(handle)
         extra = attrs.get(EXTRA, {})
@@ -173,8 +249,7 @@ class TreeDriver(Driver):
         shape = checked_shape((handle.shape or ()) + handle.dtype.shape, place)
         if list(shape) != extra.get("shape", list(shape)):
             raise damaged(place, f"it has shape {list(shape)}, but was saved with {extra['shape']}")
-        stored = handle.dtype.base
-        dtype = _TORCH.get(stored.newbyteorder("=")) if stored.kind in "biufc" else None
+        dtype = forms.tensor_dtype(handle.dtype.base)
         if dtype is None or handle.shape is None or STACK in attrs or extra.get("native"):
             form = "native" if extra.get("native") else "text" if "shape" in extra else "foreign"
             return Leaf(shape, None, metadata, bool(shape), form)
@@ -211,7 +286,7 @@ class TreeDriver(Driver):
         """Name the file in whatever the library raises over bad data."""
         try:
             yield
-        except (DamagedDataError, MemoryError, ImportError):
+        except (DamagedDataError, StaleHandleError, ConflictError, MemoryError, ImportError):
             raise
         except Exception as error:  # Parsers and codecs raise all kinds.
             if isinstance(error, OSError) and error.errno is not None:  # The system is at fault.
@@ -231,10 +306,31 @@ class TreeDriver(Driver):
         if leaf.detail == "blob":
             data = array.item() if array.ndim == 0 else array.tobytes()
             return self.from_bytes(path, leaf, data)
-        items = array.ravel().tolist()
-        return as_values(
-            items if leaf.detail == "native" else [_text(v) for v in items], array.shape
-        )
+        items = forms.times_of(array) if array.dtype.kind in "Mm" else array.ravel().tolist()
+        if leaf.detail == "text":
+            items = list(map(forms.as_text, items))
+        elif leaf.detail == "foreign" and array.dtype.kind != "V":  # That is opaque, or a record.
+            items = self._text_or_bytes(path, leaf, items)
+        return as_values(items, array.shape)
+
+    def _text_or_bytes(self, path: KeyPath, leaf: Leaf, items: list[Value]) -> list[Value]:
+        """Another program's column has one type: bytes if its first rows are not all UTF-8."""
+        if leaf.shape and bytes in map(type, items):
+            if path not in self.is_binary:
+                with self.reporting(path):
+                    first = self.get(path, (slice(0, min(_SAMPLED_ROWS, leaf.shape[0]), 1),))
+                decoded = map(forms.as_text, first.ravel().tolist())
+                self.is_binary[path] = bytes in map(type, decoded)
+            if self.is_binary[path]:
+                return items
+        texts = list(map(forms.as_text, items))
+        if leaf.shape and bytes in map(type, texts):
+            deprecations.warn(
+                UserWarning,
+                f"{self.place(path)} starts as text, but some later rows are not UTF-8. Those read "
+                "as bytes.",
+            )
+        return texts
 
     # Writing.
 
@@ -246,7 +342,7 @@ class TreeDriver(Driver):
         """Choose a form for Python values that PyPI's tensordict reads too, if there is one."""
         shape = contents.shape
         if contents.dtype is not None:
-            _stored_dtype(path, contents.dtype)
+            forms.stored_dtype(path, contents.dtype)
             return Leaf(shape, contents.dtype, partial=True)
         encoded = contents.encoded = self._encode(path, contents)
         if shape and encoded.array.ndim:
@@ -260,8 +356,8 @@ class TreeDriver(Driver):
 
     def _encode(self, path: KeyPath, contents: Contents) -> Encoded:
         values, shape = contents.read(), list(contents.shape)
-        if shape and is_text(values):
-            return Encoded("text", _with_none(values), {EXTRA: {"shape": shape}})
+        if shape and forms.is_text(values):
+            return Encoded("text", forms.text_array(values), {EXTRA: {"shape": shape}})
         if (array := self.native(values)) is not None:
             if array.dtype.kind == "O":
                 return Encoded("text", array, {TEXT: True, EXTRA: {"shape": shape}})
@@ -274,96 +370,77 @@ class TreeDriver(Driver):
         """Store a leaf. A tensor like the old one keeps its array, with its chunks and filters."""
         if leaf.dtype is None:
             _, array, attrs = contents.encoded
-            self.handles[path] = self.new_array(path, array.shape, array.dtype, attrs, False)
-            self.tensors.pop(path, None)
+            self._put_array(path, array.shape, array.dtype, attrs, False)
             if array.size:
                 self.set(path, (), array)
             return
         if self.tensors.get(path) != leaf or contents.fetch is None:
             extra: dict[str, Json] = {"shape": list(leaf.shape)}
-            if leaf.dtype not in _NUMPY:
+            if leaf.dtype not in forms.NUMPY_DTYPES:
                 extra["dtype"] = str(leaf.dtype)
-            dtype = _stored_dtype(path, leaf.dtype)
-            blank = contents.fetch is None
-            self.handles[path] = self.new_array(path, leaf.shape, dtype, {EXTRA: extra}, blank)
+            dtype = forms.stored_dtype(path, leaf.dtype)
+            self._put_array(path, leaf.shape, dtype, {EXTRA: extra}, contents.fetch is None)
             self.tensors[path] = leaf
         self.fill(path, contents)
 
+    def _put_array(
+        self, path: KeyPath, shape: Shape, dtype: np.dtype[Any], attrs: Json, blank: bool
+    ) -> None:
+        if (position := self.unlisted.get(path[:-1], {}).get(path[-1])) is not None:
+            attrs = {**attrs, ADDED: [position, path[-1]]}
+        self.handles[path] = self.new_array(path, shape, dtype, attrs, blank)
+        self.names[path] = self.stored_name(path)
+        self.tensors.pop(path, None)
+
     def put_group(self, path: KeyPath, group: Group) -> None:
         """Add a group, or record its header."""
-        self.put_header(path, group.header())
-        self.recorded[path] = group.shape
+        if path and path not in self.names:
+            self.handles[path] = self.new_group(path, group.header())
+            self.names[path] = self.stored_name(path)
+        else:
+            self.put_attribute(path, HEADER, group.header())
+        self.listed[path], self.unlisted[path] = len(group.entries), {}
 
-    def put_catalog(self, root: Group) -> None:
-        """Record a batch size that the file was opened with, since new entries rely on it."""
-        for path, group in root.walk():
-            if isinstance(group, Group) and self.recorded.get(path, group.shape) != group.shape:
-                self.put_group(path, group)
+    def append_keys(self, path: KeyPath, group: Group, keys: Sequence[str]) -> None:
+        """Mark the entries with their places. A long list is rewritten once it is a fifth short."""
+        count = len(group.entries)
+        if count <= FEW or 5 * self.listed.get(path, 0) < 4 * count:
+            self.put_group(path, group)
+            return
+        for position, key in enumerate(keys, count - len(keys)):
+            self.put_attribute((*path, key), ADDED, [position, key])
+            self.unlisted[path][key] = position
 
     def takes(self, leaf: Leaf, values: Values) -> bool:
         """Only text columns are written in place."""
-        return leaf.detail == "text" and is_text(values)
+        return leaf.detail == "text" and forms.is_text(values)
 
     def write(self, path: KeyPath, leaf: Leaf, region: Region, block: Block) -> None:
         """Write a region, piece by piece, since the block may be one number broadcast."""
         if not isinstance(block, Tensor):
-            return self.set(path, region, _with_none(block))
+            return self.set(path, region, forms.text_array(block))
         for part, piece in Contents.of(block).blocks():
-            self.set(path, _narrowed(region, part), to_array(piece))
+            self.set(path, _narrowed(region, part), forms.to_array(piece))
         return None
 
     def delete(self, path: KeyPath) -> None:
         """Remove an array or a group."""
-        del self.handles[path[:-1]][self.stored_name(path)]
-        for known in (self.handles, self.names, self.tensors, self.recorded):
+        self.remove(path)
+        for known in (self.handles, self.names, self.tensors, self.listed, self.unlisted):
             known.pop(path, None)
 
-    def stored_name(self, path: KeyPath) -> str:
-        """The name of an entry in its group. One that another program made keeps its own."""
-        return self.names.get(path) or self.name_of(path[-1])
 
+def touch(file: int | str, after: int) -> None:
+    """Give a file a time of change that is later than `after`, for other processes to notice.
 
-def to_array(tensor: Tensor) -> Array:
-    """A CPU tensor as NumPy sees it. A dtype that NumPy lacks is widened, which is exact."""
-    if tensor.dtype not in _NUMPY:
-        tensor = tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
-    return tensor.numpy(force=True)
-
-
-def is_text(values: Values) -> bool:
-    """Whether each value is None, or a string that both formats give back as it is."""
-    items = values.ravel().tolist()
-    if not {str, type(None)}.issuperset(map(type, items)):
-        return False
-    text = "".join(filter(None, items))
+    The system's own clock for files may stand still for some milliseconds.
+    """
+    now = max(time.time_ns(), after + 1000)
     try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return "\0" not in text and _NONE not in text
-
-
-def _with_none(values: Values) -> Values:
-    return as_values([_NONE if v is None else v for v in values.ravel().tolist()], values.shape)
-
-
-def _text(value: Value) -> Value:
-    if type(value) is bytes:
-        with contextlib.suppress(UnicodeDecodeError):
-            value = value.decode()
-    return None if type(value) is str and value == _NONE else value
-
-
-def _stored_dtype(path: KeyPath, dtype: torch.dtype) -> np.dtype[Any]:
-    if dtype in _NUMPY:
-        return _NUMPY[dtype]
-    try:
-        return to_array(torch.zeros(1, dtype=dtype, device="cpu")).dtype
-    except RuntimeError:
-        raise NotEncodableError(
-            f"Key {show_key(path)} has dtype {dtype}, which this format cannot hold. View it as "
-            "an integer dtype, or save with memmap()."
-        ) from None
+        os.utime(file, ns=(now, now))
+    except PermissionError:  # Only the owner may choose the time.
+        time.sleep(0.01)
+        os.utime(file)
 
 
 def _narrowed(region: Region, part: Region) -> Region:
@@ -376,9 +453,3 @@ def _narrowed(region: Region, part: Region) -> Region:
         return (first[rows], *region[1:])
     span = range(first.start, first.stop, first.step)[rows]
     return (slice(span.start, span[-1] + 1, span.step), *region[1:])
-
-
-def fitted_chunks(chunks: Sequence[int], shape: Shape) -> Shape:
-    """Apply chunk sizes to the leading dimensions of any array, and leave its others whole."""
-    sizes = [*chunks[: len(shape)], *shape[len(chunks) :]]
-    return tuple([max(min(chunk, size), 1) for chunk, size in zip(sizes, shape, strict=True)])

@@ -14,27 +14,24 @@ from typing import NamedTuple
 import numpy as np
 
 from tensordict._backends.catalog import MAX_ENTRIES, Group, Leaf, checked_shape
-from tensordict._backends.codec import tensor_from
-from tensordict._backends.driver import Block, Contents, Region, Request, region_shape
+from tensordict._backends.codec import tensor_from, tensor_over
+from tensordict._backends.driver import Block, Contents, Region, Request, check_room, region_shape
+from tensordict._backends.errors import NoStoreError, StoreKindError
+from tensordict._backends.redis.base import Address, Fields, Listing
 from tensordict._backends.redis.driver import (
-    Address,
-    Fields,
-    Listing,
-    NoStoreError,
     RedisDriver,
-    byte_runs,
     groups_of,
     name_of,
     ordered,
     pieces_of,
     segment_of,
 )
-from tensordict._backends.redis.space import Bytes, Call, Runs, Stored
-from tensordict._backends.session import check_room
+from tensordict._backends.redis.runs import Runs, Stored, byte_runs, extend, size_of
+from tensordict._backends.redis.space import SMALL, Bytes, Call, Fetch
 from tensordict._core.layout import as_names, numel
 from tensordict._core.types import KeyPath
-from tensordict._io.blocks import bytes_of
-from tensordict._io.outline import optional_text
+from tensordict._io.storages import bytes_of
+from tensordict._io.stored_json import optional_text, schema_version_in
 from tensordict._io.values import Json, damaged, dtype_named, parse_json
 from tensordict._pickle import pickled_as
 
@@ -71,6 +68,8 @@ class StackDriver(RedisDriver):
         """Build the catalog, with a group for each member."""
         headers, manifest = listing.headers, listing.manifest
         if headers.get("__type__") != "lazy_stack":
+            if self.root.entries:  # This handle had a stack, which was saved over.
+                raise StoreKindError(f"{self.where} is no longer a lazy stack.")
             raise NoStoreError(f"{self.where} is not a lazy stack. Open it with TensorDictStore.")
         count, self.stack_dim = int(headers["__count__"]), int(headers["__stack_dim__"])
         inner = checked_shape(parse_json(headers["__inner_batch_size__"], self.where), self.where)
@@ -100,7 +99,7 @@ class StackDriver(RedisDriver):
         }
         dim_names = as_names([manifest.get("stack_dim_name")], 1)
         kind = optional_text(manifest.get("class")) or headers.get("__tensorclass__")
-        return Group((count,), dim_names, kind, entries)
+        return Group((count,), dim_names, kind, entries, schema_version=schema_version_in(manifest))
 
     def _column(self, path: KeyPath, name: str, fields: Fields, count: int) -> Column:
         place = self.place(path)
@@ -128,30 +127,31 @@ class StackDriver(RedisDriver):
     # Reading.
 
     def read_many(self, requests: Sequence[Request]) -> list[Block]:
-        """Fetch all regions in one round trip, joining those of neighbouring members."""
-        runs: dict[KeyPath, Runs] = {}
-        spans: list[slice] = [slice(0)] * len(requests)
-        sizes: dict[KeyPath, int] = {}
+        """Fetch all regions in one round trip. The small ones of a column come together."""
+        runs: dict[tuple[KeyPath, int | None], Runs] = {}
+        sizes: dict[tuple[KeyPath, int | None], int] = {}
+        spans: dict[int, tuple[tuple[KeyPath, int | None], slice]] = {}
         # In the order of their bytes, which a leaf that is cut into segments needs.
         for number in sorted(range(len(requests)), key=lambda n: int(requests[n][0][0])):
             path, leaf, region = requests[number]
             own = self._runs(self.columns, path, leaf, region)
-            _extend(runs.setdefault(path[1:], []), own)
-            start = sizes.get(path[1:], 0)
-            sizes[path[1:]] = start + sum(own[1::2]) - sum(own[::2])
-            spans[number] = slice(start, sizes[path[1:]])
-        found = (
-            self.space.read([(self.columns[key].stored, runs[key]) for key in runs]) if runs else []
-        )
-        data = {key: b"".join(parts) for key, parts in zip(runs, found, strict=True)}
-        return [
-            self.from_bytes(path, leaf, data[path[1:]][span])
-            if leaf.dtype is None
-            else tensor_from(
-                [data[path[1:]][span]], region_shape(region, leaf.shape), leaf.dtype, self.where
-            )
-            for (path, leaf, region), span in zip(requests, spans, strict=True)
-        ]
+            size = size_of(own)
+            bundle = path[1:], number if size >= SMALL else None
+            extend(runs.setdefault(bundle, []), own)
+            start = sizes.get(bundle, 0)
+            sizes[bundle], spans[number] = start + size, (bundle, slice(start, start + size))
+        fetched = self._fetch([(self.columns[key].stored, runs[key, n]) for key, n in runs])
+        data, blocks = dict(zip(runs, fetched, strict=True)), []
+        for number, (path, leaf, region) in enumerate(requests):
+            bundle, span = spans[number]
+            shape = region_shape(region, leaf.shape)
+            if leaf.dtype is None:
+                blocks.append(self.from_bytes(path, leaf, bytes(data[bundle][span])))
+            elif bundle[1] is None:
+                blocks.append(tensor_from(data[bundle][span], shape, leaf.dtype, self.where))
+            else:
+                blocks.append(tensor_over(data[bundle], shape, leaf.dtype))
+        return blocks
 
     def read_alike(self, positions: list[int], leaves: dict[KeyPath, Leaf]) -> dict[KeyPath, Block]:
         """Stack the tensors that members, given in order, have in one shape and dtype."""
@@ -161,13 +161,19 @@ class StackDriver(RedisDriver):
             column = self.columns[key]
             runs: Runs = []
             for position in positions:
-                _extend(runs, column.offsets[position : position + 2])
+                extend(runs, column.offsets[position : position + 2])
             wanted.append((column.stored, runs if numel(leaf.shape) else []))
         return {
-            key: tensor_from(parts, (len(positions), *leaf.shape), leaf.dtype, self.where)
-            for (key, leaf), parts in zip(leaves.items(), self.space.read(wanted), strict=True)
+            key: tensor_over(data, (len(positions), *leaf.shape), leaf.dtype)
+            for (key, leaf), data in zip(leaves.items(), self._fetch(wanted), strict=True)
             if leaf.dtype is not None
         }
+
+    def _fetch(self, wanted: list[tuple[Stored, Runs]]) -> list[memoryview]:
+        fetches = [Fetch(at, runs, np.empty(size_of(runs), np.uint8).data) for at, runs in wanted]
+        if fetches:
+            self.space.link.run(self.space.reading(fetches))
+        return [fetch.into for fetch in fetches]
 
     def _runs(
         self, columns: dict[KeyPath, Column], path: KeyPath, leaf: Leaf, region: Region
@@ -214,9 +220,9 @@ class StackDriver(RedisDriver):
         """Note a write to a region."""
         self.patches.append((path, leaf, region, block))
 
-    def finish(self, call: Call) -> None:
+    def finish(self) -> None:
         """Send the columns that changed, the other writes and the new catalog."""
-        root = self.next_root or self.root
+        root, call = self.next_root or self.root, self.call
         if self.next_root is not None:
             self.next_columns = dict(self.columns)
         for key, changes in self.replaced.items():
@@ -246,9 +252,7 @@ class StackDriver(RedisDriver):
         kept = memoryview(b"")
         if old is not None:
             if any(leaf is not None and n not in changes for n, leaf in enumerate(leaves)):
-                kept = memoryview(
-                    b"".join(self.space.read([(old.stored, [0, old.stored.size])])[0])
-                )
+                [kept] = self._fetch([(old.stored, [0, old.stored.size])])
             self.remove(old.stored)
             self.call.add("UNLINK", f"d:{old.stored.name}:idx")
 
@@ -302,6 +306,7 @@ class StackDriver(RedisDriver):
         trees: dict[str, int] = {}
         uses = [trees.setdefault(json.dumps(groups_of(member)), len(trees)) for member in members]
         columns = self.next_columns.values()
+        call.restructure()
         call.add("SET", "__type__", "lazy_stack")
         call.add("SET", "__count__", str(len(members)))
         call.add("SET", "__stack_dim__", str(self.stack_dim))
@@ -310,16 +315,12 @@ class StackDriver(RedisDriver):
             "trees": [json.loads(tree) for tree in trees],
             "members": uses if len(trees) > 1 else None,
             "class": root.kind,
+            **({"schema_version": root.schema_version} if root.schema_version != 1 else {}),
             "stack_dim_name": root.names and root.names[0],
             "listed": any(column.listed for column in columns),
             "unlisted": [column.stored.name for column in columns if not column.listed],
         }
         self.put_headers(root, manifest)
-
-
-def _extend(runs: Runs, more: Runs) -> None:
-    """Add runs, as one with the last if they start where that ends."""
-    runs[-1:] = more[1:] if runs[-1:] == more[:1] else [*runs[-1:], *more]
 
 
 def _offsets(leaves: list[Leaf | None]) -> list[int]:

@@ -7,18 +7,17 @@ from typing import cast
 
 import torch
 
-from tensordict._api.backends import FileLike, FileMode, OpenOptions, Schema
+from tensordict._api.backends import FileLike, FileMode, OpenOptions
 from tensordict._api.collection import TensorCollection
+from tensordict._backends.errors import MissingFilenameError
 from tensordict._containers.stores import persistent
-from tensordict._containers.stores.external import ExternalTensorDict, as_stored, handle
+from tensordict._containers.stores.classes import as_stored
+from tensordict._containers.stores.external import ExternalTensorDict, handle
 from tensordict._containers.stores.persistent import PersistentTensorDict
-from tensordict._containers.stores.schema import blank
 from tensordict._containers.stores.store import TensorDictStore
 from tensordict._core.layout import as_device
 from tensordict._core.node import Node, Reason, unwrapped
-from tensordict._core.types import DeviceLike, ShapeLike, Value
-
-_STORAGES = (None, "memmap", "shared", "h5", "zarr", "redis", "dragonfly")
+from tensordict._core.types import ShapeLike, Value
 
 
 def from_h5(
@@ -58,6 +57,8 @@ def from_zarr(
 def storage_of(container: TensorCollection) -> ExternalTensorDict:
     """The file or the store behind a typed container, to `close()` it for example."""
     source = unwrapped(container)
+    while (under := vars(source).get("_under_")) is not None:  # What a __post_init__ assigned to.
+        source = unwrapped(under)
     if not hasattr(source, "_session_"):
         raise TypeError(f"This {type(container).__name__} is not over a file or a server.")
     return cast("ExternalTensorDict", source)
@@ -68,12 +69,11 @@ def open_file(
 ) -> Node:
     """Open a file as `cls`, or for None as the class that it records."""
     session = persistent.load(backend, filename, opening)
-    if opening.raw:
-        session.class_named = lambda kind: None
-        return handle(PersistentTensorDict, session, (), None)
+    session.is_raw = opening.raw
     if cls is not None and issubclass(cls, PersistentTensorDict):
         return handle(cls, session, (), None)
-    return as_stored(handle(PersistentTensorDict, session, (), None), session, cls)
+    file = handle(PersistentTensorDict, session, (), None)
+    return file if opening.raw else as_stored(file, cls)
 
 
 def save_file(
@@ -104,49 +104,15 @@ def _like(model: Node, stored: Node) -> Node:
     return model._wrap_(stored, Reason.SHELL) if hasattr(model, "_schema_") else stored
 
 
-def allocate(
-    cls: type[Node],
-    schema: Schema,
-    batch_size: ShapeLike | None,
-    storage: str | None,
-    device: DeviceLike | None,
-    options: dict[str, Value],
+def save_zeros(
+    zeros: Node, storage: str, device: torch.device | None, options: dict[str, Value]
 ) -> Node:
-    """What `from_schema` does."""
-    zeros = _zeros(schema, batch_size, storage, device, options)
-    return cls._ingest_(zeros) if hasattr(cls, "_schema_") else zeros
-
-
-def _zeros(
-    schema: Schema,
-    batch_size: ShapeLike | None,
-    storage: str | None,
-    device: DeviceLike | None,
-    options: dict[str, Value],
-) -> Node:
-    if storage not in _STORAGES:
-        raise ValueError(f"storage must be one of {list(_STORAGES)}, but got {storage!r}.")
-    zeros, target = blank(schema, batch_size), as_device(device)
+    """What `from_schema` does for a file or a server."""
     if storage in ("redis", "dragonfly"):
-        return TensorDictStore.from_tensordict(
-            zeros, **{"backend": storage, **options}, device=device
-        )
-    if storage in ("h5", "zarr"):
-        if "filename" not in options:
-            raise MissingFilenameError(f"from_schema(storage={storage!r}) needs filename=...")
-        filename, allow_pickle = options.pop("filename"), options.pop("allow_pickle", None)
-        session = persistent.save(zeros, filename, storage, allow_pickle, options)
-        return handle(PersistentTensorDict, session, (), target)
-    if storage == "memmap":
-        if target is not None and target.type != "cpu":
-            raise ValueError(f"Memory-mapped tensors lie on the CPU, but got device={device!r}.")
-        mapped = zeros.memmap_like(**options)
-        return mapped if isinstance(mapped, Node) else mapped.result()
-    if options:
-        raise TypeError(f"from_schema(storage={storage!r}) does not take {sorted(options)}.")
-    dense = zeros._map_(lambda t: torch.zeros(t.shape, dtype=t.dtype, device=target), False, target)
-    return dense if storage is None else dense.share_memory_()
-
-
-class MissingFilenameError(TypeError, KeyError):
-    """A file format was asked for without a file."""
+        options = {"backend": storage, **options, "device": device}
+        return TensorDictStore.from_tensordict(cast("TensorCollection", zeros), **options)
+    if "filename" not in options:
+        raise MissingFilenameError(f"from_schema(storage={storage!r}) needs filename=...")
+    filename, allow_pickle = options.pop("filename"), options.pop("allow_pickle", None)
+    session = persistent.save(zeros, filename, storage, allow_pickle, options)
+    return handle(PersistentTensorDict, session, (), device)

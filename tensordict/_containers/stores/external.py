@@ -8,10 +8,10 @@ from typing import Self, SupportsIndex, TypeVar, cast
 import torch
 from torch import Tensor
 
-from tensordict._backends import catalog
+from tensordict._backends import catalog, reading
 from tensordict._backends.catalog import Group, Leaf, follows_rows
 from tensordict._backends.driver import Block, Contents, Driver
-from tensordict._backends.session import Session
+from tensordict._backends.session import Layouts, Session
 from tensordict._backends.staging import Stage, check_writable
 from tensordict._containers.base import TensorDictBase
 from tensordict._containers.non_tensor import MetaData, NonTensorData, NonTensorStack
@@ -134,6 +134,10 @@ class ExternalTensorDict(TensorDictBase):
         session, path = self._session_, self._path_
         shape = session.group(path, committed=True).shape
 
+        device = self._device_
+        if device is not None and device.type != "cpu" and index is None:
+            return self._converted_(lambda _, tensor: tensor.to(device), None, key)
+
         def load() -> Node:
             group = session.group(path, committed=True)
             if index is not None and group.shape != shape:
@@ -141,11 +145,34 @@ class ExternalTensorDict(TensorDictBase):
                     f"Another writer has changed the batch size of {session.driver.place(path)} "
                     f"from {list(shape)} to {list(group.shape)}. Index it again."
                 )
-            if key is not None:
-                group = Group(group.shape, group.names, None, {key: self._item_(group, key)})
-            return load_groups(session, {path: group}, index, self._device_)[0]
+            return load_groups(session, {path: self._only_(group, key)}, index, device)[0]
 
         return session.retrying(load)
+
+    def _converted_(
+        self,
+        convert: Callable[[KeyPath, Tensor], Tensor],
+        device: torch.device | None,
+        key: str | None = None,
+    ) -> Node:
+        """All rows, cast or moved a block at a time, so that only the result has to fit."""
+        session, path = self._session_, self._path_
+
+        def load() -> Node:
+            group = self._only_(session.group(path, committed=True), key)
+            blocks = reading.read_converted(
+                session.driver,
+                reading.leaves_of({path: group}),
+                lambda at, tensor: convert(at[len(path) :], tensor),
+            )
+            return assembled(session, path, group, blocks, None, device or self._device_)
+
+        return session.retrying(load)
+
+    def _only_(self, group: Group, key: str | None) -> Group:
+        if key is None:
+            return group
+        return Group(group.shape, group.names, None, {key: self._item_(group, key)})
 
     def _subscript_(self, index: BatchIndex) -> Self:
         return cast("Self", RowView(self, index))
@@ -169,6 +196,17 @@ class ExternalTensorDict(TensorDictBase):
 
     def _commit_(self, plan: Plan) -> None:
         self._session_.run(lambda _: Node._commit_(self, plan))
+
+    def _transact_(self, make_plan: Callable[[Plan], object]) -> None:
+        """Plan inside the transaction, and so again if another writer is first."""
+
+        def change(_: Stage) -> None:
+            plan: Plan = []
+            make_plan(plan)
+            Node._commit_(self, plan)
+
+        self._session_.refresh()  # A plan that fails must do so on what is stored now.
+        self._session_.run(change)
 
     def _afterwards_(self, step: Callable[[], object]) -> None:
         """Run something once the call under way has been written."""
@@ -212,9 +250,10 @@ class ExternalTensorDict(TensorDictBase):
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Value, ...]:
         session = self._session_
         session.check_open()
-        state = (self._path_, self._device_, self._locked_)
-        cls = class_reference(type(self), protocol)
-        return _reopened, (cls, session.driver, session.own_layouts(), *state)
+        own = session.own_layouts()
+        recorded = {path: session.recorded[path] for path in own if path in session.recorded}
+        state = (self._path_, self._device_, self._locked_, recorded, session.is_raw)
+        return _reopened, (class_reference(type(self), protocol), session.driver, own, *state)
 
 
 def handle(cls: type[E], session: Session, path: KeyPath, device: torch.device | None) -> E:
@@ -239,16 +278,8 @@ def give_batch_size(session: Session, shape: Shape, validate: bool = True) -> No
 
 def typed(session: Session, group: Group, node: Node, reason: Reason = Reason.SHELL) -> Node:
     """Give a container the class that its group records."""
-    cls = None if group.kind is None else session.class_named(group.kind)
+    cls = None if group.kind is None else session.class_of(group)
     return node if cls is None else object.__new__(cls)._wrap_(node, reason)
-
-
-def as_stored(node: Node, session: Session, cls: type[Node] | None) -> Node:
-    """Give a store that was just opened the typed class asked for, or else the one it records."""
-    if cls is None or not hasattr(cls, "_schema_"):
-        kind = session.root.kind
-        cls = None if kind is None else session.class_named(kind)
-    return node if cls is None else cls._ingest_(node)
 
 
 def mapped(
@@ -266,15 +297,7 @@ def load_groups(
     device: torch.device | None,
 ) -> list[Node]:
     """Read the same rows of several groups at once."""
-    wanted = {
-        (*path, key): (leaf, group.shape)
-        for prefix, top in groups.items()
-        for path, group in top.walk(prefix)
-        if isinstance(group, Group)
-        for key, leaf in group.entries.items()
-        if isinstance(leaf, Leaf)
-    }
-    blocks = session.read(wanted, index)
+    blocks = reading.read(session.driver, reading.leaves_of(groups), index)
     return [assembled(session, *item, blocks, index, device) for item in groups.items()]
 
 
@@ -319,14 +342,15 @@ def _entry(block: Block, leaf: Leaf, batch: Shape, device: torch.device | None) 
 def _reopened(
     cls: type[E],
     driver: Driver,
-    layouts: Mapping[KeyPath, tuple[Shape, Names]],
+    layouts: Layouts,
     path: KeyPath,
     device: torch.device | None,
     locked: bool,
+    recorded: Layouts | None = None,
+    is_raw: bool = False,
 ) -> E:
     session = Session(driver)
-    for at, (shape, names) in layouts.items():
-        if isinstance(group := session.root.find(at), Group):
-            group.shape, group.names = shape, names
+    session.is_raw = is_raw
+    session.adopt(session.root, layouts, recorded)
     node = handle(cls, session, path, device)
     return locking.lock(node) if locked else node

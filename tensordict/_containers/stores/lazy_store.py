@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tensordict._backends.catalog import MAX_ENTRIES, Group
-from tensordict._backends.redis.driver import Address
+from tensordict._backends.redis.base import Address
 from tensordict._backends.redis.stack import StackDriver
 from tensordict._backends.session import Session
 from tensordict._containers.lazy import LazyStackedTensorDict

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias
+
+from typing_extensions import deprecated
 
 from tensordict._api.backends import FileLike, FileMode, OpenOptions
 from tensordict._api.collection import TensorCollection
@@ -53,6 +55,9 @@ class PersistentTensorDict(ExternalTensorDict):
             `create_array`, and `checksums=True`.
     """
 
+    LOCKING: ClassVar[None] = None
+    """PyPI's tensordict passes this to h5py. Here readers and writers take turns by themselves."""
+
     def __init__(
         self,
         *,
@@ -86,9 +91,29 @@ class PersistentTensorDict(ExternalTensorDict):
     @property
     def file(self) -> Any:  # Any: a group of h5py, which has no annotations, or of zarr.
         """The h5py or zarr group that holds the entries."""
+        if not self._session_.closed:
+            self._session_.refresh()
+        return self._driver_.handle(self._path_)
+
+    @property
+    def _driver_(self) -> tree.TreeDriver:
         driver = self._session_.driver
         assert isinstance(driver, tree.TreeDriver)
-        return driver.handles[self._path_]
+        return driver
+
+    @property
+    @deprecated("PersistentTensorDict.kwargs is deprecated. Keep the options that you passed.")
+    def kwargs(self) -> dict[str, Value]:
+        """The options of each new array."""
+        return self._driver_.options
+
+    def clone(self, recurse: bool = True, *, newfile: FileLike | None = None) -> Self:
+        """Return a copy in memory, or with `newfile` one in that file, of the same format."""
+        if newfile is None:
+            return super().clone(recurse)
+        driver = self._driver_
+        session = save(self, newfile, driver.backend, driver.codec.allow_pickle, driver.options)
+        return handle(type(self), session, (), self._device_)
 
     @property
     def filename(self) -> str:

@@ -1,17 +1,18 @@
-"""What the two kinds of store on Redis share: how they are reached, made and shown."""
+"""What the containers on Redis share: how they are reached, made and shown."""
 
 from __future__ import annotations
 
+import dataclasses
 import uuid
 from typing import cast
 
 import torch
 
 from tensordict._backends.catalog import Group
-from tensordict._backends.redis.driver import Address, RedisDriver
+from tensordict._backends.redis.base import Address, ServerDriver
 from tensordict._backends.redis.link import Link
 from tensordict._backends.session import Session
-from tensordict._backends.staging import Stage
+from tensordict._backends.staging import Stage, check_writable
 from tensordict._containers.dense import TensorDict
 from tensordict._convert import plain
 from tensordict._core import deprecations
@@ -29,7 +30,7 @@ class OnRedis(Node):
     @property
     def _address_(self) -> Address:
         driver = self._session_.driver
-        assert isinstance(driver, RedisDriver)
+        assert isinstance(driver, ServerDriver)
         return driver.address
 
     @property
@@ -77,19 +78,23 @@ def address(
     cache_metadata: bool = True,
     timeout: float | None = None,
     allow_pickle: bool | None = None,
+    mode: str = "r+",
     **options: Value,
 ) -> Address:
     """Gather the arguments that every constructor takes."""
     if td_id is not None and not (isinstance(td_id, str) and td_id):
         raise ValueError(f"td_id must be a string that is not empty, but got {td_id!r}.")
+    if mode not in ("r", "r+"):
+        raise ValueError(f"mode must be 'r' or 'r+', but got {mode!r}.")
     if client is None:
         socket = unix_socket_path and str(unix_socket_path)
         options.update(host=host, port=port, db=db, unix_socket_path=socket)
     link = Link(options, timeout, client)
-    return Address(link, prefix, td_id or str(uuid.uuid4()), backend, cache_metadata, allow_pickle)
+    td_id = td_id or str(uuid.uuid4())
+    return Address(link, prefix, td_id, backend, cache_metadata, allow_pickle, mode == "r+")
 
 
-def open_or_create(driver: RedisDriver, empty: Node, device: torch.device | None) -> Session:
+def open_or_create(driver: ServerDriver, empty: Node, device: torch.device | None) -> Session:
     """Open a store. If there is none, make it like `empty`, unless another process is first."""
     driver.may_be_absent, driver.device = True, str(device or "")
     session = Session(driver)
@@ -103,7 +108,7 @@ def open_or_create(driver: RedisDriver, empty: Node, device: torch.device | None
 
 
 def upload(
-    driver: RedisDriver,
+    driver: ServerDriver,
     source: Node,
     device: torch.device | None,
     is_new: bool,
@@ -120,9 +125,10 @@ def upload(
 def clear(session: Session, depth: int) -> None:
     """Delete a store. The handle keeps its groups down to `depth`, without anything else."""
     driver = session.driver
-    assert isinstance(driver, RedisDriver)
+    assert isinstance(driver, ServerDriver)
     with session.lock:
         session.check_open()
+        check_writable(driver)
         empty = _hollow(session.root, depth)
         driver.clear(empty)
         session.root = empty
@@ -130,12 +136,10 @@ def clear(session: Session, depth: int) -> None:
 
 def _hollow(group: Group, depth: int) -> Group:
     inner = {k: e for k, e in group.entries.items() if isinstance(e, Group)} if depth else {}
-    return Group(
-        group.shape, group.names, group.kind, {k: _hollow(e, depth - 1) for k, e in inner.items()}
-    )
+    return dataclasses.replace(group, entries={k: _hollow(e, depth - 1) for k, e in inner.items()})
 
 
-def device_of(driver: RedisDriver, given: DeviceLike | None) -> torch.device | None:
+def device_of(driver: ServerDriver, given: DeviceLike | None) -> torch.device | None:
     """The device that was asked for, or else the one that the store records."""
     if given is not None or not driver.device:
         return as_device(given)

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
-from typing import Any, Self, TypeVar, cast, overload
+from typing import Any, Literal, Self, TypeVar, cast, overload
 
 from tensordict._api.backends import Schema
 from tensordict._api.collection import TensorCollection
-from tensordict._backends.redis.driver import Address, IsStackError, RedisDriver
+from tensordict._backends.errors import StoreKindError
+from tensordict._backends.redis.base import Address, ServerDriver
+from tensordict._backends.redis.driver import RedisDriver
+from tensordict._backends.redis.sharded import ShardedDriver, check_count
 from tensordict._backends.redis.stack import StackDriver
 from tensordict._backends.session import Session
 from tensordict._containers.lazy import LazyStackedTensorDict
 from tensordict._containers.stores import redis_opening as opening
-from tensordict._containers.stores.external import ExternalTensorDict, as_stored, handle
+from tensordict._containers.stores.classes import as_stored
+from tensordict._containers.stores.external import ExternalTensorDict, handle
 from tensordict._containers.stores.lazy_store import (
     LazyStackedTensorDictStore,
     stack_over,
@@ -31,6 +36,8 @@ from tensordict._tree import resize
 from tensordict._tree.write import coerce
 
 C = TypeVar("C", bound=TensorCollection)
+
+_HOW_TO_UPGRADE = " For a store, that is from_store(td_id=..., mode='r').to_store(td_id=...)."
 
 
 class TensorDictStore(opening.OnRedis, ExternalTensorDict):
@@ -54,6 +61,8 @@ class TensorDictStore(opening.OnRedis, ExternalTensorDict):
             they changed. Pass False if PyPI's tensordict changes the store meanwhile.
         timeout: The seconds to wait for the server or for other writers. By default 30.
         allow_pickle: Load values that only a pickle can hold. Loading one can run any code.
+        shards: Spread the rows of a new store over this many nodes of a cluster. A call is then
+            one atomic step on each.
         **redis_kwargs: Further arguments of `redis.Redis`, such as `password` and `ssl`.
     """
 
@@ -73,14 +82,28 @@ class TensorDictStore(opening.OnRedis, ExternalTensorDict):
         cache_metadata: bool = True,
         timeout: float | None = None,
         allow_pickle: bool | None = None,
+        shards: int | None = None,
         **redis_kwargs: Value,
     ) -> None:
         redis_kwargs.update(client=client, td_id=td_id, cache_metadata=cache_metadata)
         redis_kwargs.update(timeout=timeout, allow_pickle=allow_pickle)
         address = opening.address(backend, host, port, db, unix_socket_path, prefix, **redis_kwargs)
-        driver = RedisDriver(address)
+        driver = _driver(address, shards)
         empty = build.dense({}, as_shape(batch_size), None, None)
-        session = opening.open_or_create(driver, empty, as_device(device))
+        try:
+            session = opening.open_or_create(driver, empty, as_device(device))
+        except StoreKindError as error:
+            if shards is not None:
+                raise
+            try:
+                session = Session(driver := ShardedDriver(address))
+            except StoreKindError:
+                raise error from None
+        if isinstance(driver, ShardedDriver) and shards not in (None, driver.count):
+            raise DimensionError(
+                f"Expected {shards} shards, but {driver.where} exists with {driver.count}. Leave "
+                "shards out, or use another td_id."
+            )
         if batch_size is not None and session.root.shape != empty._shape_:
             raise DimensionError(
                 f"Expected batch size {list(empty._shape_)}, but {driver.where} exists with "
@@ -115,6 +138,8 @@ class TensorDictStore(opening.OnRedis, ExternalTensorDict):
         unix_socket_path: str | None = ...,
         prefix: str = ...,
         device: DeviceLike | None = ...,
+        shards: None = ...,
+        progress: bool = ...,
         **kwargs: Value,
     ) -> LazyStackedTensorDictStore: ...
     @overload
@@ -130,6 +155,8 @@ class TensorDictStore(opening.OnRedis, ExternalTensorDict):
         unix_socket_path: str | None = ...,
         prefix: str = ...,
         device: DeviceLike | None = ...,
+        shards: int | None = ...,
+        progress: bool = ...,
         **kwargs: Value,
     ) -> Self: ...
     @classmethod
@@ -144,23 +171,24 @@ class TensorDictStore(opening.OnRedis, ExternalTensorDict):
         unix_socket_path: str | None = None,
         prefix: str = "tensordict",
         device: DeviceLike | None = None,
+        shards: int | None = None,
+        progress: bool = False,
         **kwargs: Value,
     ) -> Self | LazyStackedTensorDictStore:
         """Copy a container to the server, in place of any store with the same `td_id`.
 
-        A lazy stack gives a `LazyStackedTensorDictStore`. The other arguments are those of the
-        class, and `progress=True` shows a progress bar.
+        A lazy stack gives a `LazyStackedTensorDictStore`, or with `shards` is stored dense.
+        `progress` shows a bar. The other arguments are those of the class.
         """
         if not isinstance(td, Node):
             raise TypeError(f"Expected a container to copy, but got a {type(td).__name__}.")
-        progress, is_new = kwargs.pop("progress", False), kwargs.get("td_id") is None
+        is_new = kwargs.get("td_id") is None
         address = opening.address(backend, host, port, db, unix_socket_path, prefix, **kwargs)
         target = td._device_ if device is None else as_device(device)
-        if unwrapped(td)._members_:
+        if unwrapped(td)._members_ and shards is None:
             return upload_stack(td, address, target, is_new, progress)
-        return handle(
-            cls, opening.upload(RedisDriver(address), td, target, is_new, progress), (), target
-        )
+        session = opening.upload(_driver(address, shards), td, target, is_new, progress)
+        return handle(cls, session, (), target)
 
     @classmethod
     def from_dict(  # type: ignore[override]  # It needs to be told where to write.
@@ -203,12 +231,13 @@ class TensorDictStore(opening.OnRedis, ExternalTensorDict):
         unix_socket_path: str | None = None,
         prefix: str = "tensordict",
         device: DeviceLike | None = None,
+        shards: int | None = None,
         **kwargs: Value,
     ) -> Self:
         """Have the server allocate zeros. `schema` maps each key to a feature shape and a dtype."""
         kwargs.update(backend=backend, host=host, port=port, db=db, prefix=prefix, device=device)
         return cls.from_tensordict(
-            blank(schema, batch_size), unix_socket_path=unix_socket_path, **kwargs
+            blank(schema, batch_size), unix_socket_path=unix_socket_path, shards=shards, **kwargs
         )
 
     @overload
@@ -225,6 +254,7 @@ class TensorDictStore(opening.OnRedis, ExternalTensorDict):
         td_id: str,
         device: DeviceLike | None = ...,
         tensorclass_cls: type[C],
+        mode: Literal["r", "r+"] = ...,
         **kwargs: Value,
     ) -> C: ...
     @overload
@@ -241,6 +271,7 @@ class TensorDictStore(opening.OnRedis, ExternalTensorDict):
         td_id: str,
         device: DeviceLike | None = ...,
         tensorclass_cls: str | None = ...,
+        mode: Literal["r", "r+"] = ...,
         **kwargs: Value,
     ) -> Self: ...
     @classmethod
@@ -256,12 +287,14 @@ class TensorDictStore(opening.OnRedis, ExternalTensorDict):
         td_id: str,
         device: DeviceLike | None = None,
         tensorclass_cls: type[TensorCollection] | str | None = None,
+        mode: Literal["r", "r+"] = "r+",
         **kwargs: Value,
     ) -> Node:
         """Open an existing store, or raise KeyError.
 
         The result is wrapped in `tensorclass_cls`, a class or its `module.Name`, or else in the
-        typed class that was saved. The other arguments are those of the class.
+        typed class that was saved. `mode="r"` refuses writes, and migrates data of an earlier
+        `__schema_version__` into memory. The other arguments are those of the class.
         """
         wanted = (
             find_class(tensorclass_cls) if isinstance(tensorclass_cls, str) else tensorclass_cls
@@ -271,20 +304,22 @@ class TensorDictStore(opening.OnRedis, ExternalTensorDict):
                 f"tensorclass_cls must be a typed container, but got {tensorclass_cls!r}."
             )
         address = opening.address(
-            backend, host, port, db, unix_socket_path, prefix, td_id=td_id, **kwargs
+            backend, host, port, db, unix_socket_path, prefix, td_id=td_id, mode=mode, **kwargs
         )
-        session, node = _existing(cls, address, device)
-        return as_stored(node, session, wanted)
+        return as_stored(_existing(cls, address, device), wanted, _HOW_TO_UPGRADE)
 
 
 def _existing(
     cls: type[TensorDictStore], address: Address, device: DeviceLike | None
-) -> tuple[Session, Node]:
-    driver = RedisDriver(address)
-    try:
-        session = Session(driver)
-    except IsStackError:
-        driver = StackDriver(address)
-        session = Session(driver)
-        return session, stack_over(session, opening.device_of(driver, device))
-    return session, handle(cls, session, (), opening.device_of(driver, device))
+) -> TensorDictStore | LazyStackedTensorDictStore:
+    """Open a store of any kind. The first driver that does not refuse it is the right one."""
+    driver: ServerDriver
+    for driver in (RedisDriver(address), ShardedDriver(address)):
+        with contextlib.suppress(StoreKindError):
+            return handle(cls, Session(driver), (), opening.device_of(driver, device))
+    driver = StackDriver(address)
+    return stack_over(Session(driver), opening.device_of(driver, device))
+
+
+def _driver(address: Address, shards: int | None) -> ServerDriver:
+    return RedisDriver(address) if shards is None else ShardedDriver(address, check_count(shards))

@@ -1,4 +1,7 @@
-"""The chunk files of a Zarr folder, as they were when it was opened. Importing it loads zarr."""
+"""The files of a Zarr folder, which stay readable after a save over it. Importing it loads zarr.
+
+zarr's own store finds each chunk by its name, and would give a reader a mix of two saves.
+"""
 
 from __future__ import annotations
 
@@ -13,20 +16,20 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
+from zarr.abc.store import ByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
-from zarr.storage import WrapperStore
+from zarr.storage import MemoryStore, WrapperStore
 
+from tensordict._backends.errors import stale
+from tensordict._backends.files.tree import SAVE_ID, touch
+from tensordict._backends.files.zarr_folder import MANIFESTS
 from tensordict._io import atomic
 from tensordict._io.values import damaged, parse_json
-
-SAVE_ID = "__tensordict_save__"
-MANIFESTS = ("zarr.json", ".zgroup", ".zarray", ".zattrs", ".zmetadata")
 
 # A mapping keeps a file alive without a descriptor. Linux allows a process 65,530 of them.
 MAX_PINS = 2048 if sys.platform == "linux" else 0
 _MAX_PINS_IN_PROCESS = 16384
-_folders: weakref.WeakSet[Folder] = weakref.WeakSet()
+_snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
 
 
 class Pin(NamedTuple):
@@ -36,18 +39,24 @@ class Pin(NamedTuple):
     data: NDArray[np.uint8]
 
 
-class Folder:
-    """Reads chunk files. After a save over the folder it goes on reading the old ones."""
+class Snapshot:
+    """One save in a folder. After the next, it goes on reading the chunks that it has mapped.
+
+    Attributes:
+        save_id: What tells this save from later ones. Empty for another program's.
+        described: The stamp of the root's manifest when the keys were read. Whoever changes them
+            touches that file.
+        has_all: Whether every chunk is mapped.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path
         self.pins: dict[str, Pin] = {}
-        self.has_all = True
-        self.replaced = False
-        self.marker = self._marker()
-        self.save = self._save_id()
-        self.room = min(MAX_PINS, _MAX_PINS_IN_PROCESS - sum(len(f.pins) for f in _folders))
-        _folders.add(self)
+        self.has_all, self.replaced = True, False
+        self.described = self.checked = self._stamp()
+        self.save_id = self._read_save_id()
+        self.room = min(MAX_PINS, _MAX_PINS_IN_PROCESS - sum(len(s.pins) for s in _snapshots))
+        _snapshots.add(self)
 
     def pin_below(self, prefixes: Iterable[str]) -> None:
         """Map the chunks of these arrays, as far as there is room."""
@@ -73,7 +82,7 @@ class Folder:
                 self._keep(name, found)
                 return None if found is None else found.data
         if pin is None and not self.has_all:
-            raise self.stale()
+            raise stale(self.path)
         return None if pin is None else pin.data
 
     def _keep(self, name: str, pin: Pin | None) -> None:
@@ -85,45 +94,56 @@ class Folder:
 
     def was_replaced(self) -> bool:
         """Whether something else has been saved in the folder since it was opened."""
-        if not self.replaced and (marker := self._marker()) != self.marker:
-            self.marker = marker
-            self.replaced = self._save_id() != self.save
+        if not self.replaced and (stamp := self._stamp()) != self.checked:
+            self.checked = stamp
+            self.replaced = self._read_save_id() != self.save_id
         return self.replaced
 
-    def stale(self) -> RuntimeError:
-        """The error for what cannot be done after a save over the folder."""
-        return RuntimeError(f"{self.path} was saved over after it was opened. Open it again.")
+    def has_same_keys(self) -> bool:
+        """Whether nobody else has changed the keys of this save."""
+        return self.was_replaced() or self.checked == self.described
 
-    def _marker(self) -> tuple[int, int] | None:
-        return atomic.stamp(atomic.current(self.path) / "zarr.json")
+    def announce_change(self) -> None:
+        """Have all other handles read the keys again. Call it with the folder's lock."""
+        manifest = manifest_in(self.path)
+        latest = max(stamp[1] for stamp in (self.described, self._stamp(), (0, 0)) if stamp)
+        touch(manifest, latest)
+        self.described = self.checked = atomic.stamp(manifest)
 
-    def _save_id(self) -> object:
+    def _stamp(self) -> tuple[int, int] | None:
+        root = atomic.current(self.path)
+        return atomic.stamp(f"{root}/zarr.json") or atomic.stamp(f"{root}/.zgroup")
+
+    def _read_save_id(self) -> str:
         for _ in range(2):  # A save may end between the two steps.
             with contextlib.suppress(OSError):
                 manifest = atomic.current(self.path) / "zarr.json"
                 match parse_json(manifest.read_bytes(), manifest):
                     case {"attributes": dict(attributes)}:
-                        return attributes.get(SAVE_ID)
-        return None
+                        return str(attributes.get(SAVE_ID, ""))
+        return ""
 
 
 class Chunks(WrapperStore[Store]):
-    """A store for reading arrays: it takes chunks from a `Folder`, and may insist on them."""
+    """A store for reading arrays: it takes chunks from a `Snapshot`, and may insist on them."""
 
-    def __init__(self, store: Store, folder: Folder | None, complete: bool, where: str) -> None:
+    def __init__(self, store: Store, snapshot: Snapshot | None, complete: bool, where: str) -> None:
         super().__init__(store)
-        self.folder, self.complete, self.where = folder, complete, where
+        self.snapshot, self.complete, self.where = snapshot, complete, where
 
     async def get(
         self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
     ) -> Buffer | None:
         """Read a chunk, or part of it."""
-        if self.folder is None:
+        if self.snapshot is None:
             found = await self._store.get(key, prototype, byte_range)
-        elif (data := self.folder.read(key)) is None:
+        elif (data := self.snapshot.read(key)) is None:
             found = None
         else:
-            found = prototype.buffer.from_bytes(data[_as_slice(byte_range)].tobytes())
+            chunk = MemoryStore({key: prototype.buffer.from_array_like(data)})
+            found = await chunk.get(key, prototype, byte_range)
+            # A copy, since the mapped file would show later writes.
+            found = None if found is None else prototype.buffer.from_bytes(found.to_bytes())
         if found is None and self.complete:
             raise lost_chunk(self.where, key)
         return found
@@ -134,14 +154,9 @@ def lost_chunk(where: str, name: str) -> Exception:
     return damaged(where, f"its chunk {name} is missing")
 
 
-def _as_slice(request: ByteRequest | None) -> slice:
-    if request is None:
-        return slice(None)
-    if isinstance(request, RangeByteRequest):
-        return slice(request.start, request.end)
-    return slice(
-        request.offset if isinstance(request, OffsetByteRequest) else -request.suffix, None
-    )
+def manifest_in(folder: str) -> str:
+    """The file that describes a group."""
+    return f"{folder}/zarr.json" if os.path.exists(f"{folder}/zarr.json") else f"{folder}/.zgroup"
 
 
 def _identity(path: str) -> tuple[int, int] | None:
