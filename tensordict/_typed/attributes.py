@@ -15,6 +15,7 @@ from tensordict._tree.write import assign
 from tensordict._tree.write.coerce import starts_with
 from tensordict._typed.base import Typed
 from tensordict._typed.errors import ReadOnlyError
+from tensordict._typed.overlay import growing, stored_behind
 
 # Members of a file, a server or a lazy stack, which programs use on the class that wraps it.
 _OF_STORAGE = ("close", "clear_redis", "td_id", "_td_id", "stack_dim", "tensordicts")
@@ -83,8 +84,10 @@ def missing_attribute(instance: Typed, name: str) -> Value:
     cls = type(instance)
     if hasattr(cls, name):  # A property raised AttributeError. Let it say why.
         return object.__getattribute__(instance, name)
-    if name in _OF_STORAGE and instance._source_ is not None and hasattr(unwrapped(instance), name):
-        return getattr(unwrapped(instance), name)
+    if name in _OF_STORAGE and instance._source_ is not None:
+        for store in (unwrapped(instance), stored_behind(instance)):
+            if hasattr(store, name):
+                return getattr(store, name)
     if name in ("append", "insert") and instance._members_ is not None:
         return functools.partial(_add_member, instance, name)
     if name[:1] == "_":
@@ -97,7 +100,7 @@ def missing_attribute(instance: Typed, name: str) -> Value:
 def _add_member(stack: Typed, method: str, *arguments: Value) -> None:
     """Call a method of the lazy stack behind an instance, whose members have no class."""
     *position, member = arguments
-    getattr(unwrapped(stack), method)(*position, unwrapped(stack._ingest_(member)))
+    getattr(growing(stack), method)(*position, unwrapped(stack._ingest_(member)))
 
 
 class _Misspelt:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
@@ -28,6 +29,7 @@ from tensordict._typed.check import dims, strict
 from tensordict._typed.define.options import Options
 from tensordict._typed.define.post_init import PostInit
 from tensordict._typed.errors import FieldTypeError, NotAContainerError
+from tensordict._typed.overlay import Overlay, restacked
 from tensordict._typed.schema import Field, Schema, settle
 
 _new = object.__new__
@@ -180,7 +182,7 @@ class Typed(Wrapper):
         """The conversions that an annotation asks for in either container. Else, the value."""
         kind = self._nested_class_(field)
         if isinstance(value, per_row.PerRow):
-            return value._entry_._copy_()
+            return per_row.fitting_entry(field.name, value, self._shape_)._copy_()
         if isinstance(value, Node):
             plain = value._source_ is None and not value._is_non_tensor_
             if kind is None or not plain or route is Route.SET:
@@ -229,6 +231,12 @@ class Typed(Wrapper):
         if schema.options.strict and key in schema.fields and isinstance(values, NonTensorNode):
             settle(type(self))
             strict.check_write(self, schema, key, index, values)
+
+    def _check_cast_(self, key: str, value: Value, dtype: torch.dtype) -> None:
+        self._source_._check_cast_(key, value, dtype)
+        schema = self._schema_
+        if schema.options.strict and key in schema.fields:
+            strict.check_cast(schema, key, value, dtype)
 
     def _uniform_keys_(self) -> tuple[str, ...]:
         settle(type(self))
@@ -297,8 +305,17 @@ class Typed(Wrapper):
         store, post_init = unwrapped(self), self._post_init_
         assert post_init is not None
         if store._members_ is not None:
-            for member in walk.members_of(self):
+            members = walk.members_of(self)
+            for member in members:
                 member._post_init_each_()
+            if self._source_ is store:
+                self._adopt_(restacked(store, [member._source_ for member in members]))
+        elif not store._is_dense_:  # Reading a file or a server must not write to it.
+            overlay = Overlay(self._source_)
+            try:
+                post_init.call(self._adopt_(overlay), {})
+            finally:
+                self._adopt_(overlay._close_())
         elif not store._locked_:
             post_init.call(self, {})
         else:  # Loaded data is locked before its class has seen it.
@@ -343,6 +360,10 @@ class Typed(Wrapper):
                 typed = kind._take_in_(child, owned, complete)
                 if owned:
                     source._bind_(name, typed)
+                elif typed._source_ is not child:  # Its `__post_init__` gave it an overlay.
+                    overlay = Overlay(instance._source_)
+                    overlay._bind_(name, typed)
+                    instance._adopt_(overlay._close_())
         if schema.options.strict:
             instance._check_entries_()
             if complete and cls._is_tensorclass_:

@@ -22,8 +22,13 @@ from tensordict._typed.schema import Field
 def by_default(holder: Typed, field: Field, value: Value, route: Route) -> Value:
     """Wrap what is to stay as it is. The source converts anything else as a TensorDict does."""
     options, hint, shape = holder._schema_.options, field.hint, holder._shape_
-    if isinstance(value, (Tensor, Node)) or options.tensor_only:
+    if isinstance(value, (Tensor, Node)):
         return value
+    if options.tensor_only:
+        # A dict becomes a tensordict, as in PyPI's tensordict. Another mapping is a value.
+        is_object = isinstance(value, Mapping) and not isinstance(value, dict)
+        stays = is_object and hint.container is not None and hint.container._is_non_tensor_
+        return non_tensor.single(value, shape) if stays else value
     if isinstance(value, (int, float, complex)):
         is_cast = options.autocast and hint.exact is not None
         stays = options.nocast or (hint.number and (is_cast or len(shape) > 0))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Generic, Self, TypeVar
 import numpy as np
 import torch
 
+from tensordict._core import errors
 from tensordict._core.entries import non_tensor
 from tensordict._core.entries.cells import nest, same_value, unnest
 from tensordict._core.entries.non_tensor import NonTensorNode
@@ -19,6 +20,9 @@ from tensordict._pickle import pickled_as
 from tensordict._tree.write import coerce, rows
 
 T = TypeVar("T")
+
+_MAX_SHOWN = 12  # A longer column prints its ends alone.
+_MAX_WIDTH = 60  # And so does a longer value.
 
 
 class PerRow(Generic[T]):
@@ -78,10 +82,24 @@ class PerRow(Generic[T]):
         """A copy with one dimension."""
         return PerRow(self._entry_._flat_())
 
-    def eq(self, value: T) -> torch.Tensor:
-        """A mask, of the shape of the column, that is true where it holds `value`."""
-        matches = [same_value(own, value) for own in self._entry_._flat_()]
-        return torch.tensor(matches, dtype=torch.bool).reshape(self._entry_._shape_)
+    def eq(self, value: T | PerRow[T]) -> torch.Tensor:
+        """A mask of the rows that hold `value`, or that equal the same row of another column."""
+        own, shape = self._entry_._flat_(), self._entry_._shape_
+        if not isinstance(value, PerRow):
+            others = [value] * len(own)
+        elif not value._entry_._shape_:
+            others = [value.item()] * len(own)
+        elif not shape:
+            return value.eq(self)
+        elif value._entry_._shape_ == shape:
+            others = value._entry_._flat_()
+        else:
+            raise errors.DimensionError(
+                f"eq() compares columns row by row, but they have the shapes {list(shape)} and "
+                f"{list(value.shape)}."
+            )
+        matches = [same_value(mine, other) for mine, other in zip(own, others, strict=True)]
+        return torch.tensor(matches, dtype=torch.bool).reshape(shape)
 
     def __len__(self) -> int:
         if not self._entry_._shape_:
@@ -131,7 +149,18 @@ class PerRow(Generic[T]):
             )
 
     def __repr__(self) -> str:
-        return f"PerRow({self._plain_()!r})"
+        is_long = numel(self._entry_._shape_) > _MAX_SHOWN
+        return f"PerRow({self._show_(is_long)}{f', shape={list(self.shape)}' if is_long else ''})"
+
+    def _show_(self, ends_only: bool) -> str:
+        if not self._entry_._shape_:
+            text = repr(self.item())
+            return text if len(text) <= _MAX_WIDTH else f"{text[: _MAX_WIDTH - 13]}...{text[-10:]}"
+        size, edge = len(self), 3 if len(self.shape) == 1 else 2
+        if not ends_only or size <= 2 * edge:
+            return f"[{', '.join([row._show_(ends_only) for row in self])}]"
+        ends = [self[row]._show_(ends_only) for row in (*range(edge), *range(-edge, 0))]
+        return f"[{', '.join([*ends[:edge], '...', *ends[edge:]])}]"
 
     def __reduce__(self) -> tuple[object, tuple[NonTensorNode]]:
         return column, (self._entry_,)
@@ -148,6 +177,17 @@ def column(entry: NonTensorNode, home: tuple[Node, str] | None = None) -> PerRow
     return result
 
 
+def fitting_entry(key: str, values: PerRow[Value], shape: Shape) -> NonTensorNode:
+    """The entry of a column. Even one whose rows are all alike belongs to a batch of one size."""
+    found = values._entry_._shape_
+    if any([size != wanted for size, wanted in zip(found, shape, strict=False)]):
+        raise RuntimeError(
+            f"batch dimension mismatch for key {key!r}: the column has shape {list(found)}, but "
+            f"the batch size is {list(shape)}. Give one value for each row, or one for all."
+        )
+    return values._entry_
+
+
 def as_entry(key: str, value: Value, shape: Shape, holds_lists: bool = True) -> NonTensorNode:
     """Give each element of a batch its value.
 
@@ -155,7 +195,7 @@ def as_entry(key: str, value: Value, shape: Shape, holds_lists: bool = True) -> 
     gives a column its rows before the container has a batch size, as a tensor has its own.
     """
     if isinstance(value, PerRow):
-        value = value._entry_
+        value = fitting_entry(key, value, shape)
     if isinstance(value, NonTensorNode):
         return coerce.fit_non_tensor(key, value, shape)
     if not shape and not holds_lists and isinstance(value, list):

@@ -5,21 +5,26 @@ from __future__ import annotations
 import builtins
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, overload
 
 from tensordict._api.collection import TensorCollection
+from tensordict._api.update import Source
 from tensordict._core import build, deprecations, errors
 from tensordict._core.entries import non_tensor
 from tensordict._core.entries.non_tensor import NonTensorNode
+from tensordict._core.keys import NestedKey, as_path
 from tensordict._core.node import Entry, Route, unwrapped
-from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
-from tensordict._tree import resize
+from tensordict._core.types import NO_DEFAULT, DeviceLike, Index, NamesLike, ShapeLike, Value
+from tensordict._tree import resize, walk
 from tensordict._tree.ingest import Wanted
 from tensordict._tree.linked import unwrap
 from tensordict._tree.write import assign
 from tensordict._typed import attributes, conversion
 from tensordict._typed.base import Typed, check_source
 from tensordict._typed.define import builder, options
+from tensordict._typed.errors import FieldTypeError
+from tensordict._typed.overlay import growing
+from tensordict._typed.per_row import column
 from tensordict._typed.schema import Field, Schema, settle
 
 
@@ -37,14 +42,22 @@ class TensorClassBase(Typed, TensorCollection):  # pyright: ignore[reportIncompa
 
     @classmethod
     def from_tensordict(
-        cls, tensordict: TensorCollection, non_tensordict: Mapping[str, Value] | None = None
+        cls,
+        tensordict: TensorCollection,
+        non_tensordict: Mapping[str, Value] | None = None,
+        safe: builtins.bool | None = None,
     ) -> Self:
         """Wrap a tensordict of any backend without a copy. A write to either shows in both.
 
         Args:
             tensordict: The entries. Each key must be a field, and a field without one is None.
             non_tensordict: Values for further fields, which are stored in `tensordict` as they are.
+            safe: Deprecated, and without effect. The keys are always checked.
         """
+        if safe is not None:
+            deprecations.warn(
+                DeprecationWarning, "safe has no effect: the keys are always checked."
+            )
         source = check_source(cls, tensordict)
         extra = {key: value for key, value in (non_tensordict or {}).items() if value is not None}
         for key in extra:
@@ -95,9 +108,96 @@ class TensorClassBase(Typed, TensorCollection):  # pyright: ignore[reportIncompa
             )
         return cls._take_in_(source, owned=True)
 
+    # PyPI's tensordict spells the parameters of these three otherwise on a tensorclass.
+
+    @overload
+    def set(
+        self,
+        key: NestedKey,
+        item: Value,
+        inplace: builtins.bool = False,
+        non_blocking: builtins.bool = False,
+    ) -> Self: ...
+    @overload
+    def set(
+        self,
+        key: NestedKey,
+        *,
+        value: Value,
+        inplace: builtins.bool = False,
+        non_blocking: builtins.bool = False,
+    ) -> Self: ...
+    def set(
+        self,
+        key: NestedKey,
+        item: Value = NO_DEFAULT,
+        inplace: builtins.bool = False,
+        non_blocking: builtins.bool = False,
+        *,
+        value: Value = NO_DEFAULT,
+    ) -> Self:
+        """Store a value in a field, or under a nested key. `value` is another name for `item`."""
+        if value is not NO_DEFAULT or item is NO_DEFAULT:
+            item = _one_of("item", item, "value", value)
+        return TensorCollection.set(self, key, item, inplace, non_blocking=non_blocking)
+
+    @overload
+    def set_at_(
+        self, key: NestedKey, value: Value, index: Index, non_blocking: builtins.bool = False
+    ) -> Self: ...
+    @overload
+    def set_at_(
+        self, key: NestedKey, value: Value, *, idx: Index, non_blocking: builtins.bool = False
+    ) -> Self: ...
+    def set_at_(
+        self,
+        key: NestedKey,
+        value: Value,
+        index: Value = NO_DEFAULT,
+        non_blocking: builtins.bool = False,
+        *,
+        idx: Value = NO_DEFAULT,
+    ) -> Self:
+        """Copy a value into some rows of a field. `idx` is another name for `index`."""
+        if idx is not NO_DEFAULT or index is NO_DEFAULT:
+            index = _one_of("index", index, "idx", idx)
+        return TensorCollection.set_at_(self, key, value, index, non_blocking=non_blocking)
+
+    def update_(
+        self,
+        input_dict_or_td: Source | None = None,
+        clone: builtins.bool = False,
+        inplace: Value = NO_DEFAULT,
+        *,
+        non_blocking: builtins.bool = False,
+        keys_to_update: Sequence[NestedKey] | None = None,
+        **kwargs: Value,
+    ) -> Self:
+        """Copy values into existing fields, as a tensordict does. `inplace` has no effect."""
+        if inplace is not NO_DEFAULT and "inplace" in self._schema_.fields:
+            kwargs["inplace"] = inplace
+        return TensorCollection.update_(
+            self,
+            input_dict_or_td,
+            clone,
+            non_blocking=non_blocking,
+            keys_to_update=keys_to_update,
+            **kwargs,
+        )
+
+    def get_at(self, key: NestedKey, index: Index, default: Value = None) -> Value:
+        """Return some rows of a field, reading no others. Non-tensor values have no wrapper."""
+        entry = TensorCollection.get_at(self, key, index, default)
+        if not isinstance(entry, NonTensorNode) or self._schema_.options.tensor_only:
+            return entry
+        path = as_path(key)
+        holder = walk.holder_of(self, path)
+        field = holder._schema_.fields.get(path[-1]) if isinstance(holder, Typed) else None
+        return column(entry) if field is not None and field.hint.per_row else entry._plain_()
+
     def extend(self, tensordict: Sequence[TensorCollection] | TensorCollection) -> None:
         """Add members to the lazy stack that this instance wraps."""
-        stack: Any = self._source_  # Any: only a lazy stack has the method.
+        stack: Any = growing(self)  # Any: only a lazy stack has the method.
         if self._members_ is None:
             raise AttributeError(
                 f"extend() needs a lazy stack, but this {type(self).__name__} is dense."
@@ -188,6 +288,12 @@ class TensorClassBase(Typed, TensorCollection):  # pyright: ignore[reportIncompa
         return unwrap(self, key, entry)
 
 
+def _one_of(name: str, value: Value, alias: str, other: Value) -> Value:
+    if (value is NO_DEFAULT) == (other is NO_DEFAULT):
+        raise TypeError(f"Pass exactly one of {name} and {alias}, which mean the same.")
+    return other if value is NO_DEFAULT else value
+
+
 def _detached(value: Value) -> Value:
     """Copy a non-tensor entry. A single value is to take the batch size of its new home."""
     if not isinstance(value, NonTensorNode):
@@ -238,7 +344,7 @@ class TensorClass(TensorClassBase):
         cls._cast_filter_ = chosen.cast_filter and staticmethod(chosen.cast_filter)
 
     def __class_getitem__(cls, item: object) -> object:
-        return builder.with_flags(cls, TensorClass, item, options.FLAGS)
+        return builder.with_flags(cls, item, options.FLAGS)
 
     def __init__(self, *args: Value, **kwargs: Value) -> None:
         builder.init_of_root(self, args, kwargs)
@@ -248,12 +354,29 @@ class TensorClass(TensorClassBase):
 
     __setattr__ = attributes.set_attribute
 
+    def __setitem__(self, index: Value, value: Value) -> None:
+        if type(value) is not type(self) and isinstance(value, TensorClassBase):
+            _check_compatible(self, value)
+        TensorCollection.__setitem__(self, index, value)
+
     def __delattr__(self, name: str) -> None:
         if self._schema_.options.frozen:
             raise dataclasses.FrozenInstanceError(f"cannot delete field {name!r}")
         if name[:1] != "_" and not hasattr(type(self), name) and name not in vars(self):
             raise self._schema_.unknown(name, "delete")
         object.__delattr__(self, name)
+
+
+def _check_compatible(rows: Typed, value: Typed) -> None:
+    """Rows of an unrelated class with other fields would leave some stale, and add others."""
+    own, given = rows._schema_, value._schema_
+    is_related = isinstance(rows, type(value)) or isinstance(value, type(rows))
+    if not is_related and own.fields.keys() != given.fields.keys():
+        raise FieldTypeError(
+            f"Cannot write a {given.name}, with fields {errors.listing(given.fields)}, into the "
+            f"rows of a {own.name}, with {errors.listing(own.fields)}. To write the fields that "
+            "they share, pass value.select(...).to_tensordict()."
+        )
 
 
 builder.exempt_from_type_checks(TensorClass)

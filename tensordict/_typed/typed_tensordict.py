@@ -171,7 +171,7 @@ class TypedTensorDict(TypedTensorDictBase):
         for flag in idle:
             deprecations.option_without_effect(flag)
         rest = tuple([flag for flag in items if flag not in idle])
-        return builder.with_flags(cls, TypedTensorDict, rest, _FLAGS) if rest else cls
+        return builder.with_flags(cls, rest, _FLAGS) if rest else cls
 
     def __init__(self, *args: Value, **kwargs: Value) -> None:
         builder.init_of_root(self, args, kwargs)

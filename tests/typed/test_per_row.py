@@ -111,3 +111,35 @@ def test_one_row_prints_as_its_value():
     column = PerRow([0.5, 2.0])
     assert (str(column[1]), f"{column[0]:.2f}") == ("2.0", "0.50")
     assert str(column) == f"{column}" == "PerRow([0.5, 2.0])"
+
+
+def test_eq_compares_two_columns_row_by_row():
+    first, second = PerRow(list("abcd")), PerRow(list("abXX"))
+    assert first.eq(second).tolist() == [True, True, False, False]
+    assert (
+        first.eq(second[1]).tolist() == second[1].eq(first).tolist() == [False, True] + [False] * 2
+    )
+    with pytest.raises(ValueError, match=r"\[4\] and \[2\]"):
+        first.eq(second[:2])
+
+
+def test_a_column_of_one_value_still_has_its_length(card):
+    short = card(rank=torch.zeros(4), label="a", batch_size=[4])
+    cards = card(rank=torch.zeros(16), label=short[0].label, batch_size=[16])
+    for write in (
+        lambda: card(rank=torch.zeros(16), label=short.label, batch_size=[16]),
+        lambda: cards.set("label", short.label),
+        lambda: cards.label.__setitem__(slice(8), short.label),
+    ):
+        with pytest.raises(RuntimeError, match=r"column has shape \[4\]"):
+            write()
+
+
+def test_a_long_column_prints_briefly():
+    column = PerRow(list(range(1000)))
+    assert repr(column) == "PerRow([0, 1, 2, ..., 997, 998, 999], shape=[1000])"
+    assert repr(column[torch.arange(20).view(2, 10)]).startswith(
+        "PerRow([[0, 1, 2, ..., 7, 8, 9], ["
+    )
+    essay = PerRow(["word " * 1000])
+    assert len(repr(essay)) < 80 and str(essay[0]) == "word " * 1000

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
@@ -274,6 +275,24 @@ def check_write(
         return  # The other rows have no value yet, and take this one.
     if not interchangeable(old, values._first_()):
         raise _rows_differ(schema, key, old, values._first_())
+
+
+def check_cast(schema: Schema, key: str, value: Tensor | complex, dtype: torch.dtype) -> None:
+    """Raise if writing a value into a tensor of integers or booleans would drop a fraction."""
+    if dtype.is_floating_point or dtype.is_complex or is_compiling():
+        return  # A trace cannot read the values.
+    given = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.complex128)
+    given = given.values() if given.is_nested else given
+    if not (given.is_floating_point() or given.is_complex()) or given.is_meta:
+        return
+    whole = given.real.round().clamp(0, 1) if dtype is torch.bool else given.real.round()
+    lost = given[(given != whole) | given.isinf()]
+    if lost.numel():
+        number = value if not isinstance(value, Tensor) else lost[0].item()
+        raise FieldTypeError(
+            f"{schema.name}.{key} holds {dtype}, and cannot take {number:.6g} without changing it. "
+            f"Round the value or cast it with to({dtype}) first, or give the field a float dtype."
+        )
 
 
 def one_value(schema: Schema, key: str, entry: NonTensorNode) -> Value:

@@ -185,13 +185,14 @@ def _add_constructor(cls: Class, schema: Schema, parents: list[Schema]) -> None:
     schema.has_custom_init = True
 
 
-def with_flags(cls: Class, root: Class, item: object, known: Collection[str]) -> object:
+def with_flags(cls: Class, item: object, known: Collection[str]) -> object:
     """Serve `cls[item]`, whose item is either flags or the arguments of a generic class."""
     items = item if isinstance(item, tuple) else (item,)
     if getattr(cls, "__parameters__", ()) and not all(
         isinstance(i, str) and i in known for i in items
     ):
-        return super(root, cls).__class_getitem__(item)  # Generic comes later in the MRO.
+        # Generic comes after every class of ours in the MRO.
+        return super(Node, cls).__class_getitem__(item)  # type: ignore[misc]  # As above.
     for flag in items:
         if not isinstance(flag, str) or flag not in known:
             raise options.unknown_option(cls.__name__, flag, known)
