@@ -93,9 +93,9 @@ def ty(folder):
     return [Diagnostic(_relative(folder, m[1]), int(m[2]), m[3], m[4]) for m in matches if m]
 
 
-def pyrefly(folder):
+def pyrefly(folder, *search_path):
     (folder / "pyrefly.toml").write_text(
-        'search-path = ["."]\nreplace-imports-with-any = ["tqdm"]\n'
+        f'search-path = {json.dumps([".", *search_path])}\nreplace-imports-with-any = ["tqdm"]\n'
     )
     options = ("--python-interpreter-path", sys.executable, "--min-severity", "warn")
     output = run(folder, "pyrefly", "check", *options, "--output-format", "json")

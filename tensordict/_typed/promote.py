@@ -77,8 +77,8 @@ def _defaults(batch: Node, cls: type[Typed], absent: list[Field]) -> dict[str, V
             values[field.name] = field.initial(cls._schema_.options.strict)
     if missing:
         raise FieldTypeError(
-            f"Cannot promote a {type(batch).__name__} to {cls.__name__}, which also requires "
-            f"{errors.listing(missing)}. Pass each as a keyword."
+            f"Cannot promote an instance of {type(batch).__name__} to {cls.__name__}, which also "
+            f"requires {errors.listing(missing)}. Pass each as a keyword."
         )
     return values
 
