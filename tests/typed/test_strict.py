@@ -528,3 +528,29 @@ def test_padding_keeps_a_plain_field_single():
     assert pad_sequence([short, long]).to_dict()["language"] == "en"
     with pytest.raises(TypeError, match="PerRow"):
         pad_sequence([short, long.replace(language="fr")])
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bool])
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda steps, value: steps.__setitem__(0, TensorDict(done=torch.tensor(value))),
+        lambda steps, value: steps.__setitem__(slice(1), {"done": value}),
+        lambda steps, value: steps.set_at_("done", torch.tensor([value]), [0]),
+        lambda steps, value: steps.update_(done=torch.tensor([value, 0])),
+        lambda steps, value: steps.set("done", torch.tensor([value, 0]), inplace=True),
+    ],
+)
+def test_a_write_in_place_cannot_drop_a_fraction(dtype, lazy, write):
+    class Step(TensorClass, strict=True):
+        done: Tensor
+
+    steps = Step(z(2, dtype=dtype), batch_size=[2])
+    steps = lazy_stack(list(steps)) if lazy else steps
+    for value in (0.7, float("nan")):
+        with pytest.raises(TypeError, match=rf"Step\.done holds {dtype}"):
+            write(steps, value)
+    assert steps.done.tolist() == [0, 0]
+    write(steps, 1.0)
+    assert steps.done.tolist() == [1, 0]
