@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import operator
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
+
+import torch
 
 from tensordict._api import formats, store_formats
 from tensordict._api.collection import TensorCollection
@@ -20,6 +23,7 @@ from tensordict._io.memmap import rows as memmap_rows
 from tensordict._io.progress import TensorDictFuture
 from tensordict._io.storages import Mode
 from tensordict._io.stored import blocks_in, tree_of
+from tensordict._io.tables.batches import ParquetBatches, Plan
 
 if TYPE_CHECKING:
     from tensordict._containers.dense import TensorDict
@@ -313,8 +317,7 @@ def upgrade(
     Returns:
         Whether the data was older than its classes. If not, nothing is written.
     """
-    if not (isinstance(cls, type) and issubclass(cls, TensorCollection)):
-        raise TypeError(f"cls must be a container class, but got {cls!r}.")
+    _check_class(cls)
     format = formats.format_of(path)
     reading = LoadOptions(cls, mode="r", allow_pickle=allow_pickle)
     os.stat(path)  # The lock below would create the folders above a path that is wrong.
@@ -333,3 +336,78 @@ def upgrade(
         saving.moves_files, saving.allow_pickle, saving.progress = True, allow_pickle, progress
         format.write(tree_of(data), path, saving)
     return True
+
+
+@overload
+def iter_parquet(
+    path: PathLike | Sequence[PathLike],
+    cls: None = None,
+    *,
+    rows: int = 1024,
+    shuffle: bool = False,
+    seed: int = 0,
+    rank: int = 0,
+    world_size: int = 1,
+    start: int = 0,
+    columns: Sequence[str] | None = None,
+    separator: str | None = None,
+    dtype: torch.dtype | None = None,
+) -> ParquetBatches[TensorDict]: ...
+@overload
+def iter_parquet(
+    path: PathLike | Sequence[PathLike],
+    cls: type[C],
+    *,
+    rows: int = 1024,
+    shuffle: bool = False,
+    seed: int = 0,
+    rank: int = 0,
+    world_size: int = 1,
+    start: int = 0,
+    columns: Sequence[str] | None = None,
+    separator: str | None = None,
+    dtype: torch.dtype | None = None,
+) -> ParquetBatches[C]: ...
+def iter_parquet(
+    path: PathLike | Sequence[PathLike],
+    cls: type[TensorCollection] | None = None,
+    *,
+    rows: int = 1024,
+    shuffle: bool = False,
+    seed: int = 0,
+    rank: int = 0,
+    world_size: int = 1,
+    start: int = 0,
+    columns: Sequence[str] | None = None,
+    separator: str | None = None,
+    dtype: torch.dtype | None = None,
+) -> ParquetBatches[Any]:  # Any: the overloads say which.
+    """Stream batches from Parquet files, in bounded memory.
+
+    The result is an `IterableDataset`. Across all ranks, and the workers of each, a pass gives
+    every row once. The batches of a rank and their order do not depend on the number of workers.
+
+    Args:
+        path: A file, a folder of them, or a list of files.
+        cls: The class of the batches. By default, `TensorDict`.
+        rows: The batch size. The last batch of a rank may be smaller.
+        shuffle: Shuffle the row groups, and the rows within windows of up to 65,536. Call
+            `set_epoch` on the result for another order.
+        seed: Decides that order. All ranks must use the same.
+        rank: Which of the `world_size` equal shares of the rows to give.
+        world_size: The number of ranks.
+        start: How many batches of this rank the first pass skips, to resume a run. Without
+            workers, `state_dict` and `load_state_dict` keep that count.
+        columns: The columns to read. By default, all.
+        separator: Split column names at this text, into nested keys.
+        dtype: Cast the numeric and boolean columns.
+    """
+    if cls is not None:
+        _check_class(cls)
+    plan = Plan(rows, shuffle, seed, rank, world_size)
+    return ParquetBatches(path, cls or TensorCollection, plan, start, columns, separator, dtype)
+
+
+def _check_class(cls: object) -> None:
+    if not (isinstance(cls, type) and issubclass(cls, TensorCollection)):
+        raise TypeError(f"cls must be a container class, but got {cls!r}.")

@@ -25,6 +25,7 @@ from tensordict._tree.ingest import Wanted
 Table: TypeAlias = Any
 Array: TypeAlias = Any
 DataType: TypeAlias = Any
+Schema: TypeAlias = Any
 
 Nulls: TypeAlias = Literal["raise", "fill", "mask"]
 
@@ -58,7 +59,7 @@ def to_table(node: Node) -> Table:
             "reshape(-1) first."
         )
     entries = node._read_all_().items()
-    columns = {key: _array_of(entry, node._shape_[0], (key,)) for key, entry in entries}
+    columns = {key: array_of(entry, node._shape_[0], (key,)) for key, entry in entries}
     return require("pyarrow", "tables").table(columns)
 
 
@@ -71,11 +72,10 @@ class ColumnReader:
         self.copy = copy
         self.nulls = nulls
         self.masks: dict[KeyPath, Tensor] = {}
+        self.offsets: list[Tensor] = []
 
     def entry(self, array: Array, path: KeyPath) -> Entry:
         """Convert a column, or a field of a struct column."""
-        if isinstance(array, self.arrow.ChunkedArray):
-            array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
         kind, types = array.type, self.types
         if types.is_struct(kind):
             fields = zip(kind, array.flatten(), strict=True)
@@ -87,19 +87,39 @@ class ColumnReader:
                 "nulls='mask' to also record the null rows."
             )
         if array.null_count and self.nulls == "mask":
-            self.masks[path] = self._numbers(array.is_valid())
+            self.masks[path] = self._numbers(self._joined(array.is_valid()))
         if self._is_dense(kind):
-            return self._dense(array)
+            return self._dense(self._joined(array))
         if (types.is_list(kind) or types.is_large_list(kind)) and self._is_dense(kind.value_type):
-            return self._jagged(array)
-        return self.objects(array)
+            return self._jagged(self._joined(array))
+        return self.objects(array, path)
 
-    def objects(self, array: Array) -> Entry:
+    def _joined(self, array: Array) -> Array:
+        """A column of numbers in one piece. Text is never joined, as it would overflow at 2 GiB."""
+        if not isinstance(array, self.arrow.ChunkedArray):
+            return array
+        if array.num_chunks == 1:
+            return array.chunk(0)
+        return (
+            array.cast(_wide(array.type)) if self.types.is_list(array.type) else array
+        ).combine_chunks()
+
+    def objects(self, array: Array, path: KeyPath) -> Entry:
         """One Python value for each row."""
-        return non_tensor.per_row(array.to_pylist(), (len(array),))
+        try:
+            is_text = self.types.is_string(array.type) or self.types.is_large_string(array.type)
+            # By way of NumPy, strings are made several times faster.
+            values = array.to_numpy(zero_copy_only=False).tolist() if is_text else array.to_pylist()
+        except (ValueError, OverflowError) as error:
+            raise ValueError(
+                f"Column {show_key(path)} has a value that Python cannot hold: {error}"
+            ) from error
+        return non_tensor.per_row(values, (len(array),))
 
     def has_nulls(self, array: Array) -> bool:
         """Say whether there is a null at any depth."""
+        if isinstance(array, self.arrow.ChunkedArray):
+            return any(map(self.has_nulls, array.chunks))
         kind = array.type
         if isinstance(array, self.arrow.ExtensionArray):
             return self.has_nulls(array.storage)
@@ -144,9 +164,13 @@ class ColumnReader:
 
     def _jagged(self, array: Array) -> Tensor:
         lengths = torch.tensor(array.value_lengths().fill_null(0).to_numpy(), dtype=torch.int64)
+        offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+        # Jagged tensors line up only if they share the tensor of their offsets.
+        offsets = next(filter(offsets.equal, self.offsets), offsets)
+        self.offsets.append(offsets)
         return torch.nested.nested_tensor_from_jagged(
             self._dense(array.flatten()),
-            torch.cat([lengths.new_zeros(1), lengths.cumsum(0)]),
+            offsets,
             min_seqlen=int(lengths.min()) if len(array) else 0,
             max_seqlen=int(lengths.max()) if len(array) else 0,
         )
@@ -164,15 +188,19 @@ class ColumnReader:
             return torch.from_numpy(numbers)
 
 
-def _array_of(entry: Entry, rows: int, path: KeyPath) -> Array:
+def array_of(entry: Entry, rows: int, path: KeyPath) -> Array:
+    """The column that holds any entry."""
     arrow = require("pyarrow", "tables")
     if isinstance(entry, NonTensorNode):
         try:
-            return arrow.array(frames.values_by_row(entry, rows))
-        except arrow.ArrowException as error:
+            array = arrow.array(frames.values_by_row(entry, rows))
+            # Text past 2 GiB comes in chunks, which a field of a struct cannot be.
+            is_chunked = isinstance(array, arrow.ChunkedArray)
+            return array.cast(_wide(array.type)).combine_chunks() if is_chunked else array
+        except (arrow.ArrowException, OverflowError) as error:
             raise TypeError(f"Key {show_key(path)} has no Arrow type: {error}") from error
     if isinstance(entry, Node):
-        fields = {key: _array_of(e, rows, (*path, key)) for key, e in entry._read_all_().items()}
+        fields = {key: array_of(e, rows, (*path, key)) for key, e in entry._read_all_().items()}
         if not fields:
             return arrow.array([{}] * rows, arrow.struct([]))
         return arrow.StructArray.from_arrays(list(fields.values()), list(fields))
@@ -189,6 +217,18 @@ def _array_of(entry: Entry, rows: int, path: KeyPath) -> Array:
     jagged: Value = entry.contiguous()  # Tensor does not declare offsets().
     offsets = jagged.offsets().long().numpy(force=True)
     return arrow.LargeListArray.from_arrays(offsets, _dense_array(jagged.values()))
+
+
+def _wide(kind: DataType) -> DataType:
+    """The type with 64-bit offsets, in which the chunks of a column of any size can be joined."""
+    arrow = require("pyarrow", "tables")
+    if arrow.types.is_list(kind):
+        return arrow.large_list(_wide(kind.value_type))
+    return (
+        {arrow.string(): arrow.large_string(), arrow.binary(): arrow.large_binary()}.get(kind, kind)
+        if not kind.num_fields and not isinstance(kind, arrow.BaseExtensionType)
+        else kind
+    )
 
 
 def _dense_array(tensor: Tensor) -> Array:

@@ -178,6 +178,7 @@ class TestCsv:
             CLEAN.encode("utf-8-sig"),
             CLEAN.replace(",", "\t").encode("utf-16"),
             CLEAN.encode("utf-32"),
+            CLEAN.encode("utf-16-le"),
             CLEAN.replace(",", ";"),
             CLEAN.replace(",", ";").replace(".", ","),
             CLEAN.replace(",", "|"),
@@ -197,7 +198,7 @@ class TestCsv:
         ("data", "cause", "remedy"),
         [
             (CLEAN.encode("cp1252"), "line 2 .* not utf-8", {"encoding": "cp1252"}),
-            (CLEAN.replace("é", "e").encode("utf-16-le"), "NUL", None),
+            (CLEAN.replace("Ann", "\0"), "NUL", None),
             ("Report\n\n" + CLEAN, "line 1 is a title", {"skiprows": 2}),
             ("Report;;\n" + CLEAN.replace(",", ";"), "line 1 is a title", {"skiprows": 1}),
             ("# note\n" + CLEAN, "a comment", {"comment": "#"}),
