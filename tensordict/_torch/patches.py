@@ -10,7 +10,7 @@ from torch._functorch import apis, vmap
 from torch.nn.parallel import distributed
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from tensordict._torch import checkpoints
+from tensordict._torch import checkpoints, higher_order
 
 # Any: it takes `func, in_dims, out_dims, randomness, chunk_size`, and then the call's arguments.
 Vmap = Callable[..., Any]
@@ -58,4 +58,5 @@ def install(
     distributed._find_tensors = find_tensors
     apis.vmap_impl = vmap  # type: ignore[attr-defined]  # Imported there, and not exported.
     default_collate_fn_map[container] = collate
+    higher_order.install(container)
     checkpoints.install(to_save, loading)

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor
-from torch.compiler import is_exporting
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from tensordict._core import build
 from tensordict._core.entries import non_tensor
@@ -116,6 +116,8 @@ def _describe(entries: Mapping[str, Entry], found: Structure) -> list[Value]:
             children.append(entry._first_())
         else:
             found.values[key] = entry
+            if is_dynamo_compiling():  # The body of a loop or branch may not mark it later.
+                entry._cells_.pool.lent = True
     found.sizes, found.shape = [_size(child) for child in children], _static(found.shape)
     found.unbatched = [key for key, entry in entries.items() if isinstance(entry, UnbatchedTensor)]
     return children
@@ -139,7 +141,7 @@ def unflatten(children: Sequence[Value], old: Structure) -> Node:
 
 def _plain_sizes(children: Sequence[Value]) -> Sizes:
     """`_size` for each of the usual children, quickly. Any other child gives an empty list."""
-    if is_exporting():
+    if is_exporting() or is_dynamo_compiling():
         return []
     sizes: Sizes = []
     try:
@@ -172,9 +174,13 @@ def _size(child: object) -> Shape | None:
 
 
 def _static(shape: Shape) -> Shape:
-    """Hide symbolic sizes, since comparing one would tie an exported program to its value."""
-    if is_exporting():
-        # Dynamo takes a symbolic size for an int. This import is slow, but export has made it.
+    """Hide symbolic sizes.
+
+    Comparing one would tie an exported program to its value, and one from the body of a compiled
+    loop or branch means nothing outside it.
+    """
+    if is_exporting() or is_dynamo_compiling():
+        # Dynamo takes a symbolic size for an int. This import is slow, but tracing has made it.
         from torch.fx.experimental.symbolic_shapes import has_static_value
 
         return tuple([size if has_static_value(size) else -1 for size in shape])
