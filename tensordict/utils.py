@@ -32,8 +32,8 @@ from tensordict._core.options import (
     set_list_to_stack,
 )
 from tensordict._core.types import DeviceLike, Index
+from tensordict._io.listing import print_directory_tree
 from tensordict._io.progress import TensorDictFuture
-from tensordict._io.survey import print_directory_tree
 from tensordict._math.closeness import assert_close
 from tensordict._math.expand import expand_as_right, expand_right
 from tensordict._printing.summary import get_printoptions, set_printoptions

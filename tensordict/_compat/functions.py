@@ -13,10 +13,18 @@ from tensordict._core.keys import unravel_key_to_tuple
 from tensordict._core.layout import as_dim
 from tensordict._core.node import Entry, Node
 from tensordict._core.types import Index
-from tensordict._tree.walk import MemberLeaves, entry_shape
+from tensordict._tree.walk import MemberLeaves, entry_shape, is_leaf_nontensor
+
+
+class _EveryMemberLeaf(MemberLeaves):
+    """TorchRL's locked storages write only the keys that this lists, so it lists strings too."""
+
+    def __call__(self, cls: type) -> bool:
+        return is_leaf_nontensor(cls)
+
 
 _ACCEPTED_CLASSES = (Tensor, TensorCollection)
-_NESTED_TENSORS_AS_LISTS = MemberLeaves()
+_NESTED_TENSORS_AS_LISTS = _EveryMemberLeaf()
 _unravel_key_to_tuple = unravel_key_to_tuple
 
 

@@ -1,10 +1,12 @@
-"""Private methods that TorchRL calls on containers, each a thin adapter to a public one."""
+"""Private members of containers that TorchRL and tdhook use, as thin adapters to ours."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tensordict._api.apply import ApplyOps
@@ -19,6 +21,7 @@ from tensordict._core.index import along, normalize
 from tensordict._core.node import Node, Plan
 from tensordict._core.types import NO_DEFAULT, DeviceLike, Index, NamesLike, ShapeLike, Value
 from tensordict._printing import summary
+from tensordict._tree import walk
 from tensordict._tree.write import assign, rows
 from tensordict._typed import tensorclass
 from tensordict._typed.base import Typed
@@ -65,6 +68,24 @@ def _fast_apply(
 
 def _apply_nest(self: TensorCollection, fn: Callable[..., Value], **options: Value) -> Value:
     return _fast_apply(self, fn, **{"filter_empty": None, **options})
+
+
+def _consolidated(self: TensorCollection) -> dict[str, Value] | None:
+    """The block of a consolidated container, and where in it each tensor lies."""
+    tensors = walk.tensors(self) if TensorCollection.is_consolidated(self) else []
+    if not tensors:
+        return None
+    metadata: dict[str, Value] = {}
+    for path, leaf in walk.leaves(self).items():
+        if isinstance(leaf, Tensor):
+            level = functools.reduce(
+                lambda above, key: above.setdefault(key, {}), path[:-1], metadata
+            )
+            start = int(leaf.storage_offset()) * leaf.itemsize
+            place = (str(leaf.dtype), list(leaf.shape), start, start + leaf.nbytes, 0)
+            level.setdefault("leaves", {})[path[-1]] = place
+    block = tensors[0].new_empty(0, dtype=torch.uint8).set_(tensors[0].untyped_storage())
+    return {"storage": block, "metadata": metadata}
 
 
 def _has_names(self: Node) -> bool:
@@ -125,6 +146,7 @@ MEMBERS: dict[object, dict[str, object]] = {
         "_apply_nest": _apply_nest,
         "_get_sub_tensordict": _get_sub_tensordict,
         "clear_refs_for_compile_": context.irreversible,
+        "_consolidated": property(_consolidated),
         "_has_names": _has_names,
         "_stack_onto_": _stack_onto_,
         "_lazy": property(lambda self: self._members_ is not None),

@@ -20,6 +20,7 @@ from tensordict.nn import (
     TensorDictSequential,
     WrapModule,
     common,
+    composite_lp_aggregate,
     mappings,
 )
 from tensordict.nn._pickling import HoldsFunctions
@@ -39,16 +40,22 @@ def _set_module_state(self: TensorDictModuleBase, state: State) -> None:
         own.setdefault("_out_keys", [])
     if isinstance(self, TensorClassModuleWrapper):
         own.setdefault("_input_class_", self.tc_module.input_type)
-    if isinstance(self, ProbabilisticTensorDictModule) and "_log_prob_keys" in own:
+    if isinstance(self, ProbabilisticTensorDictModule) and "_score_keys_" not in own:
         _take_over_sampler(own)
-    if isinstance(self, TensorDictModule) and "_get_kwargs" in own:
+    if isinstance(self, TensorDictModule) and "_kwargs" in own and "_keywords_" not in own:
         _take_over_wrapper(self, own)
     if "_out_keys_apparent" in own:
         _take_over_selection(self, own)
 
 
 def _take_over_wrapper(module: TensorDictModule, own: State) -> None:
-    own["_keywords_"], own["_get_kwargs_"] = own.pop("_kwargs"), own.pop("_get_kwargs")
+    own["_keywords_"], own["_get_kwargs_"] = own.pop("_kwargs"), own.pop("_get_kwargs", {})
+    sequential = isinstance(module, TensorDictSequential)
+    # The options that its earlier releases did not have.
+    own.setdefault("inplace", None if sequential else True)
+    own.setdefault("strict", False)
+    own.setdefault("method", None)
+    own.setdefault("method_kwargs", {})
     if isinstance(own.get("module"), bytes):
         if _may_be_loading_safely(type(module)):
             raise pickle.UnpicklingError(
@@ -58,8 +65,8 @@ def _take_over_wrapper(module: TensorDictModule, own: State) -> None:
             )
         own["module"] = pickle.loads(own["module"])
     if isinstance(module, ProbabilisticTensorDictSequential):
-        own["_composite_option_"] = module.return_composite
-        own["_presampled_"] = not own.pop("_requires_sample")
+        own["_composite_option_"] = own.setdefault("return_composite", False)
+        own["_presampled_"] = not own.pop("_requires_sample", True)
         own.pop("_det_part", None)  # It would keep modules alive that the sequence drops.
 
 
@@ -70,9 +77,12 @@ def _may_be_loading_safely(cls: type) -> bool:
 
 
 def _take_over_sampler(own: State) -> None:
-    own["_score_keys_"] = unravel_key_list(own.pop("_log_prob_keys"))
-    own["_aggregates_"] = own.pop("_composite_lp_aggreate_at_init")
-    generator, key = own.pop("_generator"), own.pop("_generator_key")
+    keys = own.pop("_log_prob_keys", None) or [own.pop("log_prob_key", own.get("_log_prob_key"))]
+    own["_score_keys_"] = unravel_key_list(keys)
+    # Its earlier releases lack these.
+    own["_aggregates_"] = bool(own.pop("_composite_lp_aggreate_at_init", composite_lp_aggregate()))
+    own.setdefault("num_samples", None)
+    generator, key = own.pop("_generator", None), own.pop("_generator_key", None)
     own["_generator_"] = generator if key is None else unravel_key_to_tuple(key)
 
 
@@ -83,7 +93,9 @@ def _take_over_selection(module: TensorDictModuleBase, own: State) -> None:
     selecting = [number for number, hook in hooks.items() if isinstance(hook, _OutKeysSelect)]
     for number in selecting:
         del hooks[number]
-    if selecting or (isinstance(module, TensorDictSequential) and own.pop("_select_before_return")):
+    if selecting or (
+        isinstance(module, TensorDictSequential) and own.pop("_select_before_return", False)
+    ):
         module.select_out_keys(*selected)
     elif "_out_keys" not in own:
         module.out_keys = selected

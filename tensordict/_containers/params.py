@@ -304,7 +304,8 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
             self, state_dict, prefix, local_metadata, strict, missing_keys, doubted, error_msgs
         )
         known = {prefix + name for name in (*self._parameters, *self._buffers)}
-        unexpected_keys += [name for name in doubted if name not in known]
+        layout = ("__batch_size", "__device")  # PyPI's tensordict 0.10 saved these as entries.
+        unexpected_keys += [n for n in doubted if n not in known and not n.endswith(layout)]
         loader = state_dicts.Loader(self, None)
         loader.read_record({k: v for k, v in local_metadata.items() if k != "batch_size"}, ())
         loader.write(in_place=True)

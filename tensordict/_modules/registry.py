@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import ItemsView, Iterator, MutableMapping
+from typing import TypeGuard
 
 from torch import Tensor, nn
 
@@ -23,7 +24,7 @@ class Registry(MutableMapping[str, Tensor]):
         self.node = node
         self.parameters = parameters
 
-    def _holds(self, entry: object) -> bool:
+    def _holds(self, entry: object) -> TypeGuard[Tensor]:
         return isinstance(entry, Tensor) and isinstance(entry, nn.Parameter) is self.parameters
 
     def _locate(self, name: str) -> tuple[Node, str]:
@@ -48,12 +49,19 @@ class Registry(MutableMapping[str, Tensor]):
         holder, key = self._locate(name)
         holder._delete_(key)
 
-    def __iter__(self) -> Iterator[str]:
+    def _tensors(self) -> dict[str, Tensor]:
         leaves = walk.leaves(self.node).items()
-        return iter([".".join(path) for path, leaf in leaves if self._holds(leaf)])
+        return {".".join(path): leaf for path, leaf in leaves if self._holds(leaf)}
+
+    def items(self) -> ItemsView[str, Tensor]:
+        """The tensors in one walk. The inherited method would search the tree for each name."""
+        return self._tensors().items()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors())
 
     def __len__(self) -> int:
-        return sum(1 for _ in self)
+        return len(self._tensors())
 
 
 def locate(node: Node, name: str) -> tuple[Node, str] | None:

@@ -19,7 +19,13 @@ from tensordict._core.node import Entry, Node, unwrapped
 from tensordict._core.types import KeyPath
 from tensordict._modules import lazy_modules, parameters
 from tensordict._torch.functorch import transforms_active
-from tensordict._torch.modules import buffers_of, children_of, load_pre_hooks_of, parameters_of
+from tensordict._torch.modules import (
+    buffers_of,
+    children_of,
+    load_pre_hooks_of,
+    mark_as_buffer,
+    parameters_of,
+)
 from tensordict._tree import walk
 from tensordict._tree.write import coerce
 
@@ -112,7 +118,7 @@ class Swap:
         if role == "buffer":
             if not is_parameter or nn.parameter.is_lazy(new):
                 return new
-            return new.view_as(new) if new.requires_grad else nn.Buffer(new)
+            return mark_as_buffer(new.view_as(new) if new.requires_grad else new.detach())
         if old is None or (new.requires_grad and (old.requires_grad or not is_parameter)):
             return new
         trainable = old.requires_grad and (new.is_floating_point() or new.is_complex())
@@ -131,9 +137,18 @@ class Swap:
                 f"Cannot copy {show_key(path)} in place: expected shape {expected}, but got "
                 f"{found}."
             )
-        saved = old.detach().clone().requires_grad_(old.requires_grad)
-        self.copies.append((old, new, saved))
-        return saved
+        saved = old.detach().clone()
+        target, value, former = old.detach(), new.detach(), saved
+        # An expanded tensor, as weights shared between stacked modules are, has one row to write.
+        for dim in _expanded_dims(old):
+            if not torch.equal(value, value.narrow(dim, 0, 1).expand_as(value)):
+                raise RuntimeError(
+                    f"Cannot copy {show_key(path)} in place: the module's tensor is expanded along "
+                    f"dimension {dim}, but the new one varies there."
+                )
+            target, value, former = [t.narrow(dim, 0, 1) for t in (target, value, former)]
+        self.copies.append((target, value, former))
+        return saved.detach().requires_grad_(old.requires_grad)
 
     def run(self) -> None:
         """Make the changes."""
@@ -144,7 +159,7 @@ class Swap:
         for module in self.awaiting:
             lazy_modules.initialize_later(module)
         for target, new, _ in self.copies:
-            target.detach().copy_(new.detach(), self.non_blocking)
+            target.copy_(new, self.non_blocking)
 
     def undo(self) -> None:
         """Give the module back exactly what it had, in the order it had it."""
@@ -161,7 +176,7 @@ class Swap:
                 for name in filter(store.__contains__, order):
                     store[name] = store.pop(name)
         for target, _, saved in self.copies:
-            target.detach().copy_(saved.detach())
+            target.copy_(saved)
 
     def finish(self, succeeded: bool) -> None:
         """End a `with` block."""
@@ -201,6 +216,11 @@ def _is_transformed(tensor: Tensor) -> bool:
     if transforms_active():
         return True
     return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]  # In torch.
+
+
+def _expanded_dims(tensor: Tensor) -> list[int]:
+    strides = tensor.stride() if tensor.layout is torch.strided else ()
+    return [dim for dim, stride in enumerate(strides) if stride == 0 and tensor.shape[dim] > 1]
 
 
 def _is_parameter(tensor: Tensor) -> bool:

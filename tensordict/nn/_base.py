@@ -40,10 +40,13 @@ class TensorDictModuleBase(HoldsFunctions):
     as properties or in its `__init__`.
     """
 
-    _in_keys: list[NestedKey]
-    _out_keys: list[NestedKey]
+    # Any: TorchRL's subclasses keep lists of their own under these names, or None.
+    _in_keys: Any
+    _out_keys: Any
     # What `out_keys` was before `select_out_keys`, while a selection holds.
     _all_out_keys_: list[NestedKey] | None = None
+    # The selection itself, for subclasses that put all the keys back into `_out_keys`.
+    _selected_keys_: list[NestedKey] | None = None
 
     if TYPE_CHECKING:
         # Variables to a checker, so that a subclass may assign them in its body.
@@ -82,7 +85,7 @@ class TensorDictModuleBase(HoldsFunctions):
         @out_keys.setter
         def out_keys(self, keys):
             self._out_keys = _shortest_keys(keys)
-            self._all_out_keys_ = None
+            self._all_out_keys_ = self._selected_keys_ = None
 
         @property
         def __name__(self):
@@ -102,7 +105,8 @@ class TensorDictModuleBase(HoldsFunctions):
                 setattr(cls, name, _shortest_keys(vars(cls)[name]))
 
     def _visible_out_keys_(self) -> list[NestedKey]:
-        return self._out_keys
+        keys: list[NestedKey] = self._selected_keys_ or self._out_keys
+        return keys
 
     @property
     def out_keys_source(self) -> list[NestedKey]:
@@ -129,13 +133,13 @@ class TensorDictModuleBase(HoldsFunctions):
                 f"Cannot select {unknown}: the out_keys of {type(self).__name__} are {everything}."
             )
         self.out_keys = kept
-        self._all_out_keys_ = everything
+        self._all_out_keys_, self._selected_keys_ = everything, kept
 
     def reset_out_keys(self) -> Self:
         """Undo `select_out_keys`."""
         if self._all_out_keys_ is not None:
             self.out_keys = self._all_out_keys_
-            self._all_out_keys_ = None
+            self._all_out_keys_ = self._selected_keys_ = None
         return self
 
     def reset_parameters_recursive(

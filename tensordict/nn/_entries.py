@@ -19,8 +19,8 @@ from tensordict._tree.write import assign
 Keys: TypeAlias = "NestedKey | Sequence[NestedKey]"
 """A list of keys, or one key. A tuple is one nested key."""
 
-# Any: a list is invariant, so without it a `list[str]` could not be assigned.
-KeyList: TypeAlias = "list[NestedKey] | list[Any]"
+# Any: it lets a subclass assign a `list[str]` or define a property, and reads are still checked.
+KeyList: TypeAlias = "list[NestedKey] | Any"
 """The `in_keys` or `out_keys` of a module."""
 
 Inplace: TypeAlias = bool | Literal["empty"] | None

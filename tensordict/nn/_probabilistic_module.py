@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -76,6 +76,12 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
     cache_dist: bool = False
     n_empirical_estimate: int
     num_samples: torch.Size | None
+
+    if TYPE_CHECKING:  # `_compat` adds it.
+
+        def _dist_sample(
+            self, dist: Distribution, interaction_type: InteractionType | None = None
+        ) -> Value: ...
 
     def __init__(
         self,
@@ -152,7 +158,7 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
 
     def _visible_out_keys_(self) -> list[NestedKey]:
         scores = self._score_keys_ if self.return_log_prob else []
-        return self._out_keys + [key for key in scores if key not in self._out_keys]
+        return [*self._out_keys, *[key for key in scores if key not in self._out_keys]]
 
     def _select_(self, out_keys: Iterable[NestedKey]) -> None:
         raise RuntimeError(

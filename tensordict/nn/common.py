@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
@@ -166,12 +166,8 @@ class TensorDictModule(TensorDictModuleBase):
     def _repr_fields_(self) -> dict[str, object]:
         return {"module": self.module, **super()._repr_fields_()}
 
-    # A checker keeps torch's own rule for unknown attributes. That also covers `device` and
-    # `is_functional`, which `_compat` adds: were they declared, no subclass could assign them.
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name):
-            return _own_or_wrapped(self, name, "module")
+    def __getattr__(self, name: str) -> Any:  # Any: whatever the callable has.
+        return _own_or_wrapped(self, name, "module")
 
 
 def _parse_in_keys(
@@ -261,10 +257,8 @@ class TensorDictModuleWrapper(TensorDictModuleBase):
         selected = [result[written.index(key)] for key in self.out_keys]
         return selected[0] if len(selected) == 1 else tuple(selected)
 
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name):
-            return _own_or_wrapped(self, name, "td_module")
+    def __getattr__(self, name: str) -> Any:  # Any: whatever the wrapped module has.
+        return _own_or_wrapped(self, name, "td_module")
 
 
 class WrapModule(TensorDictModuleBase):

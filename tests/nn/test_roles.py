@@ -93,3 +93,16 @@ def test_from_dict_and_rename_give_modules():
         ["row"],
         1,
     )
+
+
+def test_copying_into_expanded_weights():
+    shared = nn.Linear(1, 1, bias=False)
+    holder = nn.ModuleDict(
+        {"all": from_modules(shared, shared, expand_identical=True, as_module=True)}
+    )
+    before = shared.weight.item()
+    with TensorDict(all={"weight": torch.ones(2, 1, 1)}).to_module(holder, inplace=True):
+        assert shared.weight.item() == 1
+    with pytest.raises(RuntimeError, match=r"'weight'.*expanded along dimension 0"):
+        TensorDict(all={"weight": torch.rand(2, 1, 1)}).to_module(holder, inplace=True)
+    assert shared.weight.item() == before
