@@ -15,8 +15,8 @@ from tensordict._convert.plain import Style, TensorForm
 from tensordict._core.keys import NestedKey
 from tensordict._core.node import Node, unwrapped
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
-from tensordict._io.tables import tabular
-from tensordict._io.tables.tabular import File
+from tensordict._io.tables import csv_files, json_files, parquet
+from tensordict._io.tables.streams import File
 from tensordict._tree import walk
 from tensordict._tree.ingest import Wanted, as_class
 from tensordict._tree.write import coerce
@@ -431,7 +431,7 @@ class ConvertOps(Node):
         go to `pandas.read_csv`: `sep=` is the delimiter, whereas `separator` makes nested keys.
         """
         wanted = Wanted(auto_batch_size, batch_dims, device, batch_size)
-        frame = tabular.read_csv(path, kwargs)
+        frame = csv_files.read(path, kwargs)
         return as_class(cls, frames.from_frame(frame, wanted, separator, dtype))
 
     def to_csv(
@@ -440,6 +440,7 @@ class ConvertOps(Node):
         *,
         separator: str | None = None,
         escape_formulas: bool = False,
+        progress: bool = False,
         **kwargs: Value,
     ) -> None:
         """Write the table of `to_pandas` as CSV.
@@ -449,9 +450,10 @@ class ConvertOps(Node):
             separator: Joins nested keys.
             escape_formulas: Put an apostrophe before text that a spreadsheet would run as a
                 formula. Set it for text that you do not trust. Numbers are left alone.
+            progress: Show a progress bar.
             **kwargs: Options of `DataFrame.to_csv`.
         """
-        tabular.write_csv(frames.to_frame(self, separator), path, escape_formulas, kwargs)
+        csv_files.write(frames.to_frame(self, separator), path, escape_formulas, progress, kwargs)
 
     @classmethod
     def from_json(
@@ -472,17 +474,23 @@ class ConvertOps(Node):
         With `lines`, each line holds a record. `kwargs` go to `pandas.read_json`.
         """
         wanted = Wanted(auto_batch_size, batch_dims, device, batch_size)
-        frame = tabular.read_json(path, lines, kwargs)
+        frame = json_files.read(path, lines, kwargs)
         return as_class(cls, frames.from_frame(frame, wanted, separator, dtype))
 
     def to_json(
-        self, path: File, *, separator: str | None = None, lines: bool = False, **kwargs: Value
+        self,
+        path: File,
+        *,
+        separator: str | None = None,
+        lines: bool = False,
+        progress: bool = False,
+        **kwargs: Value,
     ) -> None:
         """Write the table of `to_pandas` as an array of records, or with `lines` one on each line.
 
         `kwargs` go to `DataFrame.to_json`, which keeps at most 15 decimals of a float.
         """
-        tabular.write_json(frames.to_frame(self, separator), path, lines, kwargs)
+        json_files.write(frames.to_frame(self, separator), path, lines, progress, kwargs)
 
     @classmethod
     def from_parquet(
@@ -504,11 +512,16 @@ class ConvertOps(Node):
         """
         wanted = Wanted(auto_batch_size, batch_dims, device, batch_size)
         options = {"columns": None if columns is None else list(columns), **kwargs}
-        return as_class(cls, tabular.read_parquet(path, wanted, separator, dtype, options))
+        return as_class(cls, parquet.read(path, wanted, separator, dtype, options))
 
-    def to_parquet(self, path: File, *, separator: str | None = None, **kwargs: Value) -> None:
-        """Write the table of `to_pandas` as Parquet. `kwargs` go to pyarrow's `write_table`."""
-        tabular.write_parquet(frames.to_frame(self, separator), path, kwargs)
+    def to_parquet(
+        self, path: File, *, separator: str | None = None, progress: bool = False, **kwargs: Value
+    ) -> None:
+        """Write a column for each leaf, which may be jagged or have further dimensions.
+
+        `separator` joins nested keys. `kwargs` go to pyarrow's `write_table`.
+        """
+        parquet.write(self, path, separator, progress, kwargs)
 
 
 def _open_hdf5(file: Value, wanted: Wanted) -> Node:

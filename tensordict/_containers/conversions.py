@@ -15,7 +15,7 @@ from tensordict._convert.frames import DataFrame
 from tensordict._core.keys import NestedKey, as_path
 from tensordict._core.node import Node
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
-from tensordict._io.tables.tabular import File
+from tensordict._io.tables.streams import File
 from tensordict._tree.ingest import Wanted
 
 # The keys of a dict are Any because `Mapping` is invariant in them.
