@@ -1,4 +1,4 @@
-"""Reading, writing and listing entries by key."""
+"""Reading, writing, listing, choosing and renaming entries by key."""
 
 from __future__ import annotations
 
@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from tensordict._core import context
-from tensordict._core.entries import non_tensor
+from tensordict._core.entries import non_tensor, stacked
 from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.errors import show_key
 from tensordict._core.index import normalize
 from tensordict._core.keys import KEY_SEPARATOR, NestedKey, as_key, as_path, key_tree
 from tensordict._core.node import Entry, N, Node, Plan, Reason, Route, unwrapped
 from tensordict._core.types import NO_DEFAULT, Index, IsLeaf, KeyPath, Value
-from tensordict._math import pairwise
 from tensordict._padding import ragged
 from tensordict._tree import structure, walk
 from tensordict._tree.linked import unwrap
@@ -33,7 +32,7 @@ KeySet: TypeAlias = Sequence[NestedKey] | Renaming | Callable[[KeyPath, Tensor],
 
 
 class AccessOps(Node):
-    """Reading, writing and listing entries by key."""
+    """Reading, writing, listing, choosing and renaming entries by key."""
 
     def _admit_(self, key: str, value: Value, route: Route) -> Entry | None:
         return coerce.admit(self, key, value)
@@ -78,6 +77,8 @@ class AccessOps(Node):
         entry = None if holder is None else holder._entries_.get(last)
         if type(entry) is torch.Tensor:
             return entry
+        if isinstance(entry, Node) and entry._is_leaf_ and not self._is_tensorclass_:
+            return entry  # In its wrapper, also if a nested tensorclass holds it.
         value = default if holder is None else holder._present_(last, entry, default)
         if value is NO_DEFAULT:
             raise walk.not_found(self, as_path(key))
@@ -121,18 +122,14 @@ class AccessOps(Node):
 
     def set_(self, key: NestedKey, item: Value, *, non_blocking: bool = False) -> Self:
         """Copy a value into an existing entry. This works on a locked container."""
-        source = rows.nested_under(as_path(key), item)
-        rows.write(self, None, source, rows.Missing.RAISE, None, non_blocking)
+        rows.write_whole_entry(self, as_path(key), item, non_blocking)
         return self
 
     def set_at_(
         self, key: NestedKey, value: Value, index: Index, *, non_blocking: bool = False
     ) -> Self:
         """Copy a value into the rows at `index` of an existing entry."""
-        path = as_path(key)
-        holder = walk.holder_of(self, path)
-        at = normalize(index, walk.entry_shape(holder._describe_(path[-1])))
-        rows.write_entry(holder, path, at, value, non_blocking)
+        rows.write_entry(self, as_path(key), index, value, non_blocking)
         return self
 
     def set_non_tensor(self, key: NestedKey, value: Value) -> Self:
@@ -183,7 +180,7 @@ class AccessOps(Node):
     def clear(self) -> Self:
         """Remove every entry."""
         plan: Plan = []
-        for key in pairwise.every_key(self):
+        for key in stacked.every_key(self):
             assign.plan_delete(plan, self, (key,))
         self._commit_(plan)
         return self
@@ -195,14 +192,12 @@ class AccessOps(Node):
         if safe and walk.has(self, new):
             raise KeyError(f"key {show_key(new)} is already present in this {type(self).__name__}.")
         if old != new:
-            plan: Plan = []
-            assign.plan_move(plan, self, old, new)
-            self._commit_(plan)
+            self._transact_(lambda plan: assign.plan_move(plan, self, old, new))
         return self
 
     def __contains__(self, key: object) -> bool:
         """Whether there is an entry at a key, which may be nested."""
-        return key in self._keys_() if type(key) is str else walk.has(self, as_path(key))
+        return self._has_(key) if type(key) is str else walk.has(self, as_path(key))
 
     @overload
     def keys(
@@ -297,7 +292,7 @@ class AccessOps(Node):
     def entry_class(self, key: NestedKey) -> type:
         """Return the class of an entry, without reading it."""
         path = as_path(key)
-        return walk.kind_of(walk.holder_of(self, path)._describe_(path[-1]))
+        return walk.class_of(walk.holder_of(self, path)._describe_(path[-1]))
 
     def get_item_shape(self, key: NestedKey) -> torch.Size:
         """Return the shape of an entry, without reading it. Sizes that vary by row are -1."""
@@ -336,7 +331,8 @@ class AccessOps(Node):
             as_tensordict: Return a tensordict, even from a tensorclass.
         """
         if inplace:
-            _keep(self, structure.select(self, key_tree(keys), strict, Reason.SHELL))
+            kept = structure.select(self, key_tree(keys), strict, Reason.SHELL)
+            self._transact_(lambda plan: _plan_keep(plan, self, kept))
             return unwrapped(self) if as_tensordict else self
         if as_tensordict:
             return unwrapped(structure.select(self, key_tree(keys), strict, Reason.SHELL))
@@ -345,7 +341,7 @@ class AccessOps(Node):
     def exclude(self, *keys: NestedKey, inplace: bool = False) -> Self:
         """Drop these keys, passing over any that are missing."""
         if not inplace:
-            return structure.exclude(self, key_tree(keys))
+            return structure.exclude(self, key_tree(keys)) if keys else coerce.shallow_copy(self)
         _remove(self, [as_path(key) for key in keys])
         return self
 
@@ -442,7 +438,7 @@ class AccessOps(Node):
     def filter_non_tensor_data(self) -> Self:
         """Return a container without the non-tensor entries, or containers that hold only those."""
         return structure.filtered(
-            self, lambda e: isinstance(e, Tensor) or not (e._is_non_tensor_ or walk.is_empty(e))
+            self, lambda e: isinstance(e, Tensor) or not (e._is_leaf_ or walk.is_empty(e))
         )
 
     def filter_empty_(self) -> Self:
@@ -474,12 +470,16 @@ def _remove(node: Node, paths: list[KeyPath]) -> None:
     node._commit_(plan)
 
 
-def _keep(node: Node, kept: Node) -> None:
-    """Remove whatever `kept` lacks."""
-    if node._members_ is None:
-        _remove(node, [path for path, _ in walk.walk(node) if not walk.has(kept, path)])
-    else:
-        assign.overwrite(node, kept)
+def _plan_keep(plan: Plan, node: Node, kept: Node) -> None:
+    """Add the removal of whatever `kept` lacks."""
+    for holder, left in zip(stacked.holders(node), stacked.holders(kept), strict=True):
+        for key in holder._keys_():
+            if not left._has_(key):
+                assign.plan_delete(plan, holder, (key,))
+                continue
+            child, below = walk.child_of(holder, key), walk.child_of(left, key)
+            if child is not None and below is not None and below is not child:
+                _plan_keep(plan, child, below)
 
 
 def _moves(node: Node, key_set: KeySet) -> dict[KeyPath, KeyPath]:

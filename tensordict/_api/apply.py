@@ -1,4 +1,4 @@
-"""Calling a function on every leaf."""
+"""Calling a function on every leaf, or on chunks of rows in worker processes."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ Out = TypeVar("Out", bound="TensorCollection")
 
 
 class ApplyOps(Node):
-    """Calling a function on every leaf."""
+    """Calling a function on every leaf, or on chunks of rows in worker processes."""
 
     def apply(
         self,
@@ -260,6 +260,7 @@ def _run(
         application.names = as_names(names, len(shape))
     if inplace:
         application.keeps_class = application.keep_values = False
+        application.only_changes = True
     result = application.run(node, others)
     if inplace:
         if result is not None:

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from tensordict._api.layout import common_dtype
 from tensordict._core import build, context, deprecations, locking
-from tensordict._core.entries.non_tensor import NonTensorNode
+from tensordict._core.entries.stacked import is_stack
 from tensordict._core.layout import as_device, as_shape
-from tensordict._core.node import N, Node
+from tensordict._core.node import N, Node, kind_of
 from tensordict._core.types import (
     NO_DEFAULT,
     CastFilter,
@@ -48,6 +48,7 @@ class CastOps(Node):
         memory_format: torch.memory_format | None = None,
         batch_size: ShapeLike | None = None,
         cast_filter: CastFilter | NoDefault | None = NO_DEFAULT,
+        floating_only: bool = False,
         non_blocking_pin: bool = False,
         num_threads: int | None = None,
         inplace: bool = False,
@@ -61,6 +62,7 @@ class CastOps(Node):
         memory_format: torch.memory_format | None = None,
         batch_size: ShapeLike | None = None,
         cast_filter: CastFilter | NoDefault | None = NO_DEFAULT,
+        floating_only: bool = False,
         non_blocking_pin: bool = False,
         num_threads: int | None = None,
         inplace: bool = False,
@@ -74,6 +76,7 @@ class CastOps(Node):
         memory_format: torch.memory_format | None = None,
         batch_size: ShapeLike | None = None,
         cast_filter: CastFilter | NoDefault | None = NO_DEFAULT,
+        floating_only: bool = False,
         non_blocking_pin: bool = False,
         num_threads: int | None = None,
         inplace: bool = False,
@@ -87,6 +90,7 @@ class CastOps(Node):
         memory_format: torch.memory_format | None = None,
         batch_size: ShapeLike | None = None,
         cast_filter: CastFilter | NoDefault | None = NO_DEFAULT,
+        floating_only: bool = False,
         non_blocking_pin: bool = False,
         num_threads: int | None = None,
         inplace: bool = False,
@@ -102,6 +106,7 @@ class CastOps(Node):
         memory_format: torch.memory_format | None = None,
         batch_size: ShapeLike | None = None,
         cast_filter: CastFilter | NoDefault | None = NO_DEFAULT,
+        floating_only: bool = False,
         non_blocking_pin: bool = False,
         num_threads: int | None = None,
         inplace: bool = False,
@@ -125,6 +130,7 @@ class CastOps(Node):
             batch_size: The batch size of the result. On its own, it is set in place.
             cast_filter: Chooses, from the path and the tensor, which to cast. It defaults to the
                 filter that a tensorclass declares; None casts all.
+            floating_only: Cast only floating-point tensors, and leave integers and masks alone.
             non_blocking_pin: Pin each tensor before it is sent to the device.
             num_threads: How many threads pin. By default the calling thread does.
             inplace: Let this container take the new tensors.
@@ -155,7 +161,9 @@ class CastOps(Node):
         if isinstance(model, Node) and _is_attrs(model):
             return _finished(
                 self,
-                _to_attrs(self, model, casting.Transfer(non_blocking, non_blocking_pin)),
+                _to_attrs(
+                    self, model, casting.Transfer(non_blocking, non_blocking_pin), floating_only
+                ),
                 inplace,
             )
         if isinstance(model, Node):
@@ -170,6 +178,8 @@ class CastOps(Node):
                 resize.set_batch_size(self, as_shape(batch_size))
             return context.irreversible(self)
         chosen = self._cast_filter_ if cast_filter is NO_DEFAULT else cast_filter
+        if floating_only:
+            chosen = _only_floating(chosen, dtype)
         if stays and dtype is not None and memory_format is None:
             result = casting.to_dtype(self, dtype, chosen)
         else:
@@ -237,7 +247,7 @@ def _finished(node: N, result: N, inplace: bool) -> N:
 
 
 def _with_batch_size(node: N, shape: Shape) -> N:
-    if node._names_ is not None or node._members_ is not None or _loses_layout(node, shape):
+    if node._names_ is not None or is_stack(node) or _loses_layout(node, shape):
         deprecations.batch_size_with_cast()
     application = Application(lambda tensor: tensor)
     application.shape, application.filter_empty = shape, False
@@ -245,30 +255,36 @@ def _with_batch_size(node: N, shape: Shape) -> N:
 
 
 def _loses_layout(node: Node, shape: Shape) -> bool:
-    return any(
-        child._members_ is not None
-        or child._names_ is not None
-        or len(child._shape_) > len(shape)
-        or _loses_layout(child, shape)
-        for child in locking.children(node)
-    )
+    below = locking.stores(node)[1:]
+    return any(is_stack(c) or c._names_ is not None or len(c._shape_) > len(shape) for c in below)
 
 
 def _is_attrs(node: Node) -> bool:
-    if node._members_ is not None or next(walk.stored_tensors(node), None) is not None:
+    found = [entry for _, _, entry in walk.entries(node, by_member=True)]
+    if is_stack(node) or any(map(walk.is_tensor, found)):
         return False
-    return any(
-        type(child) is build.tensor_attrs or _is_attrs(child) for child in locking.children(node)
-    )
+    return any(type(entry) is build.tensor_attrs for entry in found)
 
 
-def _to_attrs(node: N, attrs: Node, transfer: casting.Transfer) -> N:
+def _only_floating(also: CastFilter | None, dtype: torch.dtype | None) -> CastFilter:
+    takes_complex = dtype is not None and dtype.is_complex  # A real one drops the imaginary part.
+
+    def passes(path: KeyPath, tensor: Tensor) -> bool:
+        inexact = tensor.is_floating_point() or (takes_complex and tensor.is_complex())
+        return inexact and (also is None or also(path, tensor))
+
+    return passes
+
+
+def _to_attrs(node: N, attrs: Node, transfer: casting.Transfer, floating_only: bool) -> N:
     def recorded(path: KeyPath, field: str) -> Value:
         entry = walk.find(attrs, (*path, field))
-        return entry._first_() if isinstance(entry, NonTensorNode) else None
+        return kind_of(entry).plain(entry) if isinstance(entry, Node) else None
 
     def convert(path: KeyPath, tensor: Tensor) -> Tensor:
-        return transfer.copy(tensor, recorded(path, "tgt_device"), recorded(path, "tgt_dtype"))
+        casts = not floating_only or tensor.is_floating_point()
+        dtype = recorded(path, "tgt_dtype") if casts else None
+        return transfer.copy(tensor, recorded(path, "tgt_device"), dtype)
 
     result = transfer.run(node, convert, None)
     if any(tensor.device != node._device_ for _, _, tensor in walk.stored_tensors(result)):

@@ -1,4 +1,4 @@
-"""Joining containers, and cutting them apart."""
+"""Joining containers or their leaves, cutting them apart, and padding them."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tensordict._core import deprecations
+from tensordict._core.entries.stacked import is_stack, members_of
 from tensordict._core.errors import DimensionError, KeyMismatchError, show_key
 from tensordict._core.index import along
 from tensordict._core.keys import NestedKey, as_key, as_path
@@ -96,18 +97,20 @@ def dense_stack_tds(
 ) -> Node:
     """Stack a list along `dim`, or the members of a lazy stack along its own dimension."""
     if isinstance(td_list, Node):
+        if not is_stack(td_list):
+            return td_list
         if dim is not None and as_dim(dim, td_list._shape_) != td_list._stack_dim_:
             raise DimensionError(
                 f"The stack lies along dimension {td_list._stack_dim_}, not {dim}."
             )
-        return td_list._wrap_(combine.stack(td_list._members_ or (), td_list._stack_dim_))
+        return td_list._wrap_(combine.stack(members_of(unwrapped(td_list)), td_list._stack_dim_))
     if dim is None:
         raise ValueError("dense_stack_tds() needs dim to stack a list.")
     return combine.stack(td_list, dim)
 
 
 class CombineOps(Node):
-    """Joining containers, and cutting them into views."""
+    """Joining containers or their leaves, cutting them into views, and padding them."""
 
     @staticmethod
     def stack(input: Iterable[C], dim: int = 0, *, out: C | None = None) -> C:
@@ -161,7 +164,7 @@ class CombineOps(Node):
     def to_lazystack(self, dim: int = 0) -> Self:
         """Return a lazy stack of views of the rows along `dim`."""
         dim, names = as_dim(dim, self._shape_), self._names_
-        if self._members_ is not None and self._stack_dim_ == dim:
+        if is_stack(self) and self._stack_dim_ == dim:
             return self
         members = split.unbind(unwrapped(self), dim)
         return self._wrap_(combine.lazy_stack(members, dim, names[dim] if names else None))
@@ -251,7 +254,7 @@ class CombineOps(Node):
                 copies = pool.map(lambda tensor: tensor.pin_memory(), tensors)
                 pinned = dict(zip(map(id, tensors), copies, strict=True))
         result = self._map_(lambda t: pinned[id(t)] if id(t) in pinned else t.pin_memory())
-        return assign.taken(self, result, inplace)
+        return assign.in_place_or_new(self, result, inplace)
 
     def pin_memory_(self, num_threads: int = 0) -> Self:
         """An older spelling of `pin_memory(inplace=True)`."""

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from tensordict._api.layout import is_contiguous
 from tensordict._core import build
-from tensordict._core.entries.non_tensor import NonTensorNode, clone_tensor
-from tensordict._core.entries.unbatched import UnbatchedTensor
+from tensordict._core.entries.cell_view import clone_tensor
+from tensordict._core.entries.stacked import each_holder, is_stack
 from tensordict._core.layout import as_device, as_names, as_shape, int_arguments
-from tensordict._core.node import Entry, N, Node, Reason
+from tensordict._core.node import Entry, N, Node, Reason, kind_of
 from tensordict._core.types import (
     NO_DEFAULT,
     DeviceLike,
@@ -47,7 +47,8 @@ class CopyOps(Node):
     def contiguous(self, *, canonical: bool = False, inplace: bool = False) -> Self:
         """Return a dense container in memory whose tensors are contiguous.
 
-        A lazy stack whose members differ in their keys or shapes raises an error.
+        A lazy stack whose members differ in a shape raises an error. A key that only some of them
+        have is left out, with a warning.
 
         Args:
             canonical: Also copy a contiguous tensor whose strides are not the usual ones, as
@@ -58,7 +59,7 @@ class CopyOps(Node):
         if not (inplace or canonical) and is_contiguous(self):
             return coerce.shallow_copy(self)
         if not inplace:
-            return structure.densified(self, leaf)
+            return structure.densified(self, leaf, common_keys=True)
         assign.overwrite(self, self._map_(leaf, True))
         return self
 
@@ -79,12 +80,12 @@ class CopyOps(Node):
             names: Other dimension names.
         """
         result: Node
-        if self._is_non_tensor_ or (recurse and batch_size is None):
+        if self._is_leaf_ or (recurse and batch_size is None):
             result = structure.skeleton(self, keep_values=True)
         elif (
             recurse
             and (shape := as_shape(batch_size)) == self._shape_[: len(shape)]
-            and self._members_ is None
+            and not is_stack(self)
         ):
             result = structure.skeleton(self, keep_values=True)
             resize.set_batch_size(result, shape)
@@ -92,10 +93,12 @@ class CopyOps(Node):
             result = structure.reallocated(
                 self, as_shape(batch_size), len(self._shape_), None, Reason.SHELL
             )
+        elif batch_size is None:
+            result = each_holder(self, Reason.SHELL, _hollow)
         else:
-            result = self._wrap_(
-                _hollow(self, None if batch_size is None else as_shape(batch_size)), Reason.SHELL
-            )
+            shape = as_shape(batch_size)
+            kept = self._names_ if shape == self._shape_ else None
+            result = self._wrap_(build.dense({}, shape, self._device_, kept), Reason.SHELL)
         if device is not NO_DEFAULT:
             resize.record_device(result, as_device(device))
         if names is not NO_DEFAULT:
@@ -209,7 +212,7 @@ class CopyOps(Node):
 
 
 def _fits_any_batch(entry: Entry) -> bool:
-    return not isinstance(entry, NonTensorNode) or entry._is_single_()
+    return not (isinstance(entry, Node) and entry._is_leaf_) or kind_of(entry).is_constant(entry)
 
 
 def _options(
@@ -235,13 +238,8 @@ def _new(
     empty_lazy: bool,
     make: Callable[[Tensor, Shape], Tensor],
 ) -> N:
-    def leaf(tensor: Tensor, batch: Shape, skip: int) -> Tensor:
-        if isinstance(tensor, UnbatchedTensor):
-            return UnbatchedTensor(tensor.clone(), batch + tensor._batch_shape_[skip:])
-        return make(tensor, batch + tuple(tensor.shape[skip:]))
-
     result = structure.reallocated(
-        node, as_shape(shape), len(node._shape_), leaf, Reason.REBUILD, empty_lazy
+        node, as_shape(shape), len(node._shape_), make, Reason.REBUILD, empty_lazy
     )
     if device is not NO_DEFAULT:
         resize.record_device(result, as_device(device))
@@ -250,14 +248,8 @@ def _new(
     return result
 
 
-def _hollow(node: Node, shape: Shape | None) -> Node:
-    if shape is not None:
-        return build.dense(
-            {}, shape, node._device_, node._names_ if shape == node._shape_ else None
-        )
-    if node._members_ is not None:
-        return structure.each_member(node, lambda m: m._wrap_(_hollow(m, None), Reason.SHELL))
-    return structure.like(node, {})
+def _hollow(node: Node) -> Node:
+    return build.dense({}, node._shape_, node._device_, node._names_)
 
 
 def _canonical(tensor: Tensor) -> Tensor:

@@ -1,22 +1,23 @@
-"""The batch size, the names, the device, and facts about the leaves."""
+"""The batch size, the names, the device and the lock, and facts about the leaves."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from types import EllipsisType, TracebackType
-from typing import TYPE_CHECKING, Self, overload
+from typing import TYPE_CHECKING, Self, cast, overload
 
 import torch
 from torch import Tensor
 
 from tensordict._core import build, context, locking
+from tensordict._core.entries.stacked import holders
 from tensordict._core.errors import DimensionError, suggestion
 from tensordict._core.layout import as_dim, as_names, as_shape, numel, padded_names
-from tensordict._core.locking import children
-from tensordict._core.node import Entry, EntryInfo, Node, unwrapped
-from tensordict._core.types import NamesLike, ShapeLike
+from tensordict._core.node import Described, Entry, EntryInfo, Node, as_child, kind_of, unwrapped
+from tensordict._core.types import KeyPath, NamesLike, ShapeLike
 from tensordict._math.gradients import grad_of
 from tensordict._tree import resize, walk
+from tensordict._tree.rebuild import fold
 from tensordict._tree.write import coerce, writeback
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class LayoutOps(Node):
-    """The batch size, the names, the device, and facts about the leaves."""
+    """The batch size, the names, the device and the lock, and facts about the leaves."""
 
     @property
     def batch_size(self) -> torch.Size:
@@ -72,7 +73,9 @@ class LayoutOps(Node):
 
     def numel(self) -> int:
         """Return the number of batch elements: 1 if there is no batch dimension."""
-        return _numel(self)
+        if -1 not in self._shape_:
+            return numel(self._shape_)
+        return sum([numel(holder._shape_) for holder in holders(self)])
 
     def __len__(self) -> int:
         """The size of the first batch dimension, or 0 if there is none."""
@@ -177,7 +180,8 @@ class LayoutOps(Node):
     @property
     def depth(self) -> int:
         """The number of levels of nested containers: 0 if there are none, or only empty ones."""
-        return _depth(self)
+        found = walk.entries(self, by_member=True)
+        return max([len(path) - 1 for path, _, e in found if as_child(e) is None], default=0)
 
     def is_floating_point(self) -> bool:
         """Say whether every tensor has a floating-point dtype."""
@@ -204,7 +208,7 @@ class LayoutOps(Node):
 
         The members of a lazy stack appear under the keys "0", "1" and so on.
         """
-        return _addresses(self, storage)
+        return cast("TensorDict", _addresses(self, storage))
 
     @property
     def is_locked(self) -> bool:
@@ -258,25 +262,15 @@ def _spelt_out(
     return wanted
 
 
-def _numel(node: Node) -> int:
-    if -1 in node._shape_ and node._members_ is not None:
-        return sum(map(_numel, node._members_))
-    return numel(node._shape_)
-
-
-def _depth(node: Node) -> int:
-    below = [_depth(child) for child in children(node) if not walk.is_empty(child)]
-    return max(below, default=0) + bool(below and node._members_ is None)
-
-
 def is_contiguous(node: Node) -> bool:
     """Say whether a tree is dense, in memory and contiguous."""
-    entries = unwrapped(node)._entries_
-    return node._is_non_tensor_ or (
-        type(entries) is dict
-        and all(
-            is_contiguous(e) if isinstance(e, Node) else e.is_contiguous() for e in entries.values()
-        )
+    if not (node._is_leaf_ or unwrapped(node)._is_dense_):
+        return False
+    return all(
+        entry.is_contiguous()
+        if isinstance(entry, Tensor)
+        else isinstance(entry, Node) and (entry._is_leaf_ or unwrapped(entry)._is_dense_)
+        for _, _, entry in walk.entries(node)
     )
 
 
@@ -284,17 +278,21 @@ def _nbytes(tensor: Tensor | EntryInfo) -> int:
     if not isinstance(tensor, Tensor):
         return numel(tensor.shape) * (0 if tensor.dtype is None else tensor.dtype.itemsize)
     grad = grad_of(tensor)
-    return tensor.numel() * tensor.dtype.itemsize + (0 if grad is None else _nbytes(grad))
+    return kind_of(tensor).nbytes(tensor) + (0 if grad is None else _nbytes(grad))
 
 
-def _addresses(node: Node, storage: bool) -> TensorDict:
-    members = node._members_
-    below = node._read_all_() if members is None else {str(i): m for i, m in enumerate(members)}
-    entries: dict[str, Entry] = {}
-    for key, entry in below.items():
-        if isinstance(entry, Tensor):
-            address = entry.untyped_storage().data_ptr() if storage else entry.data_ptr()
-            entries[key] = torch.tensor(address, device="cpu")
-        elif not entry._is_non_tensor_:
-            entries[key] = _addresses(entry, storage)
-    return build.dense(entries, (), torch.device("cpu"), None)
+def _addresses(node: Node, storage: bool) -> Node:
+    def address(path: KeyPath, holder: Node, entry: Described) -> Entry | None:
+        if not isinstance(entry, Tensor):
+            return None
+        number = entry.untyped_storage().data_ptr() if storage else entry.data_ptr()
+        return torch.tensor(number, device="cpu")
+
+    def level(path: KeyPath, node: Node, found: dict[str, Entry | None]) -> Entry | None:
+        entries = {key: entry for key, entry in found.items() if entry is not None}
+        return build.dense(entries, (), torch.device("cpu"), None)
+
+    def members(path: KeyPath, stack: Node, found: list[Entry | None]) -> Entry | None:
+        return level(path, stack, {str(position): part for position, part in enumerate(found)})
+
+    return cast("Node", fold(node, address, level, members))

@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING, Self, overload
 import torch
 from torch import Tensor
 
-from tensordict._core import context, locking
+from tensordict._core import context, locking, shapes
 from tensordict._core.batchop import BatchOp
-from tensordict._core.entries.non_tensor import clone_tensor
+from tensordict._core.entries.cell_view import clone_tensor
+from tensordict._core.entries.stacked import is_stack
 from tensordict._core.errors import DimensionError
 from tensordict._core.index import along, normalize
 from tensordict._core.layout import as_dim, as_shape, int_arguments
-from tensordict._core.leaves import shares_storage
 from tensordict._core.locking import locked_like
 from tensordict._core.node import N, Node
 from tensordict._core.types import KeyPath, Shape, ShapeLike
-from tensordict._tree import casting, resize, shapes, walk
+from tensordict._torch.tensors import shares_storage
+from tensordict._tree import casting, resize, walk
 from tensordict._tree.write import assign, rows, writeback
 
 if TYPE_CHECKING:
@@ -33,12 +34,21 @@ class ShapeOps(Node):
     """
 
     @overload
-    def reshape(self, *sizes: int) -> Self: ...
+    def reshape(self, *sizes: int, inplace: bool = False) -> Self: ...
     @overload
-    def reshape(self, shape: Sequence[int]) -> Self: ...
-    def reshape(self, *sizes: ShapeLike, shape: Sequence[int] | None = None) -> Self:
+    def reshape(self, shape: Sequence[int], *, inplace: bool = False) -> Self: ...
+    @overload
+    def reshape(self, *, size: Sequence[int], inplace: bool = False) -> Self: ...
+    def reshape(
+        self,
+        *sizes: ShapeLike,
+        shape: Sequence[int] | None = None,
+        size: Sequence[int] | None = None,
+        inplace: bool = False,
+    ) -> Self:
         """Give the batch another shape, copying only the tensors that torch has to."""
-        return _reshaped(self, shapes.reshape(self._shape_, int_arguments(sizes, shape)))
+        op = shapes.reshape(self._shape_, int_arguments(sizes, shape if size is None else size))
+        return applied(self, op, True) if inplace else _reshaped(self, op)
 
     def view(
         self,
@@ -70,14 +80,14 @@ class ShapeOps(Node):
     ) -> Self:
         """Merge the batch dimensions from `start_dim` to `end_dim`, by default all of them."""
         op = shapes.flatten(self._shape_, start_dim or 0, -1 if end_dim is None else end_dim)
-        return applied(self, op, True) if inplace else _reshaped(self, op)
+        return applied(self, op, True) if inplace else _regrouped(self, op)
 
     def unflatten(
         self, dim: int, unflattened_size: Sequence[int], *, inplace: bool = False
     ) -> Self:
         """Split one batch dimension into several."""
         op = shapes.unflatten(self._shape_, dim, int_arguments([unflattened_size]))
-        return applied(self, op, True) if inplace else _reshaped(self, op)
+        return applied(self, op, True) if inplace else _regrouped(self, op)
 
     def squeeze(self, dim: int | Sequence[int] | None = None) -> Self:
         """Remove the batch dimensions of size 1, or those of them that `dim` names."""
@@ -133,9 +143,17 @@ class ShapeOps(Node):
     def expand(self, *sizes: int) -> Self: ...
     @overload
     def expand(self, shape: Sequence[int]) -> Self: ...
-    def expand(self, *sizes: ShapeLike, shape: Sequence[int] | None = None) -> Self:
+    @overload
+    def expand(self, *, size: Sequence[int]) -> Self: ...
+    def expand(
+        self,
+        *sizes: ShapeLike,
+        shape: Sequence[int] | None = None,
+        size: Sequence[int] | None = None,
+    ) -> Self:
         """Broadcast the batch to a larger shape, without copying."""
-        return _view(self, shapes.expand(self._shape_, int_arguments(sizes, shape)))
+        wanted = int_arguments(sizes, shape if size is None else size)
+        return _view(self, shapes.expand(self._shape_, wanted))
 
     def broadcast_to(self, shape: ShapeLike) -> Self:
         """Broadcast the batch, as `expand` does."""
@@ -151,7 +169,7 @@ class ShapeOps(Node):
             return leaf.expand_as(model) if isinstance(model, Tensor) else leaf
 
         result = self._transform_(shapes.expand(self._shape_, other._shape_))
-        if result._members_ is None:
+        if not is_stack(result):
             result = casting.map_with_path(result, widen)
         return locking.locked_like(result, self)
 
@@ -241,7 +259,7 @@ class ShapeOps(Node):
             repeats, output_size=output_size
         )
         result = node._index_(along(dim, picked, node._shape_))
-        return assign.taken(self, result, True) if inplace else locked_like(result, self)
+        return assign.in_place_or_new(self, result, True) if inplace else locked_like(result, self)
 
     def gather(
         self, dim: int, index: Tensor, out: Self | None = None, *, inplace: bool = False
@@ -257,12 +275,14 @@ class ShapeOps(Node):
         """Keep the rows where a mask over the leading batch dimensions is true."""
         while mask.ndim > len(self._shape_) and mask.shape[-1] == 1:
             mask = mask.squeeze(-1)
-        return assign.taken(self, self._index_(normalize(mask.bool(), self._shape_)), inplace)
+        return assign.in_place_or_new(
+            self, self._index_(normalize(mask.bool(), self._shape_)), inplace
+        )
 
 
 def applied(node: N, op: BatchOp, inplace: bool) -> N:
     """Run an operation. With `inplace`, the container itself becomes the result."""
-    return assign.taken(node, node._transform_(op), inplace)
+    return assign.in_place_or_new(node, node._transform_(op), inplace)
 
 
 def _view(node: N, op: BatchOp) -> N:
@@ -277,13 +297,18 @@ def _view(node: N, op: BatchOp) -> N:
 def _all_views(result: Node, node: Node) -> bool:
     """Whether no tensor was copied, as a reshape may have to."""
     pairs = zip(walk.tensors(result), walk.tensors(node), strict=False)
-    return result._members_ is None and all(shares_storage(new, old) for new, old in pairs)
+    return not is_stack(result) and all(shares_storage(new, old) for new, old in pairs)
 
 
 def _reshaped(node: N, op: BatchOp) -> N:
     old = node._shape_
     unchanged = op.ndim == len(op.shape) and op.shape == old[: op.ndim]
     return reversible(node if unchanged else _view(node, op), node, _reshape_back, old)
+
+
+def _regrouped(node: N, op: BatchOp) -> N:
+    """`_reshaped`, but always a new container, to which a caller may add keys of its own."""
+    return reversible(_view(node, op), node, _reshape_back, node._shape_)
 
 
 def _permuted(node: N, order: Sequence[int]) -> N:

@@ -1,4 +1,4 @@
-"""Writing many entries at once. A write that is refused changes nothing."""
+"""Reading rows, and writing rows or many entries at once. A refused write changes nothing."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Source: TypeAlias = "TensorCollection | Mapping[Any, Value]"
 
 
 class UpdateOps(Node):
-    """Writing many entries at once. A write that is refused changes nothing."""
+    """Reading rows, and writing rows or many entries at once. A refused write changes nothing."""
 
     def update(
         self,
@@ -57,11 +57,9 @@ class UpdateOps(Node):
         source = _merged(input_dict_or_td, kwargs) if kwargs else input_dict_or_td
         if source is None or source is self:
             return self
-        if keys_to_update is None and is_leaf is None and not clone:
-            if not inplace and assign.rebind(self, source):
-                return self
-            if inplace and not non_blocking and rows.write_exactly(self, None, source):
-                return self
+        plain = keys_to_update is None and is_leaf is None and not (clone or inplace)
+        if plain and assign.rebind(self, source):
+            return self
         update = assign.Update(
             clone, inplace, non_blocking, is_leaf, update_batch_size, ignore_lock
         )
@@ -168,7 +166,7 @@ class UpdateOps(Node):
         An entry that only the value has is created, with zeros or None in the other rows.
         """
         _refuse_key(index)
-        write_rows(self, index, value)
+        rows.write(self, normalize(index, self._shape_), value, Missing.CREATE)
 
     def __getitems__(self, index: Sequence[int]) -> Self:
         """Read a whole batch at once, for a DataLoader."""
@@ -241,7 +239,7 @@ def _is_tensorclass(cls: type) -> bool:
 
 def _holds_locked(node: Node) -> bool:
     """Whether a copy has frozen children, which are its own and so may be changed."""
-    return any(child._locked_ or _holds_locked(child) for child in locking.children(node))
+    return any([store._locked_ for store in locking.stores(node)])
 
 
 def read_rows(node: N, index: Index) -> N:
@@ -250,11 +248,6 @@ def read_rows(node: N, index: Index) -> N:
         return node
     at = normalize(index, node._shape_)
     return node._subscript_(at) if at.ndim or at.shape else node
-
-
-def write_rows(node: Node, index: Index, value: Value) -> None:
-    """Assign to an index of a container."""
-    rows.write(node, normalize(index, node._shape_), value, rows.Missing.CREATE)
 
 
 def _refuse_key(index: object) -> None:

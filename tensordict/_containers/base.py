@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import MutableMapping, Sequence
+from types import GenericAlias
 from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import torch
 
 from tensordict._api.collection import TensorCollection
-from tensordict._api.update import Source, read_rows, write_rows
+from tensordict._api.update import Source, read_rows
+from tensordict._core.index import normalize
 from tensordict._core.keys import NestedKey, unravel_key_to_tuple
 from tensordict._core.types import Index, IsLeaf, Value
 from tensordict._tree import walk
 from tensordict._tree.linked import unwrap
-from tensordict._tree.write import assign
+from tensordict._tree.write import assign, rows
 
 # Checkers see the mapping as a base. At run time it is only registered, which keeps the slow
 # ABCMeta out of every isinstance check.
@@ -72,6 +74,11 @@ class TensorDictBase(TensorCollection, _Mapping):
             **kwargs: Value,
         ) -> Self: ...
 
+    if (
+        not TYPE_CHECKING
+    ):  # Programs written for PyPI's tensordict annotate with `TensorDict[K, V]`.
+        __class_getitem__ = classmethod(GenericAlias)
+
     @overload
     def __getitem__(self, index: str | tuple[NestedKey, *tuple[NestedKey, ...]]) -> Value: ...
     @overload
@@ -92,7 +99,7 @@ class TensorDictBase(TensorCollection, _Mapping):
         if path:
             assign.set_entry(self, path, value)
         else:
-            write_rows(self, index, value)  # type: ignore[arg-type]  # It is no key.
+            rows.write(self, normalize(index, self._shape_), value, rows.Missing.CREATE)
 
 
 MutableMapping.register(TensorDictBase)  # pyright: ignore[reportAttributeAccessIssue]  # typeshed hides ABCMeta here.

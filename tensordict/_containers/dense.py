@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import weakref
 from collections.abc import Callable, Collection, Mapping
@@ -11,29 +12,30 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from tensordict._api.casting import CastOps
 from tensordict._api.collection import TensorCollection
 from tensordict._containers.base import TensorDictBase
-from tensordict._containers.shortcuts import Shortcuts
 from tensordict._core import build, locking
 from tensordict._core.batchop import BatchOp
-from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.errors import ArgumentError
-from tensordict._core.index import BatchIndex
-from tensordict._core.layout import as_device, as_names, as_shape
-from tensordict._core.leaves import write_leaf
-from tensordict._core.node import Changes, Entry, Node, Reason, index_entry, unwrapped
+from tensordict._core.index import EVERYTHING, BatchIndex, normalize
+from tensordict._core.keys import as_path
+from tensordict._core.layout import as_device, as_names, as_shape, starts_with
+from tensordict._core.node import (
+    Changes,
+    Entry,
+    Node,
+    Reason,
+    Route,
+    index_entry,
+    kind_of,
+    unwrapped,
+)
 from tensordict._core.types import DeviceLike, Names, NamesLike, Shape, ShapeLike, Value
-from tensordict._tree.write import coerce
-
-if TYPE_CHECKING:
-
-    class _Shortcuts: ...
-
-else:
-    _Shortcuts = Shortcuts
+from tensordict._tree.write import assign, coerce
 
 
-class TensorDict(_Shortcuts, TensorDictBase):
+class TensorDict(TensorDictBase):
     """A dict of tensors that share their leading dimensions, and that acts like one tensor.
 
     Args:
@@ -103,6 +105,12 @@ class TensorDict(_Shortcuts, TensorDictBase):
     def _describe_(self, key: str) -> Entry:
         return self._entries_[key]
 
+    def _has_(self, key: str) -> bool:
+        return key in self._entries_
+
+    def _describe_all_(self) -> dict[str, Entry]:
+        return self._entries_
+
     def _read_all_(self, index: BatchIndex | None = None) -> dict[str, Entry]:
         if index is None:
             return self._entries_
@@ -110,7 +118,7 @@ class TensorDict(_Shortcuts, TensorDictBase):
 
     def _bind_(self, key: str, entry: Entry) -> None:
         self._entries_[key] = entry
-        if isinstance(entry, Node) and not entry._is_non_tensor_:
+        if isinstance(entry, Node) and not entry._is_leaf_:
             if entry._names_ is not None:
                 coerce.adopt_names(self, entry)
             if not is_compiling():
@@ -128,25 +136,100 @@ class TensorDict(_Shortcuts, TensorDictBase):
 
     def _write_(self, key: str, index: BatchIndex | None, value: Entry) -> None:
         entry = self._entries_[key]
-        if isinstance(entry, Tensor):
-            assert isinstance(value, Tensor)
-            write_leaf(entry, index, value)
-        else:
-            assert isinstance(entry, NonTensorNode) and isinstance(value, NonTensorNode)
-            entry._assign_(index, value)
+        kind_of(entry).write(entry, index, value)
 
     def _modify_(self, key: str, change: Callable[[Tensor], object]) -> None:
         entry = self._entries_[key]
         assert isinstance(entry, Tensor)
+        if self._backing_ is not None and not is_compiling():
+            self._backing_.check_writable(self)
         change(entry)
 
     def _takes_(self, key: str, tensor: Tensor) -> bool:
         device = self._device_
         ready = self._is_dense_ and (device is None or tensor.device == device)
-        return ready and not self._locked_ and coerce.starts_with(tensor, self._shape_)
+        return ready and not self._locked_ and starts_with(tensor, self._shape_)
 
     def _delete_(self, key: str) -> None:
         del self._entries_[key]
+
+    def _index_(self, index: BatchIndex) -> Self:
+        at, gathers = index.at, index.gathers
+        rows: dict[str, Entry] = {}
+        entry: Any  # Its kind is told by exact type.
+        try:
+            for key, entry in self._entries_.items():
+                if type(entry) is not Tensor and type(entry) is not build.mapped_tensor:
+                    rows[key] = index_entry(entry, index)
+                elif gathers and entry.is_cpu and entry.ndim < 4:
+                    # Twice as fast as brackets, which only keep the strides of images better.
+                    rows[key] = entry.index_select(0, at)
+                else:
+                    rows[key] = entry[at]
+        except (RuntimeError, IndexError):  # Negative positions, nested tensors, other devices.
+            return Node._index_(self, index)
+        if self._names_ is not None or self._locked_:
+            return self._indexed_(rows, index)
+        return build.dense(rows, index.shape + self._shape_[index.ndim :], self._device_, None)  # type: ignore[return-value]  # This is that class.
+
+    # The calls that a training loop makes most often take plain tensors under string keys here, and
+    # leave all else to the general methods, which are the ones that checkers see.
+    if not TYPE_CHECKING:
+
+        def __getitem__(self, index):
+            """Return the entry at a key, without any wrapper, or the rows at an index."""
+            if type(index) is str:
+                try:
+                    entry = self._entries_[index]
+                except KeyError:
+                    pass
+                else:
+                    if type(entry) is Tensor or type(entry) is TensorDict:
+                        return entry
+            elif type(index) is tuple:
+                entry = self
+                for key in index:
+                    if type(key) is not str or type(entry) is not TensorDict:
+                        break
+                    entry = entry._entries_.get(key)
+                else:
+                    if type(entry) is Tensor:
+                        return entry
+            elif type(index) is int or (type(index) is slice and index != EVERYTHING):
+                return self._index_(normalize(index, self._shape_))
+            return TensorDictBase.__getitem__(self, index)
+
+        def __setitem__(self, index, value):
+            """Store a value under a key, as `set` does, or write it into the rows at an index."""
+            if type(index) is str and type(value) is Tensor and not self._locked_:
+                shape = self._shape_
+                try:  # As in `starts_with`, whose call would cost a fifth more.
+                    fits = (
+                        value.shape[0] == shape[0]
+                        if len(shape) == 1
+                        else not shape or value.shape[: len(shape)] == shape
+                    )
+                except (IndexError, RuntimeError):
+                    fits = False
+                if fits and (self._device_ is None or value.device == self._device_):
+                    self._entries_[index] = value
+                    return
+            TensorDictBase.__setitem__(self, index, value)
+
+        @functools.wraps(TensorDictBase.set, assigned=("__doc__",))
+        def set(self, key, item, inplace=False, *, non_blocking=False):
+            if type(key) is str and not (inplace or non_blocking):
+                TensorDict.__setitem__(self, key, item)
+            else:
+                assign.set_entry(self, as_path(key), item, Route.SET, inplace, non_blocking)
+            return self
+
+        @functools.wraps(CastOps.to, assigned=("__doc__",))
+        def to(self, *args, **kwargs):
+            plain = len(args) == 1 and not kwargs and type(args[0]) is torch.device
+            if plain and args[0] == self._device_ and self._undo_ is None:
+                return self
+            return CastOps.to(self, *args, **kwargs)
 
 
 class _Subclass(Node):
@@ -164,7 +247,7 @@ class _Subclass(Node):
         )
 
     def _index_(self, index: BatchIndex) -> Self:
-        return self._wrap_(Shortcuts._index_(cast("Shortcuts", self), index))
+        return self._wrap_(TensorDict._index_(cast("TensorDict", self), index))
 
     def _transform_(self, op: BatchOp) -> Self:
         return self._wrap_(Node._transform_(self, op))

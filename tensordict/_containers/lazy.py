@@ -12,14 +12,33 @@ from tensordict._api.collection import TensorCollection
 from tensordict._containers.base import TensorDictBase
 from tensordict._core import build, errors
 from tensordict._core.batchop import BatchOp
-from tensordict._core.entries.unbatched import UnbatchedTensor
+from tensordict._core.entries import stacked
+from tensordict._core.entries.kind import Column
+from tensordict._core.entries.tensor import show_column
 from tensordict._core.errors import DimensionError, KeyMismatchError
 from tensordict._core.index import BatchIndex
-from tensordict._core.layout import as_device, as_dim, as_names, as_shape, padded_names, tidy_names
-from tensordict._core.leaves import common_shape
-from tensordict._core.node import Entry, EntryInfo, Node, Plan, Route, unwrapped
+from tensordict._core.layout import (
+    as_device,
+    as_dim,
+    as_names,
+    as_shape,
+    common_shape,
+    padded_names,
+    tidy_names,
+)
+from tensordict._core.node import (
+    Described,
+    Entry,
+    EntryInfo,
+    Node,
+    Plan,
+    Route,
+    entry_shape,
+    kind_of,
+    unwrapped,
+)
 from tensordict._core.types import DeviceLike, Names, NamesLike, Shape, ShapeLike, Value
-from tensordict._tree import combine, resize, split, stacked, structure, walk
+from tensordict._tree import combine, resize, split, structure, walk
 from tensordict._tree.write import assign, rows
 
 
@@ -97,10 +116,16 @@ class LazyStackedTensorDict(TensorDictBase):
         """Add the containers of a list, or the rows of one along the stack dimension."""
         if isinstance(tensordict, Node):
             count = tensordict._shape_[as_dim(self._stack_dim_, tensordict._shape_)]
-            added = [walk.member_part(tensordict, self, row) for row in range(count)]
+            added = [stacked.member_part(tensordict, self, row) for row in range(count)]
         else:
             added = list(tensordict)
         self._add_(len(self._members_), added)
+
+    def __contains__(self, key: object) -> bool:
+        """Whether all members have an entry at a key, or whether a container is itself a member."""
+        if isinstance(key, Node):
+            return any([member is key for member in self._members_])
+        return super().__contains__(key)
 
     def _add_(self, position: int, added: Sequence[Node]) -> None:
         if self._locked_:
@@ -159,62 +184,73 @@ class LazyStackedTensorDict(TensorDictBase):
 
     def _keys_(self) -> Collection[str]:
         members = self._members_
-        common = dict.fromkeys(members[0]._keys_() if members else ())
-        for member in members[1:]:
+        common = dict.fromkeys(members[0]._keys_() if members else ()).keys()
+        for member in members:
             keys = member._keys_()
-            if keys != common.keys():
-                common = {key: None for key in common if key in keys}
-        return common.keys()
+            if keys != common:
+                common = {key: None for key in common if key in keys}.keys()
+        return common
 
-    def _describe_(self, key: str) -> Entry | EntryInfo:
-        column = [member._describe_(key) for member in self._members_]
-        first, dim = column[0], self._stack_dim_
-        if isinstance(first, (Node, UnbatchedTensor)):
+    def _has_(self, key: str) -> bool:
+        for member in self._members_:
+            if not member._has_(key):
+                return False
+        return len(self._members_) > 0
+
+    def _describe_(self, key: str) -> Described:
+        column: Column = [m._describe_(key) for m in self._members_]
+        first, dim, ndim = column[0], self._stack_dim_, len(self._shape_) - 1
+        if isinstance(first, Node) or not kind_of(first).has_rows:
             return self._read_(key)
-        ndim, shapes = len(self._shape_) - 1, [walk.entry_shape(entry) for entry in column]
         if first.dtype is None:
             return EntryInfo(self._shape_, None, None, build.non_tensor_stack)
-        dtype = first.dtype
+        dtype, shapes = first.dtype, [entry_shape(entry) for entry in column]
         for entry in column:
-            if not isinstance(entry, Node) and entry.dtype not in (None, dtype):
+            if not isinstance(entry, Node) and entry.dtype is not dtype:
                 dtype = torch.promote_types(dtype, entry.dtype or dtype)
-        batch = common_shape([shape[:ndim] for shape in shapes])
-        shape = (*batch[:dim], len(column), *batch[dim:], *common_shape([s[ndim:] for s in shapes]))
-        return EntryInfo(shape, dtype, first.device)
+        shape = shapes[0]
+        if shapes.count(shape) != len(shapes):
+            batch = common_shape([own[:ndim] for own in shapes])
+            shape = batch + common_shape([own[ndim:] for own in shapes])
+        return EntryInfo((*shape[:dim], len(column), *shape[dim:]), dtype, first.device)
 
     def _read_(self, key: str, index: BatchIndex | None = None) -> Entry:
         if index is not None:
             return structure.select(self, {key: None}, True)._index_(index)._read_(key)
-        column: list[Any] = [member._read_(key) for member in self._members_]  # Any: checked below.
-        first = column[0]
-        if isinstance(first, UnbatchedTensor):
-            return UnbatchedTensor(first, self._shape_)
-        if all([isinstance(entry, Node) for entry in column]):
-            child: Node = combine.lazy_stack(column, self._stack_dim_, self._stack_name_)
-            if self._locked_ and not child._is_non_tensor_:
-                unwrapped(child)._locked_ = True
-            return child
-        if not all([isinstance(entry, Tensor) and entry.shape == first.shape for entry in column]):
-            found = list(
-                dict.fromkeys(f"{type(e).__name__}{list(walk.entry_shape(e))}" for e in column)
-            )
-            raise RuntimeError(
-                f"Failed to stack tensors at key {key!r}: the members of the lazy stack hold "
-                f"{found}. Read them with get(key, as_list=True), as_padded_tensor=True or "
-                "as_nested_tensor=True."
-            )
-        tensor = torch.stack(column, self._stack_dim_)
-        return tensor if self._hook_out_ is None else self._hook_out_(tensor)
+        return self._joined_(
+            key, [m._entries_[key] if m._is_dense_ else m._read_(key) for m in self._members_]
+        )
 
     def _read_all_(self, index: BatchIndex | None = None) -> Mapping[str, Entry]:
         common = self._keys_()
-        partial = {key for member in self._members_ for key in member._keys_() if key not in common}
-        if partial:
+        if sum([len(member._keys_()) for member in self._members_]) != len(common) * len(
+            self._members_
+        ):
+            partial = sorted({key for m in self._members_ for key in m._keys_()} - set(common))
             raise KeyMismatchError(
-                f"Only some members of the lazy stack have {sorted(partial)}, so it cannot be read "
-                "as one container. Set these keys in every member, or exclude() them."
+                f"Only some members of the lazy stack have {partial}, so it cannot be read as one "
+                "container. Set these keys in every member, or exclude() them."
             )
-        return {key: self._read_(key, index) for key in common}
+        if index is not None or not common:
+            return {key: self._read_(key, index) for key in common}
+        columns = combine.columns_of(self._members_, ())
+        return {key: self._joined_(key, column) for key, column in columns.items()}
+
+    def _joined_(self, key: str, column: Column) -> Entry:
+        """What the entries of the members read as."""
+        first, dim = column[0], self._stack_dim_
+        if isinstance(first, Tensor):
+            try:
+                tensor = kind_of(first).read_across(column, dim, self._shape_)
+            except (RuntimeError, TypeError) as error:
+                raise _cannot_read(key, column) from error
+            return tensor if self._hook_out_ is None else self._hook_out_(tensor)
+        if not all([isinstance(entry, Node) for entry in column]):
+            raise _cannot_read(key, column)
+        child: Node = combine.lazy_stack(column, dim, self._stack_name_, checked=False)
+        if self._locked_ and not child._is_leaf_:
+            unwrapped(child)._locked_ = True
+        return child
 
     def _admit_(self, key: str, value: Value, route: Route) -> Entry | None:
         if self._hook_in_ is not None and isinstance(value, Tensor):
@@ -252,10 +288,19 @@ class LazyStackedTensorDict(TensorDictBase):
         views: bool = False,
         device: torch.device | None = None,
     ) -> Self:
-        result = structure.each_member(self, lambda member: member._map_(fn, views, device))
+        result = stacked.restacked(self, [m._map_(fn, views, device) for m in self._members_])
         if not self._members_ and device is not None:
             result._set_layout_(self._shape_, device, self._names_)
         return cast("Self", result)
+
+
+def _cannot_read(key: str, column: Column) -> RuntimeError:
+    # TorchRL matches the first words, to read such an entry member by member.
+    return RuntimeError(
+        f"Failed to stack tensors within a tensordict at key {key!r}: the members of the lazy stack "
+        f"hold {show_column(column)}. Read them with get(key, as_list=True), "
+        "as_padded_tensor=True or as_nested_tensor=True."
+    )
 
 
 def _unchecked(members: list[Node], dim: int, name: str | None) -> LazyStackedTensorDict:

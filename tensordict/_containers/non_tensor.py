@@ -13,14 +13,14 @@ from torch import Tensor
 from typing_extensions import TypeIs
 
 from tensordict._api.collection import TensorCollection
-from tensordict._core import build
+from tensordict._core import build, shapes
 from tensordict._core.entries import non_tensor
 from tensordict._core.entries.cells import all_alike, nest, same_value, unnest
 from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.layout import as_device, as_dim, as_names, as_shape, broadcasts_to
 from tensordict._core.node import Entry, Route
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
-from tensordict._tree import combine_values, shapes, split
+from tensordict._tree import split
 from tensordict._tree.linked import unwrap
 
 
@@ -192,7 +192,7 @@ class NonTensorStack(NonTensorBase):
         rows = [
             row if isinstance(row, NonTensorNode) else non_tensor.single(row, ()) for row in args
         ]
-        stacked = combine_values.stack(rows, as_dim(stack_dim, rows[0]._shape_, 1))
+        stacked = non_tensor.stack(rows, as_dim(stack_dim, rows[0]._shape_, 1))
         self._take_over_(stacked)
         if stacked._is_single_():
             self._take_over_(non_tensor.per_row(stacked._flat_(), stacked._shape_))
@@ -226,7 +226,7 @@ class NonTensorStack(NonTensorBase):
 
     def extend(self, values: Iterable[Value]) -> None:
         """Add rows at the end."""
-        self._take_over_(combine_values.cat([self, NonTensorStack(*values)], 0))
+        self._take_over_(non_tensor.cat([self, NonTensorStack(*values)], 0))
 
 
 def is_non_tensor(data: object) -> TypeIs[NonTensorData | MetaData | NonTensorStack]:

@@ -11,8 +11,19 @@ from torch import Tensor
 from tensordict._containers.base import TensorDictBase
 from tensordict._core import errors
 from tensordict._core.batchop import follow_names
+from tensordict._core.entries import stacked
 from tensordict._core.index import BatchIndex, check_bounds, normalize
-from tensordict._core.node import Changes, Entry, EntryInfo, N, Node, Plan, Reason, unwrapped
+from tensordict._core.node import (
+    Changes,
+    Entry,
+    EntryInfo,
+    N,
+    Node,
+    Plan,
+    Reason,
+    kind_of,
+    unwrapped,
+)
 from tensordict._core.types import Index, Names, Shape, Value
 from tensordict._tree import walk
 from tensordict._tree.write import coerce, rows
@@ -44,16 +55,24 @@ class RowView(TensorDictBase):
     def _keys_(self) -> Collection[str]:
         return self._whole_._keys_()
 
+    def _has_(self, key: str) -> bool:
+        return self._whole_._has_(key)
+
     def _describe_(self, key: str) -> Entry | EntryInfo:
         found = self._whole_._describe_(key)
         if (child := walk.as_child(found)) is not None:
             return self._child_(key, child)
+        kind = kind_of(found)
+        if not (kind.has_rows and kind.is_regular):  # Only these rows can say what they are.
+            return self._read_(key)
         shape = self._rows_.shape + walk.entry_shape(found)[self._rows_.ndim :]
         if isinstance(found, Node):
             return EntryInfo(shape, None, None, type(found))
-        return EntryInfo(shape, found.dtype, found.device, walk.kind_of(found))
+        return EntryInfo(shape, found.dtype, found.device, walk.class_of(found))
 
     def _child_(self, key: str, child: Node) -> Node:
+        if self._rows_.basic and stacked.is_unlike(child):
+            return child._index_(self._rows_)  # Views of the members, which cannot be read as one.
         known = self._children_.get(key)
         if known is None or cast("RowView", unwrapped(known))._whole_ is not unwrapped(child):
             known = self._children_[key] = view_of(child, self._rows_)
@@ -97,7 +116,7 @@ class RowView(TensorDictBase):
         if not walk.is_tensor(found) or walk.entry_shape(found) != walk.entry_shape(tensor):
             raise errors.DimensionError(
                 f"Cannot set a tensor of shape {list(walk.entry_shape(tensor))} at key {key!r} of "
-                f"a row view, which writes in place into a {walk.kind_of(found).__name__} of shape "
+                f"a row view, which writes in place into a {walk.class_of(found).__name__} of shape "
                 f"{list(walk.entry_shape(found))}. Work on a to_tensordict() copy of the rows."
             )
 
@@ -121,6 +140,12 @@ class RowView(TensorDictBase):
 
     def _commit_(self, plan: Plan) -> None:
         self._whole_._commit_(plan)
+
+    def _transact_(self, make_plan: Callable[[Plan], object]) -> None:
+        self._whole_._transact_(make_plan)
+
+    def _check_cast_(self, key: str, value: Tensor, dtype: torch.dtype) -> None:
+        self._whole_._check_cast_(key, value, dtype)
 
     def _set_layout_(self, shape: Shape, device: torch.device | None, names: Names) -> None:
         if shape != self._shape_:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tensordict._core.batchop import BatchOp
 from tensordict._core.index import BatchIndex
-from tensordict._core.node import Changes, Entry, EntryInfo, Node, Plan, Reason, Route
+from tensordict._core.node import Changes, Described, Entry, EntryInfo, Node, Plan, Reason, Route
 from tensordict._core.types import Names, Shape, Value
 
 
@@ -20,7 +20,7 @@ class Wrapper(Node):
     _source_: Node  # pyright: ignore[reportIncompatibleVariableOverride]  # Never None here.
 
     # To a checker these stay the plain attributes that Node declares. Nothing assigns them on a
-    # wrapper: algorithms go through `bare` or `_set_layout_`.
+    # wrapper: algorithms go through `unwrapped` or `_set_layout_`.
     if not TYPE_CHECKING:
         _entries_ = property(lambda self: self._source_._entries_)
         _shape_ = property(lambda self: self._source_._shape_)
@@ -66,6 +66,19 @@ class Wrapper(Node):
     def _read_all_(self, index: BatchIndex | None = None) -> Mapping[str, Entry]:
         return self._source_._read_all_(index)
 
+    def _has_(self, key: str) -> bool:
+        return self._source_._has_(key)
+
+    def _describe_all_(self) -> Mapping[str, Described]:
+        described = self._source_._describe_all_()
+        # A subclass may give a class to the plain containers among them.
+        plain = [
+            key
+            for key, entry in described.items()
+            if isinstance(entry, Node) and entry._source_ is None and not entry._is_leaf_
+        ]
+        return {**described, **{key: self._describe_(key) for key in plain}} if plain else described
+
     def _change_(self, changes: Changes) -> None:
         self._source_._change_(changes)
 
@@ -74,6 +87,12 @@ class Wrapper(Node):
 
     def _commit_(self, plan: Plan) -> None:
         self._source_._commit_(plan)
+
+    def _transact_(self, make_plan: Callable[[Plan], object]) -> None:
+        self._source_._transact_(make_plan)
+
+    def _check_cast_(self, key: str, value: Tensor, dtype: torch.dtype) -> None:
+        self._source_._check_cast_(key, value, dtype)
 
     def _admit_(self, key: str, value: Value, route: Route) -> Entry | None:
         return self._source_._admit_(key, value, route)

@@ -27,6 +27,9 @@ class Backing:
     def viewed(self, view: Node) -> None:
         """Mark a view of the container as lying in the same storage."""
 
+    def check_writable(self, node: Node) -> None:
+        """Raise if a write in place would be lost, as one to a file that was replaced is."""
+
     def reduce(self, node: Node) -> tuple[object, ...] | None:
         """Pickle the container, as `__reduce__` would. None leaves it to go leaf by leaf."""
         return None

@@ -12,16 +12,14 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import torch
 
-    from tensordict._containers.dense import TensorDict
-    from tensordict._containers.lazy import LazyStackedTensorDict
-    from tensordict._core.entries.non_tensor import NonTensorNode
+    from tensordict._core.entries.cell_view import NonTensorNode
     from tensordict._core.node import Entry, Node
     from tensordict._core.types import Names, Shape
 
-dense: Callable[[dict[str, Entry], Shape, torch.device | None, Names], TensorDict]
+dense: Callable[[dict[str, Entry], Shape, torch.device | None, Names], Node]
 """Takes entries, batch size, device and names. It checks nothing and keeps the dict."""
 
-lazy: Callable[[list[Node], int, str | None], LazyStackedTensorDict]
+lazy: Callable[[list[Node], int, str | None], Node]
 """Takes members, the stack dimension and its name. It checks nothing and keeps the list."""
 
 non_tensor_data: type[NonTensorNode]

@@ -33,8 +33,7 @@ def reversible(result: N, origin: Node, begin: Callable[..., Finish | None], *ar
     The origin is held weakly, or every result would keep the tensors it was made from alive.
     """
     reference: Callable[[], Node | None] = weakref.ref(origin)
-    store = origin if origin._source_ is None else origin._source_
-    if store._members_ is not None and result is not origin:
+    if origin._members_ is not None and result is not origin:
         # `stack["child"]` is made anew on each read, and would be gone before the block starts.
         reference = _Held(irreversible(origin))
     _put(result, "_undo_", (begin, reference, args))

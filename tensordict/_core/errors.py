@@ -26,6 +26,9 @@ class InvalidKeyError(KeyError, TypeError, RuntimeError):
 class KeyMismatchError(KeyError, RuntimeError):
     """Containers that must have the same keys do not."""
 
+    # KeyError would put quotes around the text, whose first words TorchRL matches.
+    __str__ = RuntimeError.__str__
+
 
 class LeafInTheWayError(KeyError, ValueError):
     """A nested key leads through an entry that is no container."""
@@ -85,6 +88,14 @@ def batch_mismatch(
     )
     vars(error)["key_path"] = key if isinstance(key, tuple) else (key,)
     return error
+
+
+def wrong_shape(path: KeyPath, found: Sequence[int], expected: Sequence[int]) -> DimensionError:
+    """The error for a value that does not fit the rows that it is written into."""
+    return DimensionError(
+        f"Cannot write a value of shape {list(found)} at key {show_key(path)}: expected shape "
+        f"{list(expected)}."
+    )
 
 
 def place_under(error: RuntimeError, keys: KeyPath, advice: str = "") -> None:

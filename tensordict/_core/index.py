@@ -14,6 +14,7 @@ from torch.compiler import is_compiling
 from tensordict._core.batchop import BatchOp, Dims
 from tensordict._core.errors import DimensionError
 from tensordict._core.types import Shape
+from tensordict._torch.functorch import transforms_active
 
 # Index items are told apart by exact type, which a checker cannot follow.
 Item = Any
@@ -144,7 +145,7 @@ def consumes_dim(item: Item) -> bool:
 
 def is_traced() -> bool:
     """Say whether tensors may have no values to read: under torch.compile or torch.func."""
-    return is_compiling() or torch._C._are_functorch_transforms_active()
+    return is_compiling() or transforms_active()
 
 
 def positions_tensor(positions: Item) -> Tensor:

@@ -30,8 +30,11 @@ def unravel_key_to_tuple(key: object) -> KeyPath:
         return (key,)
     if not isinstance(key, tuple):
         return ()
-    if len(key) == 2 and type(key[0]) is str and type(key[1]) is str:
-        return key
+    for part in key:
+        if type(part) is not str:
+            break
+    else:
+        return key if type(key) is tuple else tuple(key)
     path: KeyPath = ()
     for part in key:
         if isinstance(part, str):

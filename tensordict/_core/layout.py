@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tensordict._core.errors import ArgumentError, DimensionError
 from tensordict._core.types import DeviceLike, Names, NamesLike, Shape, ShapeLike
@@ -121,3 +122,32 @@ def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
     """Say whether torch can expand `shape` to `target`."""
     offset = len(target) - len(shape)
     return offset >= 0 and all([n in (1, target[offset + i]) for i, n in enumerate(shape)])
+
+
+def starts_with(tensor: Tensor, shape: Shape) -> bool:
+    """The quick test of a plain tensor against a batch size. `Kind.fit` has the last word."""
+    if not shape:
+        return True
+    try:
+        found = tensor.shape
+        # Slicing a Size costs as much as reading it, and one dimension is the usual case.
+        return found[0] == shape[0] if len(shape) == 1 else found[: len(shape)] == shape
+    except (IndexError, RuntimeError):  # It has no dimension, or is a strided nested tensor.
+        return False
+
+
+def shape_of(tensor: Tensor) -> Shape:
+    """The shape of any tensor, with -1 for a dimension whose size varies between rows."""
+    if not tensor.is_nested:
+        return tuple(tensor.shape)
+    if tensor.layout is torch.jagged:
+        return tuple([size if isinstance(size, int) else -1 for size in tensor.shape])
+    return (tensor.size(0), *common_shape([tuple(row.shape) for row in tensor.unbind()]))
+
+
+def common_shape(shapes: Sequence[Shape]) -> Shape:
+    """The sizes that shapes agree on, and -1 elsewhere. Differing ranks give `(-1,)`."""
+    if any(len(shape) != len(shapes[0]) for shape in shapes):
+        return (-1,)
+    columns = zip(*shapes, strict=True)
+    return tuple([sizes[0] if all(n == sizes[0] for n in sizes) else -1 for sizes in columns])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 
+from torch import Tensor
 from torch.compiler import is_compiling
 
 from tensordict._core.node import N, Node, unwrapped
@@ -13,8 +14,11 @@ def children(node: Node) -> list[Node]:
     """The containers directly below this one: the members of a lazy stack, else its entries."""
     if node._members_ is not None:
         return node._members_
-    described = [node._describe_(key) for key in node._keys_()]
-    return [child for child in described if isinstance(child, Node) and not child._is_non_tensor_]
+    return [
+        entry
+        for entry in node._describe_all_().values()
+        if type(entry) is not Tensor and isinstance(entry, Node) and not entry._is_leaf_
+    ]
 
 
 def stores(node: Node) -> list[Node]:

@@ -8,17 +8,20 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar, overload
 
 import torch
 from torch import Tensor
 
 from tensordict._core import build, errors
 from tensordict._core.batchop import BatchOp, follow_names
-from tensordict._core.entries.unbatched import UnbatchedTensor
+from tensordict._core.entries.kind import Destination, Kind
+from tensordict._core.entries.ragged import RAGGED
+from tensordict._core.entries.tensor import PLAIN, TensorKind
 from tensordict._core.index import BatchIndex
-from tensordict._core.leaves import transform_leaf
+from tensordict._core.layout import shape_of
 from tensordict._core.types import CastFilter, Names, Shape, Value
+from tensordict._core.types import Plan as Plan
 
 if TYPE_CHECKING:
     import weakref
@@ -30,9 +33,6 @@ Entry: TypeAlias = "Tensor | Node"
 Changes: TypeAlias = "Mapping[str, Entry | None]"
 """New entries by key. None removes the key."""
 
-Plan: TypeAlias = list[tuple[Any, ...]]
-"""Validated writes, each a function followed by its arguments, to be run in order."""
-
 N = TypeVar("N", bound="Node")
 
 
@@ -43,6 +43,40 @@ class EntryInfo(NamedTuple):
     dtype: torch.dtype | None
     device: torch.device | None = None
     kind: type = Tensor
+
+
+Described: TypeAlias = "Entry | EntryInfo"
+"""An entry, or what is known of one that would cost something to read."""
+
+
+class NodeKind(Kind[N]):
+    """An entry that is a `Node` answers through its own traversals. So does a lazy stack."""
+
+    def shape(self, entry: N) -> Shape:
+        return entry._shape_
+
+    def index(self, entry: N, index: BatchIndex) -> N:
+        return entry._index_(index)
+
+    def transform(self, entry: N, op: BatchOp) -> N:
+        return entry._transform_(op)
+
+    def map(
+        self,
+        entry: N,
+        fn: Callable[[Tensor], Tensor],
+        views: bool = False,
+        device: torch.device | None = None,
+    ) -> N:
+        return entry._map_(fn, views, device)
+
+    def carried(self, entry: N, batch: Shape | None = None) -> N:
+        """A leaf, as the result of an operation on tensors keeps it, with batch size `batch`."""
+        raise NotImplementedError
+
+    def plan_own_write(self, plan: Plan, entry: N, value: Value, to: Destination) -> None:
+        """`plan_write`, for a leaf that is written to by itself and not through a container."""
+        raise NotImplementedError
 
 
 class Reason(enum.Enum):
@@ -76,11 +110,14 @@ class Node:
 
     # The container that a wrapper stands for.
     _source_: Node | None = None
-    # The containers that a lazy stack is made of. Algorithms recurse into them.
+    # The containers that a lazy stack is made of. `entries/stacked.py` knows what to do with them.
     _members_: list[Node] | None = None
     _stack_dim_: int = 0
-    # Whether `_entries_` is all there is, so that a write to one of its tensors is a write.
+    # Dense: `_entries_` is a dict of its own and all there is, so a write to a tensor is a write.
     _is_dense_: bool = False
+    # A leaf has a batch size and no keys. Any other node is a container.
+    _is_leaf_: bool = False
+    _kind_: ClassVar[NodeKind[Any]] = NodeKind()  # Any: each subclass has the kind for itself.
     _is_non_tensor_: bool = False
     _is_tensorclass_: bool = False
     _cast_filter_: CastFilter | None = None
@@ -141,6 +178,14 @@ class Node:
 
     # Hooks, for backends that can do better than one entry at a time.
 
+    def _has_(self, key: str) -> bool:
+        """Whether there is an entry under `key`."""
+        return key in self._keys_()
+
+    def _describe_all_(self) -> Mapping[str, Described]:
+        """`_describe_` for every key. The caller must not change the mapping."""
+        return {key: self._describe_(key) for key in self._keys_()}
+
     def _read_all_(self, index: BatchIndex | None = None) -> Mapping[str, Entry]:
         """Every entry, leaving none out. The caller must not change the mapping."""
         return {key: self._read_(key, index) for key in self._keys_()}
@@ -168,6 +213,12 @@ class Node:
         """Carry out the writes of one call."""
         for step in plan:
             step[0](*step[1:])
+
+    def _transact_(self, make_plan: Callable[[Plan], object]) -> None:
+        """Validate the writes of one call and make them. A store may do both again."""
+        plan: Plan = []
+        make_plan(plan)
+        self._commit_(plan)
 
     # Hooks for wrappers.
 
@@ -206,6 +257,9 @@ class Node:
 
     def _check_write_(self, key: str, index: BatchIndex | None, values: Node) -> None:
         """Raise unless these non-tensor values may be written in place."""
+
+    def _check_cast_(self, key: str, value: Tensor, dtype: torch.dtype) -> None:
+        """Raise unless `value` may be cast to `dtype`, to be written in place."""
 
     def _unset_fields_(self) -> list[str]:
         """The declared fields that have no entry and read as None."""
@@ -252,7 +306,7 @@ class Node:
             elif isinstance(entry, Node):
                 entries[key] = entry._transform_(op)
             else:
-                entries[key] = transform_leaf(entry, op)
+                entries[key] = kind_of(entry).transform(entry, op)
         names = follow_names(self._names_, op.ndim, op.dims) if op.keeps_names else None
         return build.dense(entries, shape + self._shape_[op.ndim :], self._device_, names)  # type: ignore[return-value]  # As in `_wrap_`.
 
@@ -285,16 +339,16 @@ class EntryView(Mapping[str, Entry]):
         self.node = node
 
     def __getitem__(self, key: str) -> Entry:
-        if key not in self.node._keys_():
+        if not self.node._has_(key):
             raise KeyError(key)
         return self.node._read_(key)
 
     def get(self, key: str, default: Value = None, /) -> Value:
         # The inherited method would take a KeyError of the backend for a missing key.
-        return self.node._read_(key) if key in self.node._keys_() else default
+        return self.node._read_(key) if self.node._has_(key) else default
 
     def __contains__(self, key: object) -> bool:
-        return key in self.node._keys_()
+        return isinstance(key, str) and self.node._has_(key)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.node._keys_())
@@ -303,13 +357,40 @@ class EntryView(Mapping[str, Entry]):
         return len(self.node._keys_())
 
 
+@overload
+def kind_of(entry: Tensor) -> TensorKind: ...
+@overload
+def kind_of(entry: N) -> NodeKind[N]: ...
+@overload
+def kind_of(entry: Described) -> Kind[Any]: ...
+def kind_of(entry: Described) -> Kind[Any]:  # Any: it is the kind for this very entry.
+    """The kind of an entry, read or not. A class of our own names its kind as `_kind_`."""
+    if type(entry) is Tensor:
+        return RAGGED if entry.is_nested else PLAIN
+    if isinstance(entry, Node):
+        return type(entry)._kind_
+    if isinstance(entry, Tensor):
+        return getattr(type(entry), "_kind_", RAGGED if entry.is_nested else PLAIN)
+    if entry.dtype is None:
+        return build.non_tensor_data._kind_
+    return getattr(entry.kind, "_kind_", RAGGED if -1 in entry.shape else PLAIN)
+
+
+def entry_shape(entry: Described) -> Shape:
+    """The shape of a tensor or the batch size of anything else, with -1 where rows differ."""
+    if isinstance(entry, Node):
+        return entry._shape_
+    return entry.shape if isinstance(entry, EntryInfo) else shape_of(entry)
+
+
 def index_entry(entry: Entry, index: BatchIndex) -> Entry:
     """Select rows of any entry."""
-    if isinstance(entry, Node):
-        return entry._index_(index)
-    if entry.is_nested or isinstance(entry, UnbatchedTensor):
-        return transform_leaf(entry, index.as_op())
-    return entry[index.at if index.basic else index.on(entry.device)]
+    return entry._index_(index) if isinstance(entry, Node) else kind_of(entry).index(entry, index)
+
+
+def as_child(entry: object) -> Node | None:
+    """The entry if it is a nested container, else None."""
+    return entry if isinstance(entry, Node) and not entry._is_leaf_ else None
 
 
 def unwrapped(node: Node) -> Node:

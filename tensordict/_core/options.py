@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Generic, ParamSpec, Self, TypeVar
@@ -34,6 +35,12 @@ class Switch(Generic[T]):
         self._previous.append(self._setting.value)
         self._setting.value = self._value()
         return self
+
+    def clone(self) -> Self:
+        """Return a switch to the same mode that has not been set yet."""
+        fresh = copy.copy(self)
+        fresh._previous = []
+        return fresh
 
     def _value(self) -> T:
         return self.mode

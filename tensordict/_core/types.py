@@ -32,6 +32,10 @@ IndexItem: TypeAlias = (
 )
 Index: TypeAlias = IndexItem | tuple[IndexItem | tuple[int, ...], ...]
 
+# Any: each step is a function followed by its own arguments.
+Plan: TypeAlias = list[tuple[Any, ...]]
+"""Validated writes, to be run in order."""
+
 CastFilter: TypeAlias = Callable[[KeyPath, Tensor], bool]
 IsLeaf: TypeAlias = Callable[[type], bool]
 

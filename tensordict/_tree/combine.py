@@ -4,28 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import itemgetter
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tensordict._core import build, deprecations
+from tensordict._core import build
 from tensordict._core.entries import non_tensor
-from tensordict._core.entries.non_tensor import clone_tensor
-from tensordict._core.entries.unbatched import UnbatchedTensor
-from tensordict._core.errors import DimensionError, KeyMismatchError, show_key, show_place
+from tensordict._core.entries.cell_view import clone_tensor
+from tensordict._core.entries.kind import Column as Column
+from tensordict._core.entries.stacked import is_unlike, stack_name
+from tensordict._core.entries.unbatched import first_unbatched as first_unbatched
+from tensordict._core.errors import DimensionError, KeyMismatchError, show_place
 from tensordict._core.layout import as_dim
-from tensordict._core.leaves import nested_like
-from tensordict._core.node import Entry, N, Node
+from tensordict._core.node import Entry, N, Node, entry_shape, kind_of, unwrapped
 from tensordict._core.types import KeyPath, Shape
-from tensordict._tree import combine_values
-from tensordict._tree.nesting import check_nesting
-from tensordict._tree.walk import entry_shape, stack_name
-
-# One entry of each container. The first decides on the kind, and the others are checked against
-# it by whatever joins them, so that no loop has to look at each one first.
-Column = list[Any] | tuple[Any, ...]
+from tensordict._tree.nesting import check_depth, check_nesting
+from tensordict._tree.split import unbind
 
 
 def stack(nodes: Sequence[N], dim: int, lazy_if_needed: bool = False) -> N:
@@ -45,29 +40,45 @@ def cat(nodes: Sequence[N], dim: int) -> N:
     return _cat(list(nodes), dim, ())  # type: ignore[return-value]  # It keeps the class.
 
 
-def lazy_stack(nodes: Sequence[N], dim: int, name: str | None = None, strict: bool = False) -> N:
-    """Stack without copying. Typed containers give their class around a lazy stack."""
+def lazy_stack(
+    nodes: Sequence[N],
+    dim: int,
+    name: str | None = None,
+    strict: bool = False,
+    checked: bool = True,
+) -> N:
+    """Stack without copying. Typed containers give their class around a lazy stack.
+
+    The children of the members of another stack need not be `checked` for their depth again.
+    """
     first = first_of(nodes, "stack")
     dim = as_dim(dim, first._shape_, 1)
-    if first._is_non_tensor_:
+    if first._is_leaf_:
         return stack(nodes, dim)
     if first._is_tensorclass_ or (
         first._source_ is not None and all(type(node) is type(first) for node in nodes)
     ):
-        return nodes[0]._wrap_(lazy_stack(sources_of(list(nodes), ()), dim, name, strict))
-    stacked = build.lazy([], dim, name)
+        return nodes[0]._wrap_(lazy_stack(sources_of(list(nodes), ()), dim, name, strict, checked))
+    shape = first._shape_
     for node in nodes:
-        check_member(stacked, first, node, strict)
+        if not isinstance(node, Node) or node._is_leaf_ or node._shape_ != shape:
+            _check_batch(first, node, strict)
+        if checked:
+            check_depth(node)
     return build.lazy(list(nodes), dim, name)  # type: ignore[return-value]  # It has the same interface.
 
 
 def check_member(stacked: Node, first: Node, member: object, strict: bool = False) -> None:
     """Raise unless `member` may join `first` in a lazy stack."""
-    if not isinstance(member, Node) or member._is_non_tensor_:
+    check_nesting(stacked, "member", _check_batch(first, member, strict))
+
+
+def _check_batch(first: Node, member: object, strict: bool) -> Node:
+    if not isinstance(member, Node) or member._is_leaf_:
         raise TypeError(f"A lazy stack holds containers, but got a {type(member).__name__}.")
     if len(member._shape_) != len(first._shape_) or (strict and member._shape_ != first._shape_):
         raise _unlike_batches("stack", (), first, member)
-    check_nesting(stacked, "member", member)
+    return member
 
 
 def _stack(nodes: Column, dim: int, path: KeyPath, lazy_if_needed: bool) -> Node:
@@ -76,18 +87,14 @@ def _stack(nodes: Column, dim: int, path: KeyPath, lazy_if_needed: bool) -> Node
         return _join_wrapped(
             nodes, path, lambda sources: _stack(sources, dim, path, lazy_if_needed)
         )
-    if first._is_non_tensor_:
-        return combine_values.stack(nodes, dim, path)
+    shape, device, names = first._shape_, first._device_, first._names_
+    batch = (*shape[:dim], len(nodes), *shape[dim:])
+    if first._is_leaf_:
+        return kind_of(first).stack(nodes, dim, batch, path)
     if first._members_ is not None and _alike_stacks(nodes):
-        own_dim = first._stack_dim_
-        members = [
-            _stack(list(column), dim - (dim > own_dim), path, lazy_if_needed)
-            for column in zip(*[node._members_ for node in nodes], strict=True)
-        ]
-        return build.lazy(members, own_dim + (dim <= own_dim), stack_name(first))
+        return _stack_members(nodes, dim, path, lazy_if_needed)
     if lazy_if_needed and not _stackable(nodes):
         return lazy_stack([first, *nodes[1:]], dim)
-    shape, device, names = first._shape_, first._device_, first._names_
     kind = type(first)
     tables: list[Mapping[str, Entry]] = []
     if first._is_dense_:
@@ -96,56 +103,96 @@ def _stack(nodes: Column, dim: int, path: KeyPath, lazy_if_needed: bool) -> Node
         for node in nodes:
             if not isinstance(node, Node) or node._shape_ != shape:
                 raise _unlike_batches("stack", path, first, node)
+        if (stacks := _as_stacks(nodes)) is not None:
+            return _stack_members(stacks, dim, path, lazy_if_needed)
         tables = [node._read_all_() for node in nodes]
     if device is not None and not all([node._device_ == device for node in nodes]):
         device = None
-    shape = (*shape[:dim], len(nodes), *shape[dim:])
     entries: dict[str, Entry] = {}
-    for key, column in _transposed(tables, path):
-        if type(column[0]) is Tensor:
-            try:  # `_join_tensors` explains a failure.
-                entries[key] = torch.stack(column, dim) if dim else torch.stack(column)
-                continue
+    for key, column in _transposed(tables, path, "stack"):
+        entry = column[0]
+        if type(entry) is Tensor:
+            try:  # Its kind explains a failure, and mends a result of another kind.
+                entries[key] = joined = torch.stack(column, dim) if dim else torch.stack(column)
+                if type(joined) is Tensor:
+                    continue
             except (RuntimeError, TypeError):
                 pass
-        if isinstance(column[0], Node):
+        if isinstance(entry, Node):
             entries[key] = _stack(column, dim, (*path, key), lazy_if_needed)
         else:
-            entries[key] = _join_tensors(torch.stack, column, dim, shape, path, key)
+            entries[key] = kind_of(entry).stack(column, dim, batch, (*path, key))
     names = names and (*names[:dim], None, *names[dim:])
-    return first._wrap_(build.dense(entries, shape, device, names))
+    return first._wrap_(build.dense(entries, batch, device, names))
+
+
+def _stack_members(stacks: Column, dim: int, path: KeyPath, lazy_if_needed: bool) -> Node:
+    own_dim = stacks[0]._stack_dim_
+    members = [
+        _stack(list(column), dim - (dim > own_dim), path, lazy_if_needed)
+        for column in zip(*[stack._members_ for stack in stacks], strict=True)
+    ]
+    return build.lazy(members, own_dim + (dim <= own_dim), stack_name(stacks[0]))
 
 
 def _cat(nodes: Column, dim: int, path: KeyPath) -> Node:
     first: Node = nodes[0]
     if first._source_ is not None:
         return _join_wrapped(nodes, path, lambda sources: _cat(sources, dim, path))
-    if first._is_non_tensor_:
-        return combine_values.cat(nodes, dim, path)
+    if first._is_leaf_:
+        return kind_of(first).cat(nodes, dim, first._shape_, path)
     if first._members_ is not None and _alike_stacks(nodes, dim != first._stack_dim_):
-        if not any(-1 in node._shape_ for node in nodes):
-            _total_along(nodes, dim, path)
-        own_dim, groups = first._stack_dim_, [node._members_ for node in nodes]
-        if dim == own_dim:
-            members = [member._map_(clone_tensor) for group in groups for member in group]
-        else:
-            columns = zip(*groups, strict=True)
-            members = [_cat(list(column), dim - (dim > own_dim), path) for column in columns]
-        return build.lazy(members, own_dim, stack_name(first))
+        return _cat_members(nodes, dim, path)
     shape, device = _total_along(nodes, dim, path)
+    tables = [node._entries_ for node in nodes if node._is_dense_]
+    if len(tables) != len(nodes):
+        if (stacks := _as_stacks(nodes)) is not None:
+            return _cat_members(stacks, dim, path)
+        tables = [node._read_all_() for node in nodes]
     entries: dict[str, Entry] = {}
-    for key, column in _transposed([node._read_all_() for node in nodes], path):
-        if type(column[0]) is Tensor:
+    for key, column in _transposed(tables, path):
+        entry = column[0]
+        if type(entry) is Tensor:
             try:  # As in `_stack`.
-                entries[key] = torch.cat(column, dim) if dim else torch.cat(column)
-                continue
+                entries[key] = joined = torch.cat(column, dim) if dim else torch.cat(column)
+                if type(joined) is Tensor:
+                    continue
             except (RuntimeError, TypeError):
                 pass
-        if isinstance(column[0], Node):
+        if isinstance(entry, Node):
             entries[key] = _cat(column, dim, (*path, key))
         else:
-            entries[key] = _join_tensors(torch.cat, column, dim, shape, path, key)
+            entries[key] = kind_of(entry).cat(column, dim, shape, (*path, key))
     return first._wrap_(build.dense(entries, shape, device, first._names_))
+
+
+def _cat_members(stacks: Column, dim: int, path: KeyPath) -> Node:
+    first: Node = stacks[0]
+    ragged = any(-1 in stack._shape_ for stack in stacks)
+    layout = None if ragged else _total_along(stacks, dim, path)
+    own_dim, groups = first._stack_dim_, [stack._members_ for stack in stacks]
+    if dim == own_dim:
+        members = [member._map_(clone_tensor) for group in groups for member in group]
+    else:
+        columns = zip(*groups, strict=True)
+        members = [_cat(list(column), dim - (dim > own_dim), path) for column in columns]
+    result = build.lazy(members, own_dim, stack_name(first))
+    if not members and layout is not None:
+        result._set_layout_(*layout, first._names_)
+    return result
+
+
+def _as_stacks(nodes: Column) -> list[Node] | None:
+    """All containers as stacks along one dimension, if one is a stack that cannot be dense."""
+    unlike = [node for node in nodes if is_unlike(node)]
+    if not unlike:
+        return None
+    dim, name = unlike[0]._stack_dim_, stack_name(unlike[0])
+    stacks = [build.lazy(list(unbind(unwrapped(node), dim)), dim, name) for node in nodes]
+    for node, stack in zip(nodes, stacks, strict=True):
+        if not node._shape_[dim]:
+            stack._set_layout_(node._shape_, node._device_, node._names_)
+    return stacks
 
 
 def _total_along(nodes: Column, dim: int, path: KeyPath) -> tuple[Shape, torch.device | None]:
@@ -166,43 +213,14 @@ def _total_along(nodes: Column, dim: int, path: KeyPath) -> tuple[Shape, torch.d
     return (*before, total, *after), device
 
 
-def _join_tensors(
-    join: Callable[..., Tensor], column: Column, dim: int, batch: Shape, path: KeyPath, key: str
-) -> Tensor:
-    first: Tensor = column[0]
-    if type(first) is UnbatchedTensor:
-        return UnbatchedTensor(first_unbatched(column, (*path, key)), batch)
-    try:
-        if dim == 0 and join is torch.cat and first.is_nested:
-            return nested_like(first, [row for tensor in column for row in tensor.unbind()])
-        return join(column, dim)
-    except (RuntimeError, TypeError) as error:
-        found = list(dict.fromkeys(f"{type(e).__name__}{list(entry_shape(e))}" for e in column))
-        raise RuntimeError(
-            f"Cannot join the entries at key {show_key((*path, key))}, which are {found}: "
-            f"{str(error).rstrip('.')}.\n"
-            "For entries of different shapes, use lazy_stack() or pad_sequence()."
-        ) from error
-
-
-def first_unbatched(column: Column, path: KeyPath) -> Tensor:
-    """The one unbatched tensor that a joined container keeps."""
-    first: Tensor = column[0]
-    if not is_compiling() and any(t.data_ptr() != first.data_ptr() for t in column):
-        deprecations.warn(
-            UserWarning,
-            f"The UnbatchedTensor entries at key {show_key(path)} have different storages, and "
-            "only the first is kept. Store plain tensors to keep them all.",
-        )
-    return first
-
-
 def columns_of(nodes: Column, path: KeyPath) -> dict[str, Column]:
     """The entries of containers with the same keys, by key."""
     return dict(_transposed([node._read_all_() for node in nodes], path))
 
 
-def _transposed(tables: list[Mapping[str, Entry]], path: KeyPath) -> Iterable[tuple[str, Column]]:
+def _transposed(
+    tables: list[Mapping[str, Entry]], path: KeyPath, verb: str = ""
+) -> Iterable[tuple[str, Column]]:
     first = tables[0]
     count = len(first)
     try:
@@ -214,7 +232,7 @@ def _transposed(tables: list[Mapping[str, Entry]], path: KeyPath) -> Iterable[tu
             return [(key, [table[key] for table in tables]) for key in first]
     except KeyError:
         pass
-    raise _unlike_keys(first, next(t for t in tables if t.keys() != first.keys()), path)
+    raise _unlike_keys(first, next(t for t in tables if t.keys() != first.keys()), path, verb)
 
 
 def _join_wrapped(nodes: Column, path: KeyPath, join: Callable[[Column], Node]) -> Node:
@@ -251,7 +269,7 @@ def _with_none_values(nodes: Column, sources: Column) -> Column:
     if all([source._keys_() == keys for source in sources]):
         return sources
     described = {k: source._describe_(k) for source in sources for k in source._keys_()}
-    optional = [k for k, entry in described.items() if getattr(entry, "_is_non_tensor_", False)]
+    optional = [k for k, entry in described.items() if isinstance(entry, Node) and entry._is_leaf_]
     completed = []
     for node, source in zip(nodes, sources, strict=True):
         unset = [key for key in optional if key in node._unset_fields_()]
@@ -275,14 +293,11 @@ def _stackable(nodes: Column) -> bool:
 
 def _outline(node: Node) -> list[tuple[str, Shape | None]]:
     """The keys, sorted, and the shape of each tensor."""
-    entries = node._entries_ if node._is_dense_ else {k: node._describe_(k) for k in node._keys_()}
+    entries = node._describe_all_()
     outline: list[tuple[str, Shape | None]] = []
     for key in sorted(entries):
         entry = entries[key]
-        if type(entry) is Tensor and not entry.is_nested:
-            outline.append((key, entry.shape))
-        else:
-            outline.append((key, None if isinstance(entry, Node) else entry_shape(entry)))
+        outline.append((key, None if isinstance(entry, Node) else entry_shape(entry)))
     return outline
 
 
@@ -314,12 +329,20 @@ def _unlike_batches(verb: str, path: KeyPath, first: Node, other: object) -> Exc
     return DimensionError(
         f"Cannot {verb} containers{show_place(path)} with batch sizes {list(first._shape_)} and "
         f"{list(other._shape_)}."
-        + (" Use cat(), pad_sequence() or lazy_stack()." if verb == "stack" else "")
+        + (
+            " Use cat(), pad_sequence() or lazy_stack()."
+            if verb == "stack"
+            else " Sizes of tensors must match in the other dimensions."
+        )
     )
 
 
-def _unlike_keys(first: Mapping[str, Entry], other: Mapping[str, Entry], path: KeyPath) -> KeyError:
+def _unlike_keys(
+    first: Mapping[str, Entry], other: Mapping[str, Entry], path: KeyPath, verb: str
+) -> KeyError:
+    # TorchRL matches the first words, to fall back on a lazy stack.
+    opening = "The sets of keys in the tensordicts to stack are exclusive. " * (verb == "stack")
     return KeyMismatchError(
-        f"Cannot join containers with different keys{show_place(path)}: only some have "
+        f"{opening}Cannot join containers with different keys{show_place(path)}: only some have "
         f"{sorted(set(first) ^ set(other))}. Set them everywhere, or use lazy_stack()."
     )

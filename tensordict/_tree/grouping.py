@@ -7,12 +7,11 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.errors import DimensionError, show_key
 from tensordict._core.index import along
 from tensordict._core.keys import NestedKey, as_path
 from tensordict._core.layout import as_dim
-from tensordict._core.node import N, Node
+from tensordict._core.node import N, Node, kind_of
 from tensordict._core.types import Value
 from tensordict._tree import split, walk
 
@@ -29,7 +28,7 @@ def group_by(tensordict: N, key: NestedKey) -> tuple[Value, tuple[N, ...]]:
     entry = walk.fetch(tensordict, path)
     if isinstance(entry, Tensor):
         values, labels = _unique(entry, 0)
-    elif isinstance(entry, NonTensorNode):
+    elif entry._is_leaf_:
         values, labels = _unique_objects(entry, show_key(path))
     else:
         raise TypeError(f"Cannot group by {show_key(path)}, which is a nested container.")
@@ -96,8 +95,8 @@ def _unique(tensor: Tensor, dim: int) -> tuple[Value, Tensor]:
     return values, labels
 
 
-def _unique_objects(entry: NonTensorNode, name: str) -> tuple[Value, Tensor]:
-    rows, count = entry._flat_(), entry._shape_[0]
+def _unique_objects(entry: Node, name: str) -> tuple[Value, Tensor]:
+    rows, count = kind_of(entry).elements(entry), entry._shape_[0]
     if len(entry._shape_) > 1 and count:
         step = len(rows) // count
         rows = [tuple(rows[row * step : (row + 1) * step]) for row in range(count)]

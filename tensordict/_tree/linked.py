@@ -42,6 +42,10 @@ class LinkedList(list[Any]):  # Any: the rows hold whatever the user stored.
             rows.write(holder, at, source, rows.Missing.RAISE)
         super().__setitem__(index, value)
 
+    def tolist(self) -> list[Value]:
+        """Return the values in plain lists, as a tensor or a `NonTensorStack` does."""
+        return [item.tolist() if isinstance(item, LinkedList) else item for item in self]
+
     def __repr__(self) -> str:
         return f"LinkedList({super().__repr__()})"
 

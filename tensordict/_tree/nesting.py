@@ -20,6 +20,11 @@ def check_nesting(parent: Node, key: str, child: Node, depth: int = 0) -> None:
     _descend(child, parent, key, MAX_DEPTH - depth)
 
 
+def check_depth(member: Node) -> None:
+    """Raise unless `member` may go into a new lazy stack, which nothing can hold yet."""
+    _descend(member, None, "member", MAX_DEPTH)
+
+
 def level(node: Node) -> int:
     """How many containers are known to lie above this one."""
     count = 0
@@ -33,7 +38,7 @@ def level(node: Node) -> int:
     return count
 
 
-def _descend(node: Node, forbidden: Node, key: str, room: int) -> None:
+def _descend(node: Node, forbidden: Node | None, key: str, room: int) -> None:
     if node._source_ is not None:
         node = unwrapped(node)
     if node is forbidden:
@@ -41,7 +46,7 @@ def _descend(node: Node, forbidden: Node, key: str, room: int) -> None:
     if room <= 0:
         raise too_deep(key)
     for entry in _below(node):
-        if type(entry) is not Tensor and isinstance(entry, Node) and not entry._is_non_tensor_:
+        if type(entry) is not Tensor and isinstance(entry, Node) and not entry._is_leaf_:
             _descend(entry, forbidden, key, room - 1)
 
 

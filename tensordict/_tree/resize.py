@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 import torch
+from torch import Tensor
 
 from tensordict._core import errors
-from tensordict._core.entries import non_tensor
-from tensordict._core.entries.non_tensor import NonTensorNode
-from tensordict._core.entries.unbatched import UnbatchedTensor
-from tensordict._core.errors import DimensionError
-from tensordict._core.layout import padded_names, tidy_names
+from tensordict._core.entries.stacked import is_stack, member_batch
+from tensordict._core.layout import padded_names, starts_with, tidy_names
 from tensordict._core.locking import children
-from tensordict._core.node import Entry, EntryInfo, Node, Plan, unwrapped
+from tensordict._core.node import (
+    Described,
+    EntryInfo,
+    Node,
+    Plan,
+    as_child,
+    entry_shape,
+    kind_of,
+    unwrapped,
+)
 from tensordict._core.types import KeyPath, Names, Shape
-from tensordict._tree.walk import as_child, entry_shape, is_empty, is_tensor
+from tensordict._tree.walk import is_empty, is_tensor
 
 
 def set_batch_size(node: Node, shape: Shape) -> None:
     """Give a tree another batch size, or raise and change nothing."""
-    plan: Plan = []
-    plan_batch_size(plan, node, shape)
-    node._commit_(plan)
+    node._transact_(lambda plan: plan_batch_size(plan, node, shape))
 
 
 def recheck(node: Node, shape: Shape) -> None:
     """Give a new tree, whose tensors may no longer fit its batch size, the batch size `shape`."""
-    if node._members_ is None:
+    if not is_stack(node):
         set_batch_size(node, ())
     set_batch_size(node, shape)
 
@@ -34,48 +39,39 @@ def plan_batch_size(plan: Plan, node: Node, shape: Shape, prefix: KeyPath = ()) 
     """Validate a new batch size. Children keep a longer one that starts with it."""
     if shape == node._shape_:
         return
-    if node._members_ is not None:
-        return _plan_lazy_batch_size(plan, node, shape, prefix)
-    for key in node._keys_():
-        entry, path = node._describe_(key), (*prefix, key)
-        fits = entry_shape(entry)[: len(shape)] == shape
-        if not is_tensor(entry) and isinstance(entry, EntryInfo):
-            entry = node._read_(key)
-        if isinstance(entry, UnbatchedTensor):
-            plan.append((node._bind_, key, UnbatchedTensor(entry, shape)))
-        elif isinstance(entry, NonTensorNode) and entry._is_single_():
-            if isinstance(node._describe_(key), Node):  # A stored value has no shape to update.
-                plan.append((node._bind_, key, non_tensor.resized(entry, shape)))
-        elif not fits:
-            child = as_child(entry)
-            if child is None:
-                raise errors.batch_mismatch(path, shape, entry_shape(entry))
-            plan_batch_size(plan, child, shape, path)
+    if is_stack(node):
+        inner = member_batch(node, shape)
+        for member in children(node):
+            plan_batch_size(plan, member, inner, prefix)
+    else:
+        for key, entry in node._describe_all_().items():
+            if type(entry) is not Tensor or not starts_with(entry, shape):
+                _plan_entry(plan, node, (*prefix, key), entry, shape)
     names = node._names_ and tidy_names(padded_names(node._names_, len(shape)))
     plan.append((node._set_layout_, shape, node._device_, names))
-    return None
 
 
-def _plan_lazy_batch_size(plan: Plan, node: Node, shape: Shape, prefix: KeyPath) -> None:
-    members, dim = node._members_ or [], node._stack_dim_
-    if shape[dim : dim + 1] != (len(members),):
-        raise DimensionError(
-            f"A lazy stack of {len(members)} members along dimension {dim} cannot have batch size "
-            f"{list(shape)}. Make it dense with contiguous() first."
-        )
-    for member in members:
-        plan_batch_size(plan, member, shape[:dim] + shape[dim + 1 :], prefix)
-    names = node._names_ and tidy_names(padded_names(node._names_, len(shape)))
-    plan.append((node._set_layout_, shape, node._device_, names))
+def _plan_entry(plan: Plan, node: Node, path: KeyPath, entry: Described, shape: Shape) -> None:
+    stored = isinstance(entry, EntryInfo)  # Then a constant has no batch size of its own to change.
+    if stored and not is_tensor(entry):
+        entry = node._read_(path[-1])
+    kind = kind_of(entry)
+    if kind.is_constant(entry):
+        if not stored:
+            plan.append((node._bind_, path[-1], kind.rebatched(entry, shape)))
+    elif entry_shape(entry)[: len(shape)] != shape:
+        child = as_child(entry)
+        if child is None:
+            raise errors.batch_mismatch(path, shape, entry_shape(entry))
+        plan_batch_size(plan, child, shape, path)
 
 
 def infer_batch_size(node: Node, max_ndim: int | None = None, keep_longer: bool = False) -> None:
     """Give each container the longest batch size that its entries share."""
-    if node._members_ is not None:
+    if is_stack(node):
         return
     shapes: list[Shape] = []
-    for key in node._keys_():
-        entry = node._describe_(key)
+    for entry in node._describe_all_().values():
         child = as_child(entry)
         if child is not None:
             longer = keep_longer and max_ndim is not None and len(child._shape_) >= max_ndim
@@ -87,17 +83,14 @@ def infer_batch_size(node: Node, max_ndim: int | None = None, keep_longer: bool 
     set_batch_size(node, shape[:max_ndim])
 
 
-def _constrains(entry: Entry | EntryInfo) -> bool:
+def _constrains(entry: Described) -> bool:
     """Whether an entry limits the batch size of its container."""
-    if isinstance(entry, NonTensorNode):
-        return not entry._is_single_()
-    if isinstance(entry, Node):
-        if entry._members_ is not None:
-            return not is_empty(entry)
-        return any(_constrains(entry._describe_(key)) for key in entry._keys_())
-    if isinstance(entry, EntryInfo) and not is_tensor(entry):
-        return issubclass(entry.kind, NonTensorNode) and entry.kind._is_per_row_
-    return not isinstance(entry, UnbatchedTensor)
+    child = as_child(entry)
+    if child is None:
+        return not kind_of(entry).is_constant(entry)
+    if is_stack(child):
+        return not is_empty(child)
+    return any(_constrains(below) for below in child._describe_all_().values())
 
 
 def _common_prefix(shapes: list[Shape]) -> Shape:
@@ -114,7 +107,7 @@ def set_names(node: Node, names: Names) -> None:
     store = unwrapped(node)
     leading = padded_names(names, len(store._shape_))
     store._set_layout_(store._shape_, store._device_, tidy_names(leading))
-    if store._members_ is not None:
+    if is_stack(store):
         leading = leading[: store._stack_dim_] + leading[store._stack_dim_ + 1 :]
     for child in children(store):
         set_names(child, inherited_names(leading, child))

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from tensordict._core import build
 from tensordict._core.errors import DimensionError
-from tensordict._core.index import along
 from tensordict._core.layout import as_dim, tidy_names
-from tensordict._core.node import Entry, N, Node, index_entry
+from tensordict._core.node import Entry, N, Node, kind_of
 from tensordict._core.types import Value
 
 
@@ -59,7 +58,7 @@ def _cut(node: N, dim: int, sizes: list[int] | None) -> list[N]:
         return [wrap(piece) for piece in _cut(node._source_, dim, sizes)]
     entries = node._entries_
     if type(entries) is not dict:
-        return _by_index(node, node._shape_, dim, sizes)  # type: ignore[return-value]  # It keeps the class.
+        return list(kind_of(node).split(node, node._shape_, dim, sizes))
     shape, device, names = node._shape_, node._device_, node._names_
     before, after = shape[:dim], shape[dim + 1 :]
     if sizes is None:
@@ -70,12 +69,10 @@ def _cut(node: N, dim: int, sizes: list[int] | None) -> list[N]:
     tables: list[dict[str, Entry]] = [{} for _ in shapes]
     for key, entry in entries.items():
         pieces: Sequence[Entry]
-        if type(entry) is Tensor and not entry.is_nested:
-            pieces = entry.unbind(dim) if sizes is None else entry.split_with_sizes(sizes, dim)
-        elif isinstance(entry, Node):
+        if isinstance(entry, Node):
             pieces = _cut(entry, dim, sizes)
         else:
-            pieces = _by_index(entry, shape, dim, sizes)
+            pieces = kind_of(entry).split(entry, shape, dim, sizes)
         for table, piece in zip(tables, pieces):  # noqa: B905  The check would cost a tenth more.
             table[key] = piece
     dense = build.dense
@@ -84,15 +81,3 @@ def _cut(node: N, dim: int, sizes: list[int] | None) -> list[N]:
         for piece in made:
             node._backing_.viewed(piece)
     return made if not made or type(made[0]) is type(node) else [node._wrap_(p) for p in made]  # type: ignore[return-value]  # As above.
-
-
-def _by_index(
-    entry: Entry, shape: tuple[int, ...], dim: int, sizes: list[int] | None
-) -> list[Entry]:
-    if sizes is None:
-        return [index_entry(entry, along(dim, row, shape)) for row in range(shape[dim])]
-    pieces, start = [], 0
-    for size in sizes:
-        pieces.append(index_entry(entry, along(dim, slice(start, start + size), shape)))
-        start += size
-    return pieces

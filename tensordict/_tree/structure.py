@@ -1,4 +1,4 @@
-"""Containers with other keys around the same leaves."""
+"""Containers with other keys, or none, around the same leaves."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
-from tensordict._core import build
-from tensordict._core.entries import non_tensor
-from tensordict._core.entries.non_tensor import NonTensorNode
-from tensordict._core.errors import show_key
+from tensordict._core import build, deprecations, errors
+from tensordict._core.entries.stacked import each_holder, every_key, is_stack, members_of
+from tensordict._core.entries.stacked import restacked as restacked
 from tensordict._core.keys import KeyTree, key_tree
-from tensordict._core.node import Entry, N, Node, Reason, unwrapped
+from tensordict._core.node import Described, Entry, N, Node, Reason, as_child, kind_of, unwrapped
 from tensordict._core.types import IsLeaf, KeyPath, Shape
 from tensordict._tree import walk
+from tensordict._tree.rebuild import Others, Rebuild
 from tensordict._tree.write import coerce
 
 
@@ -27,28 +27,20 @@ def each_member(node: Node, change: Callable[[Node], Node]) -> Node:
     return restacked(node, [change(member) for member in node._members_ or ()])
 
 
-def restacked(node: Node, members: list[Node]) -> Node:
-    """A lazy stack like `node`, with one new member for each of its own."""
-    stack = build.lazy(members, node._stack_dim_, walk.stack_name(node))
-    if not members:
-        stack._set_layout_(node._shape_, node._device_, node._names_)
-    return stack
-
-
 def select(
     node: N, keys: KeyTree, strict: bool, reason: Reason = Reason.REBUILD, prefix: KeyPath = ()
 ) -> N:
     """Keep these keys."""
-    if node._members_ is not None:
-        return node._wrap_(
-            each_member(node, lambda m: select(m, keys, strict, reason, prefix)), reason
-        )
+    return each_holder(node, reason, _selected, keys, strict, reason, prefix)
+
+
+def _selected(node: Node, keys: KeyTree, strict: bool, reason: Reason, prefix: KeyPath) -> Node:
     entries: dict[str, Entry] = {}
     present = node._entries_
     for key, below in keys.items():
         entry = present.get(key)
         if below is not None and entry is not None:
-            child = entry if isinstance(entry, Node) and not entry._is_non_tensor_ else None
+            child = as_child(entry)
             if child is None and strict:
                 raise walk.leaf_in_the_way((*prefix, key), (*prefix, key, next(iter(below))))
             entry = None if child is None else select(child, below, strict, reason, (*prefix, key))
@@ -56,35 +48,42 @@ def select(
             entries[key] = entry
         elif strict and key not in node._unset_fields_():
             raise walk.not_found(node, (key,), prefix)
-    result = build.dense(entries, node._shape_, node._device_, node._names_)
-    return result if type(result) is type(node) else node._wrap_(result, reason)
+    return build.dense(entries, node._shape_, node._device_, node._names_)
 
 
 def exclude(node: N, keys: KeyTree) -> N:
     """Drop these keys, where they exist."""
-    if node._members_ is not None:
-        return node._wrap_(each_member(node, lambda member: exclude(member, keys)))
-    entries: dict[str, Entry] = {}
-    for key in node._keys_():
-        if key not in keys:
-            entries[key] = node._read_(key)
-        elif (below := keys[key]) is not None:
-            child = walk.child_of(node, key)
-            entries[key] = node._read_(key) if child is None else exclude(child, below)
-    return node._wrap_(like(node, entries))
+    return each_holder(node, Reason.REBUILD, _excluded, keys)
+
+
+def _excluded(node: Node, keys: KeyTree) -> Node:
+    store = node if node._source_ is None else node._source_
+    if store._is_dense_:
+        entries = dict(store._entries_)
+    else:  # What is dropped is not read.
+        entries = {key: node._read_(key) for key in node._keys_() if keys.get(key, {}) is not None}
+    for key, below in keys.items():
+        if below is None:
+            entries.pop(key, None)
+        elif (child := walk.child_of(node, key)) is not None:
+            entries[key] = exclude(child, below)
+    return build.dense(entries, store._shape_, store._device_, store._names_)
+
+
+class _Filter(Rebuild):
+    def __init__(self, keep: Callable[[Entry], bool], reason: Reason) -> None:
+        self.keep, self.reason = keep, reason
+
+    def leaf(self, holder: Node, path: KeyPath, entry: Entry, others: Others) -> Entry | None:
+        return entry if self.keep(entry) else None
+
+    def child(self, holder: Node, path: KeyPath, entry: Node, others: Others) -> Entry | None:
+        return self.leaf(holder, path, self.whole(entry), others)
 
 
 def filtered(node: N, keep: Callable[[Entry], bool], reason: Reason = Reason.REBUILD) -> N:
     """Keep, at every level, the entries that pass. A child is judged after its own entries."""
-    if node._members_ is not None:
-        return node._wrap_(each_member(node, lambda m: filtered(m, keep, reason)), reason)
-    entries: dict[str, Entry] = {}
-    for key, entry in node._read_all_().items():
-        child = walk.as_child(entry)
-        result = entry if child is None else filtered(child, keep, reason)
-        if keep(result):
-            entries[key] = result
-    return node._wrap_(like(node, entries), reason)
+    return _Filter(keep, reason).whole(node)
 
 
 def without_empty(node: N) -> N:
@@ -92,29 +91,34 @@ def without_empty(node: N) -> N:
     return filtered(node, lambda entry: not (isinstance(entry, Node) and walk.is_empty(entry)))
 
 
+class _Skeleton(Rebuild):
+    reads, reason = False, Reason.SHELL
+
+    def __init__(self, keep_values: bool) -> None:
+        self.keep_values = keep_values
+
+    def leaf(self, holder: Node, path: KeyPath, entry: Described, others: Others) -> Entry | None:
+        if not self.keep_values or walk.is_tensor(entry):
+            return None
+        values = holder._read_(path[-1])
+        assert isinstance(values, Node)
+        return kind_of(values).carried(values)
+
+
 def skeleton(node: N, keep_values: bool) -> N:
     """The nested containers without their tensors, and with or without non-tensor values."""
-    if isinstance(node, NonTensorNode):
-        return node._copy_()
-    if node._members_ is not None:
-        return node._wrap_(each_member(node, lambda m: skeleton(m, keep_values)), Reason.SHELL)
-    entries: dict[str, Entry] = {}
-    for key in node._keys_():
-        described = node._describe_(key)
-        if walk.as_child(described) is not None or (keep_values and not walk.is_tensor(described)):
-            entry = node._read_(key)
-            assert isinstance(entry, Node)
-            entries[key] = skeleton(entry, keep_values)
-    return node._wrap_(like(node, entries), Reason.SHELL)
+    return _Skeleton(keep_values).whole(node)
 
 
 def flatten_keys(node: Node, separator: str, is_leaf: IsLeaf | None) -> Node:
     """Join the parts of each nested key."""
-    if node._members_ is not None:
-        return each_member(node, lambda member: flatten_keys(member, separator, is_leaf))
+    return each_holder(unwrapped(node), Reason.REBUILD, _flattened, separator, is_leaf)
+
+
+def _flattened(node: Node, separator: str, is_leaf: IsLeaf | None) -> Node:
     entries: dict[str, Entry] = {}
     _flatten_into(entries, node, "", separator, is_leaf)
-    return build.dense(entries, node._shape_, node._device_, node._names_)
+    return like(node, entries)
 
 
 def _flatten_into(
@@ -125,7 +129,7 @@ def _flatten_into(
         if (
             type(entry) is not Tensor
             and isinstance(entry, Node)
-            and not (entry._is_non_tensor_ or (is_leaf and is_leaf(type(entry))))
+            and not (entry._is_leaf_ or (is_leaf and is_leaf(type(entry))))
         ):
             _flatten_into(entries, entry, name + separator, separator, is_leaf)
         elif name in entries:
@@ -137,16 +141,29 @@ def _flatten_into(
 
 
 def unflatten_keys(node: Node, separator: str) -> Node:
-    """Split each key of the top level into a nested key."""
-    if node._members_ is not None:
-        return each_member(node, lambda member: unflatten_keys(member, separator))
-    return assemble(node, [(tuple(k.split(separator)), e) for k, e in node._read_all_().items()])
+    """Split each key of the top level into a nested key. All nested containers are new."""
+    return each_holder(unwrapped(node), Reason.REBUILD, _unflattened, separator)
+
+
+def _unflattened(node: Node, separator: str) -> Node:
+    placed = [
+        (tuple(key.split(separator)), e if type(e) is Tensor else _new_if_child(e))
+        for key, e in node._read_all_().items()
+    ]
+    return assemble(node, placed)
+
+
+def _new_if_child(entry: Entry) -> Entry:
+    child = as_child(entry)
+    return entry if child is None else coerce.shallow_copy(child)
 
 
 def rename(node: Node, mapping: Mapping[KeyPath, KeyPath], strict: bool) -> Node:
     """Move entries to new keys, all at once, so that keys may be swapped."""
-    if node._members_ is not None:
-        return each_member(node, lambda member: rename(member, mapping, strict))
+    return each_holder(unwrapped(node), Reason.REBUILD, _renamed, mapping, strict)
+
+
+def _renamed(node: Node, mapping: Mapping[KeyPath, KeyPath], strict: bool) -> Node:
     moves = {
         old: new for old, new in mapping.items() if old != new and (strict or walk.has(node, old))
     }
@@ -169,83 +186,143 @@ def _drop_emptied(node: Node, path: KeyPath) -> None:
     child = walk.child_of(node, path[0]) if path else None
     if child is not None:
         _drop_emptied(child, path[1:])
-        if not (
-            child._is_tensorclass_ or any([len(m._keys_()) for m in child._members_ or [child]])
-        ):
+        if not (child._is_tensorclass_ or every_key(child)):
             node._delete_(path[0])
 
 
 def assemble(model: Node, placed: list[tuple[KeyPath, Entry]]) -> Node:
-    """Build a tree with the layout of `model` from entries and their paths."""
+    """Build a tree with the layout of `model` from entries that fit it, and their paths."""
     root = like(model, {})
-    branches = {path[:length] for path, _ in placed for length in range(1, len(path))}
-    # An entry that other paths lead through goes first, as a copy that can take them.
-    ahead = [item for item in placed if item[0] in branches]
-    ahead.sort(key=lambda item: len(item[0]))
-    for path, entry in ahead + [item for item in placed if item[0] not in branches]:
-        holder = root
-        for depth, part in enumerate(path[:-1]):
-            if part not in holder._keys_():
-                holder._bind_(part, like(holder, {}))
-            child = walk.child_of(holder, part)
-            if child is None:
-                raise walk.leaf_in_the_way(path[: depth + 1], path)
-            holder = child
-        if path[-1] in holder._keys_():
-            raise KeyError(f"Two entries would both have the key {show_key(path)}.")
-        if path in branches and isinstance(entry, Node):
-            entry = coerce.shallow_copy(entry)
-        holder._bind_(path[-1], coerce.admit(holder, path[-1], entry, len(path) - 1))
+    children = [path for path, e in placed if type(e) is not Tensor and as_child(e) is not None]
+    shared: set[KeyPath] = set()
+    if children:  # One that other paths lead through goes first, as a copy that can take them.
+        shared = {path[:n] for path, _ in placed for n in range(1, len(path))} & set(children)
+        placed = sorted(placed, key=lambda item: (0, len(item[0])) if item[0] in shared else (1, 0))
+    made: dict[KeyPath, Node] = {(): root}
+    for path, entry in placed:
+        key, above = path[-1], path[:-1]
+        holder = made.get(above)
+        if holder is None:
+            holder = _holder_at(made, above, path)
+        if holder._has_(key):
+            if path in made:
+                raise walk.leaf_in_the_way(path, next(p for p, _ in placed if p[:-1] >= path))
+            raise KeyError(f"Two entries would both have the key {errors.show_key(path)}.")
+        if shared or type(entry) is not Tensor:
+            entry = coerce.admit(
+                holder, key, _new_if_child(entry) if path in shared else entry, len(above)
+            )
+        holder._bind_(key, entry)
     return root
 
 
-def densified(node: N, fn: Callable[[Tensor], Tensor]) -> N:
-    """Read a tree into dense containers, passing each tensor through `fn`."""
-    if node._is_non_tensor_:
-        return node._map_(fn)
-    entries: dict[str, Entry] = {
-        key: densified(entry, fn) if isinstance(entry, Node) else fn(entry)
-        for key, entry in node._read_all_().items()
-    }
-    return node._wrap_(like(node, entries))
+def _holder_at(made: dict[KeyPath, Node], above: KeyPath, path: KeyPath) -> Node:
+    """Find or make the containers that lead to `path`."""
+    if len(above) > errors.MAX_DEPTH:
+        raise errors.too_deep(path[0])
+    holder = made[()]
+    for depth, key in enumerate(above, 1):
+        child = made.get(above[:depth])
+        if child is None:
+            if not holder._has_(key):
+                holder._bind_(key, like(holder, {}))
+            child = walk.child_of(holder, key)
+            if child is None:
+                raise walk.leaf_in_the_way(above[:depth], path)
+            made[above[:depth]] = child
+        holder = child
+    return holder
+
+
+class _Densify(Rebuild):
+    def __init__(self, fn: Callable[[Tensor], Tensor], common_keys: bool) -> None:
+        self.fn, self.common_keys = fn, common_keys
+
+    def for_plain(self, node: Node, others: Others) -> Callable[..., Tensor]:
+        return self.fn
+
+    def leaf(self, holder: Node, path: KeyPath, entry: Entry, others: Others) -> Entry:
+        return kind_of(entry).map(entry, self.fn)
+
+    def alone(self, leaf: N) -> N:
+        return leaf._map_(self.fn)
+
+    def stack(self, node: Node, others: Others, path: KeyPath) -> Node | None:
+        if self.common_keys and (partial := set(every_key(node)) - set(node._keys_())):
+            deprecations.warn(
+                UserWarning,
+                f"Only some members of the lazy stack{errors.show_place(path)} have "
+                f"{sorted(partial)}, so the dense copy leaves them out. To keep them, set them in "
+                "every member or use densify().",
+            )
+            node = exclude(unwrapped(node), dict.fromkeys(partial))
+        return self.level(node, others, path)
+
+
+def densified(node: N, fn: Callable[[Tensor], Tensor], common_keys: bool = False) -> N:
+    """Read a tree into dense containers, passing each tensor through `fn`.
+
+    A key that only some members of a lazy stack have raises or, with `common_keys`, warns.
+    """
+    return _Densify(fn, common_keys).whole(node)
+
+
+class _Reallocate(Rebuild):
+    def __init__(
+        self,
+        shape: Shape,
+        skip: int,
+        make: Callable[[Tensor, Shape], Tensor] | None,
+        reason: Reason,
+        empty_lazy: bool,
+    ) -> None:
+        self.shape, self.skip, self.make = shape, skip, make
+        self.reason, self.empty_lazy = reason, empty_lazy
+
+    def batch(self, node: Node) -> Shape:
+        return self.shape + node._shape_[self.skip :]
+
+    def leaf(self, holder: Node, path: KeyPath, entry: Entry, others: Others) -> Entry | None:
+        if isinstance(entry, Tensor):
+            return self.make and kind_of(entry).resized(entry, self.skip, self.shape, self.make)
+        kind = kind_of(entry)
+        if kind.is_constant(entry):
+            return kind.carried(kind.rebatched(entry, self.batch(entry)))
+        filler = holder._filler_(path[-1], entry) if path else None
+        return kind.blank(entry, self.batch(entry), (), filler, None)
+
+    def alone(self, leaf: N) -> N | None:
+        return self.leaf(leaf, (), leaf, ())  # type: ignore[return-value]  # The labels share one interface.
+
+    def container(
+        self, node: Node, entries: dict[str, Entry], others: Others, path: KeyPath
+    ) -> Node:
+        return build.dense(entries, self.batch(node), node._device_, None)
+
+    def stack(self, node: Node, others: Others, path: KeyPath) -> Node | None:
+        if node._stack_dim_ < self.skip:
+            return self.level(node, others, path)
+        members = [self.whole(member, (), path) for member in members_of(unwrapped(node))]
+        return build.lazy(members, node._stack_dim_ - self.skip + len(self.shape), None)
+
+    def run(self, node: N, others: Others = (), path: KeyPath = ()) -> N | None:
+        batch = self.batch(node)
+        if self.empty_lazy and batch and is_stack(node) and node._stack_dim_ < self.skip:
+            hollow = [build.dense({}, batch[1:], node._device_, None) for _ in range(batch[0])]
+            return node._wrap_(build.lazy(hollow, 0, None), Reason.SHELL)
+        return super().run(node, others, path)
 
 
 def reallocated(
     node: N,
     shape: Shape,
     skip: int,
-    make: Callable[[Tensor, Shape, int], Tensor] | None,
+    make: Callable[[Tensor, Shape], Tensor] | None,
     reason: Reason,
     empty_lazy: bool = False,
 ) -> N:
     """The same tree with `shape` in place of the first `skip` dimensions.
 
-    `make(tensor, shape, skip)` gives each new tensor. Without it the tensors are left out.
+    `make(tensor, its_new_shape)` gives each new tensor. Without it the tensors are left out.
     """
-    batch = shape + node._shape_[skip:]
-    if isinstance(node, NonTensorNode):
-        blank = (
-            non_tensor.resized(node, batch)
-            if node._is_single_()
-            else non_tensor.single(None, batch)
-        )
-        return blank._copy_()  # type: ignore[return-value]  # The labels share one interface.
-    if node._members_ is not None and node._stack_dim_ >= skip:
-        members = [reallocated(m, shape, skip, make, reason, empty_lazy) for m in node._members_]
-        return node._wrap_(build.lazy(members, node._stack_dim_ - skip + len(shape), None), reason)
-    if node._members_ is not None and empty_lazy and batch:
-        hollow: list[Node] = [
-            build.dense({}, batch[1:], node._device_, None) for _ in range(batch[0])
-        ]
-        return node._wrap_(build.lazy(hollow, 0, None), Reason.SHELL)
-    entries: dict[str, Entry] = {}
-    for key, entry in node._read_all_().items():
-        if isinstance(entry, NonTensorNode) and not entry._is_single_():
-            entries[key] = non_tensor.single(
-                node._filler_(key, entry), shape + entry._shape_[skip:]
-            )
-        elif isinstance(entry, Node):
-            entries[key] = reallocated(entry, shape, skip, make, reason, empty_lazy)
-        elif make is not None:
-            entries[key] = make(entry, shape, skip)
-    return node._wrap_(build.dense(entries, batch, node._device_, None), reason)
+    return _Reallocate(shape, skip, make, reason, empty_lazy).whole(node)

@@ -1,17 +1,24 @@
-"""Finding and listing the entries of a tree."""
+"""Finding an entry by its path, and `entries`: the one walk over all of a tree."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
 from tensordict._core import errors
-from tensordict._core.index import along
-from tensordict._core.leaves import shape_of
-from tensordict._core.node import Entry, EntryInfo, N, Node, Reason
-from tensordict._core.types import IsLeaf, KeyPath, Shape
+from tensordict._core.entries.stacked import holders
+from tensordict._core.entries.stacked import member_part as member_part
+from tensordict._core.entries.stacked import members_of as members_of
+from tensordict._core.entries.stacked import stack_name as stack_name
+from tensordict._core.node import Described, Entry, EntryInfo, Node
+from tensordict._core.node import as_child as as_child
+from tensordict._core.node import entry_shape as entry_shape
+from tensordict._core.types import IsLeaf, KeyPath
+
+Found: TypeAlias = "tuple[KeyPath, Node, Described]"
+"""The path of an entry, the container that holds it, and the entry."""
 
 
 def default_is_leaf(cls: type) -> bool:
@@ -21,7 +28,7 @@ def default_is_leaf(cls: type) -> bool:
 
 def is_leaf_nontensor(cls: type) -> bool:
     """Say whether entries of this class are tensors or non-tensor values. Pass it as `is_leaf`."""
-    return not issubclass(cls, Node) or cls._is_non_tensor_
+    return not issubclass(cls, Node) or cls._is_leaf_
 
 
 class MemberLeaves:
@@ -36,21 +43,18 @@ def is_node(value: object) -> bool:
     return isinstance(value, Node)
 
 
-def as_child(entry: object) -> Node | None:
-    """The entry if it is a nested container, else None."""
-    return entry if isinstance(entry, Node) and not entry._is_non_tensor_ else None
-
-
 def child_of(node: Node, key: str) -> Node | None:
     """The nested container under `key`, if there is one. It reads no data."""
-    return as_child(node._describe_(key)) if key in node._keys_() else None
+    if node._is_dense_:
+        return as_child(node._entries_.get(key))
+    return as_child(node._describe_(key)) if node._has_(key) else None
 
 
 def owner_of(node: Node, path: KeyPath) -> Node | None:
     """The container that holds, or would hold, the last part of `path`."""
     for key in path[:-1]:
-        child = child_of(node, key)
-        if child is None:
+        child = node._entries_.get(key) if node._is_dense_ else child_of(node, key)
+        if not isinstance(child, Node) or child._is_leaf_:
             return None
         node = child
     return node
@@ -59,7 +63,7 @@ def owner_of(node: Node, path: KeyPath) -> Node | None:
 def has(node: Node, path: KeyPath) -> bool:
     """Say whether there is an entry at `path`."""
     owner = owner_of(node, path)
-    return owner is not None and path[-1] in owner._keys_()
+    return owner is not None and owner._has_(path[-1])
 
 
 def find(node: Node, path: KeyPath) -> Entry | None:
@@ -71,7 +75,7 @@ def find(node: Node, path: KeyPath) -> Entry | None:
 def holder_of(node: Node, path: KeyPath) -> Node:
     """The container that holds the existing entry at `path`."""
     owner = owner_of(node, path)
-    if owner is None or path[-1] not in owner._keys_():
+    if owner is None or not owner._has_(path[-1]):
         raise not_found(node, path)
     return owner
 
@@ -85,7 +89,7 @@ def not_found(node: Node, path: KeyPath, under: KeyPath = ()) -> KeyError:
     """The error for a missing path. It names the first part that is missing."""
     key = path[0]
     if key not in node._keys_():
-        nested = (p for p, _ in walk(node) if key in (p[-1], ".".join(p), "/".join(p)))
+        nested = (p for p, _, _ in entries(node) if key in (p[-1], ".".join(p), "/".join(p)))
         meant = next(nested, None)
         hint = f" Did you mean {errors.show_key((*under, *meant))}?" if meant else ""
         return errors.missing_key(key, type(node).__name__, node._keys_(), under, hint)
@@ -103,25 +107,96 @@ def leaf_in_the_way(leaf: KeyPath, path: KeyPath) -> KeyError:
     )
 
 
-def kind_of(described: Entry | EntryInfo) -> type:
+def class_of(described: Described) -> type:
     """The class that an entry has, or will have once read."""
     return described.kind if isinstance(described, EntryInfo) else type(described)
 
 
-def is_tensor(described: Entry | EntryInfo) -> bool:
+kind_of = class_of
+
+
+def is_tensor(described: Described) -> bool:
     """Say whether an entry, read or not, is a tensor."""
-    return (
-        described.dtype is not None
-        if isinstance(described, EntryInfo)
-        else isinstance(described, Tensor)
-    )
+    if isinstance(described, EntryInfo):
+        return described.dtype is not None
+    return isinstance(described, Tensor)
 
 
-def entry_shape(described: Entry | EntryInfo) -> Shape:
-    """The shape of a tensor or the batch size of anything else, with -1 where rows differ."""
-    if isinstance(described, Node):
-        return described._shape_
-    return described.shape if isinstance(described, EntryInfo) else shape_of(described)
+def entries(
+    node: Node,
+    *,
+    read: bool = False,
+    by_member: bool = False,
+    numbered: bool = False,
+    children_first: bool = False,
+    prefix: KeyPath = (),
+) -> list[Found]:
+    """Every entry of a tree in order, nested containers included.
+
+    Args:
+        node: The root.
+        read: Read each level in one trip. Otherwise what is not in memory is only described.
+        by_member: List what the members of a lazy stack hold, instead of what the stack reads as.
+        numbered: With `by_member`, put the position of the member into each path.
+        children_first: List a container after its entries, instead of before them.
+        prefix: What each path starts with.
+    """
+    found: list[Found] = []
+    _visit(found, node, prefix, read, by_member, numbered, children_first)
+    return found
+
+
+def _visit(
+    found: list[Found],
+    node: Node,
+    prefix: KeyPath,
+    read: bool,
+    by_member: bool,
+    numbered: bool,
+    children_first: bool,
+) -> None:
+    if by_member and node._members_ is not None:
+        for position, member in enumerate(node._members_):
+            below = (*prefix, str(position)) if numbered else prefix
+            _visit(found, member, below, read, by_member, numbered, children_first)
+        return
+    for key, entry in (node._read_all_() if read else node._describe_all_()).items():
+        if type(entry) is Tensor or not isinstance(entry, Node) or entry._is_leaf_:
+            found.append((prefix + (key,), node, entry))
+            continue
+        path = prefix + (key,)
+        if not children_first:
+            found.append((path, node, entry))
+        _visit(found, entry, path, read, by_member, numbered, children_first)
+        if children_first:
+            found.append((path, node, entry))
+
+
+def listed(
+    node: Node,
+    nested: bool = True,
+    leaves_only: bool = False,
+    is_leaf: IsLeaf | None = None,
+    children_first: bool = False,
+    prefix: KeyPath = (),
+) -> list[Found]:
+    """The entries that `keys()` lists with these arguments. It reads no data."""
+    members = isinstance(is_leaf, MemberLeaves) and not children_first
+    found: list[Found]
+    if nested or members:
+        found = entries(
+            node, by_member=members, numbered=True, children_first=children_first, prefix=prefix
+        )
+        if not nested:
+            top = holders(node)
+            found = [item for item in found if any([item[1] is holder for holder in top])]
+    else:
+        found = [((*prefix, key), node, entry) for key, entry in node._describe_all_().items()]
+    if not leaves_only:
+        return found
+    if is_leaf is None:
+        return [item for item in found if type(item[2]) is Tensor or is_tensor(item[2])]
+    return [item for item in found if is_leaf(class_of(item[2]))]
 
 
 def walk(
@@ -132,99 +207,44 @@ def walk(
     children_first: bool = False,
     prefix: KeyPath = (),
 ) -> Iterator[tuple[KeyPath, Node]]:
-    """Yield the path of each entry and the container that holds it. It reads no data."""
-    if isinstance(is_leaf, MemberLeaves) and node._members_ is not None and not children_first:
-        for position, member in enumerate(node._members_):
-            yield from walk(member, nested, leaves_only, is_leaf, False, (*prefix, str(position)))
-        return
-    for key in list(node._keys_()):
-        path = (*prefix, key)
-        if not (nested or leaves_only):
-            yield path, node
-            continue
-        described = node._describe_(key)
-        if type(described) is Tensor and is_leaf is None:
-            yield path, node
-            continue
-        leaf = (is_leaf or default_is_leaf)(kind_of(described))
-        listed = leaf or not leaves_only
-        if listed and not children_first:
-            yield path, node
-        if nested and isinstance(described, Node):
-            yield from walk(described, nested, leaves_only, is_leaf, children_first, path)
-        if listed and children_first:
-            yield path, node
+    """The path and the holder of each entry that is `listed`."""
+    found = listed(node, nested, leaves_only, is_leaf, children_first, prefix)
+    return iter([(path, holder) for path, holder, _ in found])
 
 
 def leaves(node: Node, prefix: KeyPath = ()) -> dict[KeyPath, Entry]:
-    """Read every tensor and non-tensor entry. A lazy stack is read as if it were dense."""
-    found: dict[KeyPath, Entry] = {}
-    for key, entry in node._read_all_().items():
-        if isinstance(entry, Node) and not entry._is_non_tensor_:
-            found.update(leaves(entry, (*prefix, key)))
-        else:
-            found[(*prefix, key)] = entry
-    return found
+    """Read every entry but the containers. A lazy stack is read as if it were dense."""
+    found: list[Any] = entries(node, read=True, prefix=prefix)  # Any: none is merely described.
+    return {path: e for path, _, e in found if type(e) is Tensor or as_child(e) is None}
 
 
 def stored_tensors(node: Node) -> Iterator[tuple[Node, str, Tensor | EntryInfo]]:
-    """Yield each tensor, unread, with its holder and key. Lazy stacks yield their members'."""
-    if node._members_ is not None:
-        for member in node._members_:
-            yield from stored_tensors(member)
-        return
-    for key in list(node._keys_()):
-        described = node._describe_(key)
-        if isinstance(described, Node):
-            yield from stored_tensors(described)
-        elif is_tensor(described):
-            yield node, key, described
+    """Each tensor, unread, with its holder and key. A lazy stack gives those of its members."""
+    found: list[Any] = entries(node, by_member=True)  # Any: `is_tensor` narrows no type.
+    return iter([(h, path[-1], e) for path, h, e in found if type(e) is Tensor or is_tensor(e)])
 
 
 def live_tensors(node: Node) -> list[Tensor]:
     """The tensors in memory, without those that a file or a server holds."""
-    entries = node._entries_
-    if type(entries) is not dict:
-        return [tensor for _, _, tensor in stored_tensors(node) if isinstance(tensor, Tensor)]
-    found = []
-    for entry in entries.values():
-        if type(entry) is Tensor or not isinstance(entry, Node):
-            found.append(entry)
-        elif not entry._is_non_tensor_:
-            found += live_tensors(entry)
-    return found
+    found = entries(node, by_member=True)
+    return [entry for _, _, entry in found if type(entry) is Tensor or isinstance(entry, Tensor)]
 
 
 def tensors(node: Node) -> list[Tensor]:
     """Every tensor as it is stored: for a lazy stack, those of each member."""
     found: list[Any] = [  # Any: reading what was described as a tensor gives a tensor.
-        tensor if isinstance(tensor, Tensor) else holder._read_(key)
-        for holder, key, tensor in stored_tensors(node)
+        holder._read_(path[-1]) if type(entry) is EntryInfo else entry
+        for path, holder, entry in entries(node, by_member=True)
+        if type(entry) is Tensor or is_tensor(entry)
     ]
     return found
 
 
-def members_of(node: N) -> list[N]:
-    """The members of a lazy stack, each in the class that wraps the stack."""
-    return [node._wrap_(member, Reason.SHELL) for member in node._members_ or ()]
-
-
-def stack_name(stack: Node) -> str | None:
-    """The name of the dimension along which the members of a lazy stack lie."""
-    return stack._names_[stack._stack_dim_] if stack._names_ else None
-
-
-def member_part(other: Node, stack: Node, position: int) -> Node:
-    """The rows of `other` that lie beside one member of a lazy stack."""
-    return other._index_(along(stack._stack_dim_, position, other._shape_))
-
-
 def is_empty(node: Node) -> bool:
-    """Say whether a tree has neither tensors nor non-tensor values."""
-    if node._members_ is not None:
-        return all(is_empty(member) for member in node._members_)
-    for key in node._keys_():
-        child = node._describe_(key)
-        if not isinstance(child, Node) or not is_empty(child):
-            return False
-    return not node._is_non_tensor_
+    """Say whether a tree has no leaf. Unlike `entries`, it stops at the first."""
+    for holder in holders(node):
+        for key in holder._keys_():
+            child = holder._describe_(key)
+            if not isinstance(child, Node) or not is_empty(child):
+                return False
+    return not node._is_leaf_

@@ -13,12 +13,12 @@ from typing import cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C._functorch import get_unwrapped, is_gradtrackingtensor
 from torch.compiler import is_compiling
 
-from tensordict._core.index import is_traced
+from tensordict._core.index import is_traced, positions_tensor
 from tensordict._core.layout import numel
 from tensordict._core.types import Shape, Value
+from tensordict._torch.functorch import flat_integers, transforms_active
 
 _IMMUTABLE = frozenset([str, bytes, int, float, bool, complex, type(None)])
 
@@ -48,9 +48,7 @@ class Pool:
 
     def is_mapped(self) -> bool:
         """Whether it is read inside vmap, where one element stands for many rows."""
-        return torch._C._are_functorch_transforms_active() and any(
-            [p.is_mapped() for p in self.parts]
-        )
+        return transforms_active() and any([p.is_mapped() for p in self.parts])
 
 
 class Cells:
@@ -59,7 +57,7 @@ class Cells:
     Attributes:
         uniform: Whether all slots hold the one value in the pool.
         lookup: The place in the pool of each slot, if they are not in order. With it, traced code
-            selects and writes values without reading them.
+            selects and writes values without reading them, and a few values fill many slots.
         on_write: Called after each write, by whoever mirrors the values elsewhere.
     """
 
@@ -83,6 +81,36 @@ class Cells:
             self.numbers = torch.arange(numel(self.shape), device="cpu").view(self.shape)
         return self.numbers
 
+    # Eager code reaches single rows only through these three, which cells in a file override.
+
+    def take(self, slots: list[int]) -> list[Value]:
+        """The values of these slots."""
+        values = self.pool.values()
+        if self.uniform:
+            return values * len(slots)
+        if self.lookup is not None:
+            slots = listed(self.lookup.take(positions_tensor(slots)))
+        return [values[slot] for slot in slots]
+
+    def put(self, slots: list[int], values: list[Value]) -> None:
+        """Write one value into each of these slots."""
+        if self.uniform or self.lookup is not None or self.pool.lent:
+            self.settle()
+        stored = self.pool.values()
+        for slot, value in zip(slots, values, strict=True):
+            stored[slot] = value
+        self.written()
+
+    def fill(self, value: Value) -> None:
+        """Write one value into every slot."""
+        self.pool, self.uniform, self.lookup = Pool([value], 1), True, None
+        self.written()
+
+    def written(self) -> None:
+        """Tell whoever mirrors the values that they have changed."""
+        if self.on_write is not None:
+            self.on_write()
+
     def settle(self) -> None:
         """Put the values in slot order, in a pool of their own."""
         values = self.pool.values()
@@ -95,12 +123,7 @@ class Cells:
 
 def listed(numbers: Tensor) -> list[int]:
     """Read a tensor of slots or places, even one that was made inside torch.func.grad."""
-    if is_compiling():
-        return numbers.flatten().tolist()
-    while is_gradtrackingtensor(numbers):
-        numbers = get_unwrapped(numbers)
-    with torch._C._DisableFuncTorch():
-        return numbers.flatten().tolist()
+    return numbers.flatten().tolist() if is_compiling() else flat_integers(numbers)
 
 
 def same_value(first: Value, second: Value) -> bool:
@@ -128,6 +151,11 @@ def interchangeable(first: Value, second: Value) -> bool:
 def all_alike(values: list[Value]) -> bool:
     """Say whether there are values, and the first can stand for all."""
     return len(values) > 0 and all([interchangeable(value, values[0]) for value in values])
+
+
+def all_immutable(values: list[Value]) -> bool:
+    """Say whether the values need no deep copy."""
+    return _IMMUTABLE.issuperset(map(type, values))
 
 
 def cloned(value: Value) -> Value:

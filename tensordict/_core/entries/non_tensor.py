@@ -1,382 +1,239 @@
-"""An entry that holds Python objects: one for the whole batch, or one for each element."""
+"""Non-tensor entries: Python objects that follow their rows. `cell_view` holds their storage."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Self, TypeVar
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tensordict._core import build, errors
-from tensordict._core.batchop import BatchOp, Dims, follow_names
-from tensordict._core.entries.cells import (
-    Cells,
-    Pool,
-    all_alike,
-    cloned,
-    interchangeable,
-    listed,
-    nest,
+from tensordict._core import build
+from tensordict._core.entries.cell_view import (
+    NonTensorNode,
+    clone_tensor,
+    folded,
+    join,
+    make,
+    per_row,
+    resized,
+    single,
 )
+from tensordict._core.entries.cells import Cells, Pool, all_alike, interchangeable, unnest
+from tensordict._core.entries.kind import Column, Destination
+from tensordict._core.errors import batch_mismatch, show_place
 from tensordict._core.index import BatchIndex, is_traced
-from tensordict._core.layout import numel
-from tensordict._core.leaves import shares_storage
-from tensordict._core.node import Node
-from tensordict._core.types import Names, Shape, Value
+from tensordict._core.layout import broadcasts_to
+from tensordict._core.node import EntryInfo, Node, NodeKind
+from tensordict._core.options import CAPTURE_NON_TENSOR_STACK
+from tensordict._core.types import KeyPath, Plan, Shape, Value
 
-E = TypeVar("E", bound="NonTensorNode")
+__all__ = [
+    "NON_TENSOR",
+    "NonTensorNode",
+    "cat",
+    "clone_tensor",
+    "folded",
+    "from_list",
+    "join",
+    "make",
+    "per_row",
+    "resized",
+    "single",
+    "stack",
+]
 
 
-class NonTensorNode(Node):
-    """A view of `Cells`. It has a batch size and no keys.
+class NonTensorKind(NodeKind[NonTensorNode]):
+    """One Python object for the whole batch, or one for each element."""
 
-    The class of an instance is only a label. A write through another view can give the rows of
-    a `NonTensorData` different values, and every method here still reads them rightly.
-    """
+    def is_constant(self, entry: NonTensorNode | EntryInfo) -> bool:
+        if isinstance(entry, EntryInfo):
+            return not (issubclass(entry.kind, NonTensorNode) and entry.kind._is_per_row_)
+        return entry._is_single_()
 
-    _is_non_tensor_ = True
-    _is_per_row_: bool = False
-    _is_metadata_: bool = False
-    _names_: Names = None
-    _device_: torch.device | None = None
+    def plain(self, entry: NonTensorNode) -> Value:
+        return entry._plain_()
 
-    _cells_: Cells
-    # The slots of this view: None for all of them, or an int for one.
-    _where_: Tensor | int | None = None
-    # The dimensions along which values can differ, if not all. With them `stack(xs)[0]` reads
-    # as the single value that `xs[0]` had.
-    _varying_: tuple[int, ...] | None = None
-    # The entry that owns the cells, to be relabelled when a view makes its rows differ.
-    _owner_: NonTensorNode | None = None
+    def elements(self, entry: NonTensorNode) -> list[Value]:
+        return entry._flat_()
 
-    def _keys_(self) -> Collection[str]:
-        return ()
+    def fit(self, entry: NonTensorNode, batch: Shape, key: str | KeyPath) -> NonTensorNode:
+        if entry._shape_[: len(batch)] == batch:
+            return entry
+        if not entry._is_single_():
+            raise batch_mismatch(key, batch, entry._shape_)
+        return resized(entry, batch)
 
-    def _set_layout_(self, shape: Shape, device: torch.device | None, names: Names) -> None:
-        if shape != self._shape_:
-            if not self._is_single_():
-                raise errors.batch_mismatch("data", shape, self._shape_)
-            self._cells_ = single(self._first_(), shape)._cells_
-            self._where_ = self._owner_ = None
-        super()._set_layout_(shape, device, names)
+    def rebatched(self, entry: NonTensorNode, batch: Shape) -> NonTensorNode:
+        return resized(entry, batch) if entry._is_single_() else entry
 
-    # Reading.
+    def carried(self, entry: NonTensorNode, batch: Shape | None = None) -> NonTensorNode:
+        if batch is None or batch == entry._shape_:
+            return entry._copy_()
+        if entry._is_single_():
+            return resized(entry, batch)
+        if entry._shape_[: len(batch)] != batch and all_alike(entry._flat_()):
+            return single(entry._first_(), batch)
+        return entry._copy_()
 
-    def _is_mapped_(self) -> bool:
-        """Whether it lies inside vmap, where it has no value to read."""
-        return self._cells_.lookup is not None and self._cells_.pool.is_mapped()
+    def stack(self, column: Column, dim: int, batch: Shape, path: KeyPath) -> NonTensorNode:
+        return stack(column, dim, path)
 
-    def _is_single_(self) -> bool:
-        """Whether it reads as one value. Traced code says so only if it need not look."""
-        if self._is_per_row_:
-            return False
-        if self._cells_.uniform:
-            return True
-        if is_compiling() or self._is_mapped_():
-            return isinstance(self._where_, int)
-        return len(self._shape_) == 0 or all_alike(self._flat_())
+    def cat(self, column: Column, dim: int, batch: Shape, path: KeyPath) -> NonTensorNode:
+        return cat(column, dim, path)
 
-    def _first_(self) -> Value:
-        cells, where = self._cells_, self._where_
-        if cells.uniform:
-            return cells.pool.values()[0]
-        in_order = isinstance(where, int) and cells.lookup is None
-        return cells.pool.values()[where] if in_order else self._flat_()[0]  # type: ignore[index]  # It is an int.
-
-    def _flat_(self) -> list[Value]:
-        """The value of each element, in a new list."""
-        if self._is_mapped_():
-            raise RuntimeError(
-                "Inside vmap, a per-row value can be passed on but not read, as the function "
-                "runs once for all rows."
-            )
-        cells = self._cells_
-        if cells.lookup is not None and not is_traced():
-            cells.settle()
-        values = cells.pool.values()
-        if cells.uniform:
-            return values * numel(self._shape_)
-        if self._where_ is None and cells.lookup is None:
-            return list(values)
-        return [values[place] for place in listed(self._slots_())]
-
-    def _plain_(self) -> Value:
-        """The one value, or nested lists of them."""
-        if self._is_mapped_():
-            return self
-        if self._is_single_():
-            return self._first_()
-        if is_compiling() and not self._is_per_row_ and all_alike(self._cells_.pool.values()):
-            return self._cells_.pool.values()[0]
-        return nest(self._flat_(), self._shape_)
-
-    def _numbers_(self) -> Tensor:
-        """The slot of each element."""
-        where = self._where_
-        if where is None:
-            return self._cells_.grid()
-        return torch.tensor(where, device="cpu") if isinstance(where, int) else where
-
-    def _selected_(self, index: BatchIndex | None) -> Tensor:
-        """The slots that an index selects."""
-        slots = self._numbers_()
-        return slots if index is None else slots[index.on(slots.device)]
-
-    def _is_one_row_(self, index: BatchIndex) -> bool:
-        """Whether an index is itself the number of a slot, so that no tensor is needed."""
-        return self._where_ is None and type(index.at) is int and len(self._shape_) == 1
-
-    def _slots_(self) -> Tensor:
-        """The place in the pool of each element's value."""
-        cells = self._cells_
-        if cells.uniform:
-            return torch.zeros(self._shape_, dtype=torch.int64, device="cpu")
-        if cells.lookup is None:
-            return self._numbers_()
-        return cells.lookup if self._where_ is None else _take(cells.lookup, self._numbers_())
-
-    # Traversals.
-
-    def _index_(self, index: BatchIndex) -> Self:
-        if self._is_one_row_(index):
-            row = index.at if index.at >= 0 else index.at + self._shape_[0]
-            return self._view_(self._cells_, row, (), None)
-        return self._transform_(index.as_op())
-
-    def _transform_(self, op: BatchOp) -> Self:
-        cells = self._cells_
-        shape = op.shape + self._shape_[op.ndim :]
-        varying = self._varying_after_(op.ndim, op.dims)
-        where = None
-        if op.copies:
-            cells = _copied(
-                cells, shape, None if cells.uniform else op.leaf(self._slots_(), op.shape)
-            )
-        else:
-            numbers = self._numbers_()
-            where = op.leaf(numbers, op.shape)
-            if not _is_view(where, numbers):
-                places = where if cells.lookup is None else _take(cells.lookup, where)
-                cells, where = _copied(cells, shape, None if cells.uniform else places), None
-        result = self._view_(cells, where, shape, varying)
-        if self._names_ is not None and op.keeps_names:
-            result._names_ = follow_names(self._names_, op.ndim, op.dims)
-        return result
-
-    def _map_(
+    def blank(
         self,
-        fn: Callable[[Tensor], Tensor],
-        views: bool = False,
-        device: torch.device | None = None,
-    ) -> Self:
-        if views and (device is None or device == self._device_):
-            return self
-        if views:
-            result = self._view_(self._cells_, self._where_, self._shape_, self._varying_)
-            result._names_ = self._names_
-            result._owner_ = self if self._owner_ is None else self._owner_
-        else:
-            result = self._copy_(deep=fn is clone_tensor)
-        if device is not None:
-            result._device_ = device
-        return result
+        like: NonTensorNode,
+        batch: Shape,
+        features: Shape,
+        filler: Value,
+        device: torch.device | None,
+    ) -> NonTensorNode:
+        return single(filler, batch)
 
-    def _copy_(self, deep: bool = False) -> Self:
-        """The same values in cells of their own. `deep` copies mutable values too."""
-        cells, shape = self._cells_, self._shape_
-        if is_traced():
-            whole = cells.uniform or (self._where_ is None and cells.lookup is None)
-            if not cells.uniform:
-                cells.pool.lent = True
-            cells = Cells(
-                cells.pool, shape, cells.uniform, None if whole else self._slots_().clone()
-            )
-        elif cells.uniform:
-            value = self._first_()
-            cells = Cells(Pool([cloned(value) if deep else value], 1), shape, True)
-        elif deep and self._is_single_():
-            cells = Cells(Pool([cloned(self._first_())], 1), shape, True)
-        else:
-            cells = _own([cloned(v) for v in self._flat_()] if deep else self._flat_(), shape)
-        result = make(type(self), cells, shape)
-        result._varying_, result._names_ = self._varying_, self._names_
-        result._device_ = self._device_
-        return result
+    def plan_write(
+        self, plan: Plan, existing: NonTensorNode | EntryInfo, value: Value, to: Destination
+    ) -> None:
+        holder, key, ndim = to.holder, to.path[-1], len(to.batch)
+        full = to.selected(existing.shape if isinstance(existing, EntryInfo) else existing._shape_)
+        given = to.batch if to.given is None else to.given
+        values = _as_values(value, given, full, to)
+        holder._check_write_(key, to.index, values)
+        lists = full[ndim:]
+        if lists and (values._is_single_() or values._shape_[min(len(given), ndim) :] != lists):
+            if isinstance(existing, NonTensorNode) and existing._is_shared_():
+                # Replacing the entry of a view or of a file would leave the original as it was.
+                raise to.misfit(values._shape_, full)
+            plan.append((_fold, holder, key))
+        plan.append((holder._write_, key, to.index, values))
 
-    def _varying_after_(self, ndim: int, dims: Dims) -> tuple[int, ...] | None:
-        varying = self._varying_
-        if varying is None:
-            return None
-        sources = [*dims, *range(ndim, len(self._shape_))]
-        return tuple([new for new, old in enumerate(sources) if old is None or old in varying])
+    def plan_own_write(
+        self, plan: Plan, entry: NonTensorNode, value: Value, to: Destination
+    ) -> None:
+        plan.append((entry._assign_, to.index, _as_values(value, to.batch, to.batch, to)))
 
-    def _view_(
-        self, cells: Cells, where: Tensor | int | None, shape: Shape, varying: Shape | None
-    ) -> Self:
-        kind: type[NonTensorNode] = type(self)
-        if self._is_per_row_ and (len(shape) == 0 or varying == ()):
-            kind = build.non_tensor_data
-        view = make(kind, cells, shape)
-        view._where_, view._varying_, view._device_ = where, varying, self._device_
-        if where is not None:
-            view._owner_ = self if self._owner_ is None else self._owner_
-        return view  # type: ignore[return-value]  # The labels share one interface.
-
-    # Writing.
-
-    def _assign_(self, index: BatchIndex | None, value: NonTensorNode) -> None:
-        """Write `value`, which broadcasts to the selection, into the cells."""
-        cells = self._cells_
-        one_value = value._is_single_()
-        if one_value and cells.uniform:
-            whole = index is None or (index.basic and index.shape == self._shape_[: index.ndim])
-            if (whole and self._where_ is None) or len(cells.shape) == 0:
-                cells.pool = resized(value, ())._cells_.pool
-                return self._written_()
-            if not is_compiling() and interchangeable(self._first_(), value._first_()):
-                return None
-        if is_compiling():
-            return self._redirect_(index, value)
-        incoming = [value._first_()] if one_value else value._flat_()
-        if cells.uniform or cells.lookup is not None or cells.pool.lent:
-            cells.settle()
-        values = cells.pool.values()
-        shape: Shape
-        if index is not None and self._is_one_row_(index):
-            places, shape = [index.at], ()
-        else:
-            slots = self._selected_(index)
-            places, shape = listed(slots), tuple(slots.shape)
-        if one_value:
-            incoming = incoming * len(places)
-        elif value._shape_ != shape:
-            order = torch.arange(len(incoming), device="cpu").view(value._shape_)
-            incoming = [incoming[at] for at in listed(order.expand(shape))]
-        for place, item in zip(places, incoming, strict=True):
-            values[place] = item
-        for entry in (self, self._owner_):
-            if entry is not None and entry._shape_:
-                entry.__class__ = build.non_tensor_stack  # pyright: ignore[reportAttributeAccessIssue]  # Classes are only labels.
-                if not one_value:
-                    entry._varying_ = None
-        return self._written_()
-
-    def _redirect_(self, index: BatchIndex | None, value: NonTensorNode) -> None:
-        """A write for compiled code: point the slots at the pool of `value`."""
-        cells, theirs = self._cells_, value._cells_.pool
-        slots = self._selected_(index)
-        lookup = make(type(self), cells, cells.shape)._slots_().flatten().clone()
-        lookup[slots.flatten()] = (value._slots_() + cells.pool.size).expand_as(slots).flatten()
-        theirs.lent = True
-        cells.pool = Pool([], cells.pool.size + theirs.size, [cells.pool, theirs])
-        cells.lookup, cells.uniform = lookup.view(cells.shape), False
-        self._written_()
-
-    def _written_(self) -> None:
-        if self._cells_.on_write is not None:
-            self._cells_.on_write()
+    def write(self, entry: NonTensorNode, index: BatchIndex | None, value: NonTensorNode) -> None:
+        entry._assign_(index, value)
 
 
-def clone_tensor(tensor: Tensor) -> Tensor:
-    """The leaf function of `clone`, on which non-tensor entries copy their values too."""
-    return tensor.clone()
+NON_TENSOR = NonTensorKind()
+NonTensorNode._kind_ = NON_TENSOR
 
 
-def make(kind: type[E], cells: Cells, shape: Shape) -> E:
-    """An entry over all of `cells`."""
-    entry = object.__new__(kind)
-    entry._cells_ = cells
-    entry._shape_ = shape
-    return entry
+def from_list(rows: list[Value]) -> NonTensorNode:
+    """Give each item of a list its own row. Nested lists of one length add dimensions."""
+    if rows and all([isinstance(row, NonTensorNode) for row in rows]):
+        return stack(rows, 0)
+    return per_row(*unnest(rows))
 
 
-def single(value: Value, shape: Shape) -> NonTensorNode:
-    """One value for a whole batch."""
-    return make(build.non_tensor_data, Cells(Pool([value], 1), shape, True), shape)
+def _as_values(value: Value, given: Shape, full: Shape, to: Destination) -> NonTensorNode:
+    """Convert and check a value for a selection of shape `full`.
 
-
-def per_row(values: list[Value], shape: Shape) -> NonTensorNode:
-    """One value for each element, from a flat list that it keeps."""
-    if not shape:
-        return single(values[0], shape)
-    return make(build.non_tensor_stack, _own(values, shape), shape)
-
-
-def resized(entry: NonTensorNode, shape: Shape) -> NonTensorNode:
-    """The single value of `entry`, for another batch size."""
-    cells = entry._cells_
-    pool = cells.pool if cells.uniform else Pool([entry._first_()], 1)
-    return make(type(entry), Cells(pool, shape, True), shape)
-
-
-def folded(entry: NonTensorNode, ndim: int) -> NonTensorNode:
-    """Keep `ndim` dimensions, and turn the others into lists within each value."""
-    shape = entry._shape_
-    if len(shape) <= ndim:
-        return entry
-    if entry._is_single_():
-        return resized(entry, shape[:ndim])
-    count = numel(shape[:ndim])
-    return per_row(nest(entry._flat_(), (count, *shape[ndim:])), shape[:ndim])
-
-
-def join(
-    entries: Sequence[NonTensorNode],
-    combine: Callable[[list[Tensor]], Tensor],
-    label: type[NonTensorNode] | None = None,
-) -> NonTensorNode:
-    """Merge entries as `combine` merges tensors of their shapes.
-
-    Traced code passes a `label` for a result that reads as one value if all turn out alike.
+    Dimensions beyond the batch came from lists. Where they differ, the value's go back to lists.
     """
-    numbers: list[Tensor] = []
-    pools: list[Pool] = []
-    start = 0
-    for entry in entries:
-        cells = entry._cells_
-        if cells.uniform:
-            pools.append(cells.pool)
-            numbers.append(torch.full(entry._shape_, start, device="cpu"))
-        elif is_traced():
-            cells.pool.lent = True
-            pools.append(cells.pool)
-            numbers.append(entry._slots_() + start)
+    if not isinstance(value, NonTensorNode):
+        if isinstance(value, Tensor) and tuple(value.shape) == given:
+            value = per_row(value.flatten().tolist(), given)
+        elif isinstance(value, list) and full:
+            value = from_list(value)
         else:
-            count = numel(entry._shape_)
-            pools.append(Pool(entry._flat_(), count))
-            numbers.append(torch.arange(start, start + count, device="cpu").view(entry._shape_))
-        start += pools[-1].size
-    picked, pool = combine(numbers), Pool([], start, pools)
-    shape = tuple(picked.shape)
-    if is_traced():
-        kind = label or (build.non_tensor_stack if shape else build.non_tensor_data)
-        return make(kind, Cells(pool, shape, False, picked), shape)
-    values = pool.values()
-    return per_row([values[slot] for slot in listed(picked)], shape)
+            return single(value, ())
+    values: NonTensorNode = value
+    if values._shape_ == full or values._is_single_():
+        return values
+    batch_ndim = len(to.batch)
+    own_ndim = min(len(given), batch_ndim)
+    if values._shape_[own_ndim:] != full[batch_ndim:]:
+        values, full = folded(values, own_ndim), full[:batch_ndim]
+    if not broadcasts_to(values._shape_, full):
+        raise to.misfit(value._shape_, full)
+    return values
 
 
-def _own(values: list[Value], shape: Shape) -> Cells:
-    return Cells(Pool(values, len(values)), shape, False)
+def _fold(holder: Node, key: str) -> None:
+    """Let the rows of an entry hold lists of any length."""
+    entry = holder._read_(key)
+    if isinstance(entry, NonTensorNode) and len(entry._shape_) > len(holder._shape_):
+        holder._bind_(key, folded(entry, len(holder._shape_)))
 
 
-def _copied(cells: Cells, shape: Shape, places: Tensor | None) -> Cells:
-    """New cells with the values at these places of the pool, or with its one value."""
-    if places is None:  # A uniform pool is replaced and never written to, so it can be shared.
-        return Cells(cells.pool, shape, True)
-    if is_traced():
-        cells.pool.lent = True
-        return Cells(cells.pool, shape, False, places)
-    values = cells.pool.values()
-    return _own([values[place] for place in listed(places)], shape)
+def stack(column: Sequence[object], dim: int, path: KeyPath = ()) -> NonTensorNode:
+    """Give each entry its own row. Equal `MetaData` stays one value."""
+    entries = _checked(column, path, None)
+    first = entries[0]
+    shape = (*first._shape_[:dim], len(entries), *first._shape_[dim:])
+    may_merge = CAPTURE_NON_TENSOR_STACK.value or all(e._is_metadata_ for e in entries)
+    if may_merge and _one_value(entries):
+        return resized(first, shape)
+    if may_merge and is_compiling():
+        return join(entries, lambda slots: torch.stack(slots, dim), _label(entries))
+    if not first._shape_ and not is_traced():
+        # `_first_`, with its usual case spelt out: a dataset stacks thousands of these.
+        values = [e._cells_.pool.items[0] if e._cells_.uniform else e._first_() for e in entries]
+        return per_row(values, shape)
+    if not is_traced() and all([entry._cells_.uniform for entry in entries]):
+        # The values are not repeated for each element, of which there may be millions.
+        places = torch.arange(len(entries), device="cpu").view(-1, *[1] * (len(shape) - dim - 1))
+        pool = Pool([entry._first_() for entry in entries], len(entries))
+        cells = Cells(pool, shape, False, places.expand(shape))
+        result = make(build.non_tensor_stack, cells, shape)
+    else:
+        result = join(entries, lambda slots: torch.stack(slots, dim))
+    varying = {dim}
+    for entry in entries:
+        if not entry._cells_.uniform:
+            own = range(len(entry._shape_)) if entry._varying_ is None else entry._varying_
+            varying.update(old + (old >= dim) for old in own)
+    result._varying_ = tuple(sorted(varying))
+    return result
 
 
-def _take(lookup: Tensor, slots: Tensor) -> Tensor:
-    return lookup.flatten()[slots.flatten()].view(slots.shape)
+def cat(column: Sequence[object], dim: int, path: KeyPath = ()) -> NonTensorNode:
+    """Keep one value if all entries have the same, else one for each row."""
+    entries = _checked(column, path, dim)
+    if _one_value(entries):
+        shape = entries[0]._shape_
+        total = sum([entry._shape_[dim] for entry in entries])
+        return resized(entries[0], (*shape[:dim], total, *shape[dim + 1 :]))
+    return join(entries, lambda slots: torch.cat(slots, dim), _label(entries))
 
 
-def _is_view(result: Tensor, source: Tensor) -> bool:
-    if is_traced():  # Of the operations that declare no copy, only a reshape may make one.
-        return result is source or result._base is not None
-    return shares_storage(result, source)
+def _one_value(entries: Sequence[NonTensorNode]) -> bool:
+    first = entries[0]
+    return all(
+        entry._is_single_()
+        and (
+            (entry._cells_.uniform and entry._cells_.pool is first._cells_.pool)
+            or (not is_compiling() and interchangeable(entry._first_(), first._first_()))
+        )
+        for entry in entries
+    )
+
+
+def _label(entries: Sequence[NonTensorNode]) -> type[NonTensorNode] | None:
+    """Compiled code compares no values, and leaves it to the first read to find them alike."""
+    deferred = is_compiling() and not any([entry._is_per_row_ for entry in entries])
+    return type(entries[0]) if deferred else None
+
+
+def _checked(column: Sequence[object], path: KeyPath, free_dim: int | None) -> list[NonTensorNode]:
+    """Check the kinds. Trailing dimensions that disagree become lists within the values."""
+    first = column[0]._shape_ if isinstance(column[0], NonTensorNode) else ()
+    entries = [e for e in column if isinstance(e, NonTensorNode) and e._shape_ == first]
+    if len(entries) == len(column):
+        return entries
+    entries = [entry for entry in column if isinstance(entry, NonTensorNode)]
+    if len(entries) != len(column):
+        place = show_place(path)
+        kinds = sorted({type(entry).__name__ for entry in column})
+        raise RuntimeError(f"Cannot join non-tensor values and other entries{place}: {kinds}.")
+    ndim = 0
+    while all(
+        ndim < len(e._shape_) and (ndim == free_dim or e._shape_[ndim] == first[ndim])
+        for e in entries
+    ):
+        ndim += 1
+    return [folded(entry, ndim) for entry in entries]

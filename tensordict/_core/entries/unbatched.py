@@ -10,8 +10,105 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from tensordict._core import deprecations
+from tensordict._core.batchop import BatchOp
+from tensordict._core.entries.kind import Column, Destination
+from tensordict._core.entries.tensor import TensorKind
+from tensordict._core.errors import show_key
+from tensordict._core.index import BatchIndex
 from tensordict._core.layout import as_shape
-from tensordict._core.types import Shape, ShapeLike
+from tensordict._core.types import KeyPath, Plan, Shape, ShapeLike, Value
+
+if TYPE_CHECKING:
+    from tensordict._core.node import EntryInfo
+
+
+class UnbatchedKind(TensorKind):
+    """A tensor without rows. Only the batch size that it reports follows its container."""
+
+    has_rows = False
+
+    def is_constant(self, entry: Tensor | EntryInfo) -> bool:
+        return True
+
+    def plain(self, entry: Tensor) -> Tensor:
+        return entry.as_subclass(Tensor)
+
+    def flat(self, entry: Tensor) -> Tensor:
+        return self.plain(entry).reshape(-1)
+
+    def computed(self, result: Tensor, batch: Shape) -> Tensor:
+        return UnbatchedTensor(result, batch)
+
+    def fit(self, entry: Tensor, batch: Shape, key: str | KeyPath) -> Tensor:
+        return entry if _batch_of(entry) == batch else UnbatchedTensor(entry, batch)
+
+    def rebatched(self, entry: Tensor, batch: Shape) -> Tensor:
+        return UnbatchedTensor(entry, batch)
+
+    def index(self, entry: Tensor, index: BatchIndex) -> Tensor:
+        return UnbatchedTensor(entry, index.shape + _batch_of(entry)[index.ndim :])
+
+    def transform(self, entry: Tensor, op: BatchOp) -> Tensor:
+        return UnbatchedTensor(entry, op.shape + _batch_of(entry)[op.ndim :])
+
+    def stack(self, column: Column, dim: int, batch: Shape, path: KeyPath) -> Tensor:
+        if not _all_unbatched(column):  # The others have rows, which must not be dropped.
+            return super().stack(column, dim, batch, path)
+        return UnbatchedTensor(first_unbatched(column, path), batch)
+
+    def cat(self, column: Column, dim: int, batch: Shape, path: KeyPath) -> Tensor:
+        if not _all_unbatched(column):
+            return super().cat(column, dim, batch, path)
+        return UnbatchedTensor(first_unbatched(column, path), batch)
+
+    def read_across(self, column: Column, dim: int, batch: Shape) -> Tensor:
+        if _all_unbatched(column):
+            return UnbatchedTensor(column[0], batch)
+        return super().read_across(column, dim, batch)
+
+    def blank(
+        self,
+        like: Tensor,
+        batch: Shape,
+        features: Shape,
+        filler: Value,
+        device: torch.device | None,
+    ) -> Tensor:
+        return UnbatchedTensor(like, batch)
+
+    def resized(
+        self, entry: Tensor, ndim: int, batch: Shape, make: Callable[[Tensor, Shape], Tensor]
+    ) -> Tensor:
+        return UnbatchedTensor(entry.clone(), batch + _batch_of(entry)[ndim:])
+
+    def plan_write(
+        self, plan: Plan, existing: Tensor | EntryInfo, value: Value, to: Destination
+    ) -> None:
+        # A write to some rows passes it over, unless the value is for the whole batch too.
+        if to.index is None or isinstance(value, UnbatchedTensor):
+            whole = Destination(to.holder, to.path, None, None, to.non_blocking)
+            super().plan_write(plan, existing, value, whole)
+
+
+def _batch_of(entry: Tensor) -> Shape:
+    return cast("UnbatchedTensor", entry)._batch_shape_
+
+
+def _all_unbatched(column: Column) -> bool:
+    return all([isinstance(entry, UnbatchedTensor) for entry in column])
+
+
+def first_unbatched(column: Column, path: KeyPath) -> Tensor:
+    """The one unbatched tensor that a joined container keeps."""
+    first: Tensor = column[0]
+    if not is_compiling() and any(t.data_ptr() != first.data_ptr() for t in column):
+        deprecations.warn(
+            UserWarning,
+            f"The UnbatchedTensor entries at key {show_key(path)} have different storages, and "
+            "only the first is kept. Store plain tensors to keep them all.",
+        )
+    return first
 
 
 class UnbatchedTensor(Tensor):
@@ -25,6 +122,7 @@ class UnbatchedTensor(Tensor):
         batch_size: The batch size to report. A container sets it to its own.
     """
 
+    _kind_: TensorKind = UnbatchedKind()
     _batch_shape_: Shape = ()
 
     def __new__(cls, data: Tensor, batch_size: ShapeLike | None = None) -> Self:
@@ -50,6 +148,10 @@ class UnbatchedTensor(Tensor):
     @batch_size.setter
     def batch_size(self, value: ShapeLike) -> None:
         self._batch_shape_ = as_shape(value)
+
+    def copy(self) -> Self:
+        """Return another wrapper around the same data."""
+        return type(self)(self)
 
     @classmethod
     def __torch_function__(  # Any: torch passes on whatever the function was called with.

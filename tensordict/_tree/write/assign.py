@@ -8,15 +8,16 @@ from typing import Any
 from torch import Tensor
 
 from tensordict._core import errors
-from tensordict._core.entries.non_tensor import clone_tensor
+from tensordict._core.entries import stacked
+from tensordict._core.entries.cell_view import clone_tensor
 from tensordict._core.errors import DimensionError
-from tensordict._core.index import along
 from tensordict._core.keys import KeyTree
 from tensordict._core.locking import lock
-from tensordict._core.node import Changes, Entry, N, Node, Plan, Route, index_entry, unwrapped
+from tensordict._core.node import Changes, Entry, N, Node, Plan, Route, unwrapped
 from tensordict._core.types import IsLeaf, KeyPath, Value
 from tensordict._tree import walk
 from tensordict._tree.nesting import level
+from tensordict._tree.split import unbind
 from tensordict._tree.write import coerce
 from tensordict._tree.write.rows import Missing, RowWriter, nested_under, write
 
@@ -32,14 +33,12 @@ def set_entry(
     """Store a value, and make the containers that lead to it."""
     if inplace and walk.has(node, path):
         return write(node, None, nested_under(path, value), Missing.CREATE, None, non_blocking)
-    depth = len(path)
-    if type(value) is Tensor and depth <= 2:  # The short path.
-        holder = node if depth == 1 else node._is_dense_ and node._entries_.get(path[0])
-        if isinstance(holder, Node) and holder._takes_(path[-1], value):
+    if type(value) is Tensor:  # One entry that plainly fits needs no plan.
+        holder = node if len(path) == 1 else walk.owner_of(node, path) if node._is_dense_ else None
+        if holder is not None and holder._takes_(path[-1], value):
             return holder._bind_(path[-1], value)
-    plan: Plan = []
-    plan_set(plan, node, path, _moved(value, node, non_blocking), route)
-    return node._commit_(plan)
+    value = _moved(value, node, non_blocking)
+    return node._transact_(lambda plan: plan_set(plan, node, path, value, route))
 
 
 def plan_set(
@@ -54,8 +53,8 @@ def plan_set(
         if node._locked_ and walk.child_of(node, key) is None:
             raise errors.locked([key])
         if not _one_for_each(node, value):
-            value = _deal(coerce.admit(node, path[-1], value), node)
-        for member, part in zip(walk.members_of(node), value, strict=True):
+            value = stacked.member_parts(coerce.admit(node, path[-1], value), node)
+        for member, part in zip(stacked.members_of(node), value, strict=True):
             plan_set(plan, member, path, part, route, at)
     elif at + 1 == len(path):
         plan_changes(plan, node, {key: node._admit_(key, value, route)})
@@ -65,7 +64,7 @@ def plan_set(
         except RuntimeError as error:
             errors.place_under(error, (key,))
             raise
-    elif key in node._keys_():
+    elif node._has_(key):
         raise walk.leaf_in_the_way(path[: at + 1], path)
     else:
         branch = coerce.admit(node, key, {path[at + 1 :]: value}, at)
@@ -78,40 +77,40 @@ def plan_changes(plan: Plan, node: Node, changes: Changes, check: bool = True) -
     if node._members_ is None:
         plan.append((node._change_, changes))
         return
-    dealt = {key: None if e is None else _deal(e, node) for key, e in changes.items()}
-    for position, member in enumerate(node._members_):
-        own = {
-            key: None if parts is None else member._admit_(key, parts[position], Route.ADOPT)
-            for key, parts in dealt.items()
-        }
-        plan_changes(plan, member, own, check)
+    holders = stacked.holders(unwrapped(node))
+    for key, entry in changes.items():
+        parts = [None] * len(holders) if entry is None else stacked.dealt(node, entry)
+        for holder, part in zip(holders, parts, strict=True):
+            if type(part) is Tensor and holder._takes_(key, part):
+                plan.append((holder._bind_, key, part))
+            else:
+                own = None if part is None else holder._admit_(key, part, Route.ADOPT)
+                plan_changes(plan, holder, {key: own}, check)
 
 
 def plan_delete(plan: Plan, node: Node, path: KeyPath) -> bool:
     """Add the removal of an entry, from each member that has it. Say whether there is one."""
-    if node._members_ is not None:
-        found = [plan_delete(plan, member, path) for member in walk.members_of(node)]
-        if any(found) and not path[1:] and node._locked_:
-            raise errors.locked(path)
-        return any(found)
-    key, rest = path[0], path[1:]
-    if rest:
-        child = walk.child_of(node, key)
-        return child is not None and plan_delete(plan, child, rest)
-    if key in node._keys_():
-        plan_changes(plan, node, {key: None})
-        return True
-    return False
+    key, rest, found = path[0], path[1:], False
+    for holder in stacked.holders(node):
+        if rest:
+            child = walk.child_of(holder, key)
+            found |= child is not None and plan_delete(plan, child, rest)
+        elif holder._has_(key):
+            if node._locked_ and holder is not node:
+                raise errors.locked(path)
+            plan_changes(plan, holder, {key: None})
+            found = True
+    return found
 
 
 def delete(node: Node, path: KeyPath) -> None:
     """Remove an existing entry."""
-    plan: Plan = []
-    if not plan_delete(plan, node, path) and not (
-        len(path) == 1 and path[0] in node._unset_fields_()
-    ):
-        raise walk.not_found(node, path)
-    node._commit_(plan)
+
+    def make_plan(plan: Plan) -> None:
+        if not plan_delete(plan, node, path) and (path[1:] or path[0] not in node._unset_fields_()):
+            raise walk.not_found(node, path)
+
+    node._transact_(make_plan)
 
 
 def rebind(node: Node, source: Node | Mapping[Any, Value]) -> bool:
@@ -182,11 +181,15 @@ class Update:
         self, node: Node, source: Node | Mapping[Any, Value], keys: KeyTree | None = None
     ) -> None:
         """Validate the whole update, then make it."""
-        if node._is_non_tensor_:
-            RowWriter(self.plan, Missing.RAISE).container(node, None, source, ())
-        else:
-            self._merge(node, source, keys, ())
-        node._commit_(self.plan)
+
+        def make_plan(plan: Plan) -> None:
+            self.plan = plan
+            if node._is_leaf_:
+                RowWriter(plan, Missing.RAISE).container(node, None, source, ())
+            else:
+                self._merge(node, source, keys, ())
+
+        node._transact_(make_plan)
         if self.ignore_lock and node._locked_:
             lock(node)
 
@@ -213,6 +216,9 @@ class Update:
         else:
             raise TypeError(f"Expected a container or a dict, but got a {type(source).__name__}.")
         changes: dict[str, Entry | None] = {}
+        if self.inplace and keys is None:
+            writer = RowWriter(self.plan, Missing.CREATE, self.non_blocking)
+            items = {key: items[key] for key in writer.bulk(unwrapped(node), None, items)}
         for key, value in items.items():
             if trusted and type(value) is Tensor:
                 changes[key] = value
@@ -232,18 +238,20 @@ class Update:
         path: KeyPath,
         changes: dict[str, Entry | None],
     ) -> None:
-        branch = (
-            not value._is_non_tensor_ if isinstance(value, Node) else isinstance(value, Mapping)
-        )
+        branch = not value._is_leaf_ if isinstance(value, Node) else isinstance(value, Mapping)
         if branch and not (self.is_leaf and self.is_leaf(type(value))):
             child = walk.child_of(node, key)
+            if child is not None and not self.inplace and _needs_members(child, value):
+                # A dense child cannot take the entries of unlike members, so a stack replaces it.
+                members = unbind(coerce.shallow_copy(unwrapped(child)), value._stack_dim_)
+                child = changes[key] = child._wrap_(stacked.restacked(value, list(members)))
             if child is not None:
                 return None if child is value else self._merge(child, value, keys, (*path, key))
             if keys is not None:
                 whole = value if isinstance(value, Node) else coerce.admit(node, key, value)
                 assert isinstance(whole, Node)
                 value = _only(whole, keys)
-        if self.inplace and key in node._keys_() and value is not None:
+        if self.inplace and node._has_(key) and value is not None:
             writer = RowWriter(self.plan, Missing.CREATE, self.non_blocking)
             return writer.container(node, None, {key: value}, path)
         entry = node._admit_(key, _moved(value, node, self.non_blocking), route)
@@ -281,6 +289,14 @@ class Update:
         plan_overwrite(self.plan, node, copy, not self.ignore_lock)
 
 
+def _needs_members(child: Node, value: Value) -> bool:
+    """Whether the source is a stack of unlike members, and the destination has none."""
+    if not isinstance(value, Node) or value._members_ is None or child._members_ is not None:
+        return False
+    ndim = value._stack_dim_ + 1
+    return child._shape_[:ndim] == value._shape_[:ndim] and not stacked.is_regular(value)
+
+
 def plan_overwrite(plan: Plan, node: Node, result: Node, check: bool = True) -> None:
     """Add steps that give `node` the layout and entries of `result`, keeping nested objects."""
     if node._members_ is not None:
@@ -309,11 +325,14 @@ def overwrite(node: Node, result: Node, check: bool = True) -> None:
         node._commit_(plan)
 
 
-def taken(node: N, result: N, inplace: bool) -> N:
+def in_place_or_new(node: N, result: N, inplace: bool) -> N:
     """What an operation with an `inplace` option returns: `result`, or `node` made into it."""
     if inplace:
         overwrite(node, result)
     return node if inplace else result
+
+
+taken = in_place_or_new
 
 
 def _overwrite_members(plan: Plan, node: Node, result: Node, check: bool) -> None:
@@ -370,18 +389,13 @@ def _one_for_each(node: Node, value: Value) -> bool:
     return all(isinstance(item, kinds) for item in value)
 
 
-def _deal(entry: Entry, node: Node) -> list[Entry]:
-    """Cut an entry into one part for each member of a lazy stack."""
-    shape, count = node._shape_, len(node._members_ or ())
-    return [index_entry(entry, along(node._stack_dim_, row, shape)) for row in range(count)]
-
-
 def plan_move(plan: Plan, node: Node, old: KeyPath, new: KeyPath) -> None:
     """Add the renaming of an existing entry. One key may lead through the other."""
-    if node._members_ is not None:
-        for member in walk.members_of(node):
-            plan_move(plan, member, old, new)
-        return
+    for holder in stacked.holders(node):
+        _plan_own_move(plan, holder, old, new)
+
+
+def _plan_own_move(plan: Plan, node: Node, old: KeyPath, new: KeyPath) -> None:
     entry = walk.fetch(node, old)
     if new[: len(old)] == old:
         holder = walk.holder_of(node, old)

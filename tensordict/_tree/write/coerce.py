@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tensordict._core import build, errors
 from tensordict._core.entries import non_tensor
-from tensordict._core.entries.cells import unnest
 from tensordict._core.entries.non_tensor import NonTensorNode
-from tensordict._core.entries.unbatched import UnbatchedTensor
 from tensordict._core.keys import as_path
 from tensordict._core.layout import padded_names
-from tensordict._core.leaves import shape_of
-from tensordict._core.node import Entry, N, Node
+from tensordict._core.layout import starts_with as starts_with
+from tensordict._core.node import Entry, N, Node, Plan, kind_of
+from tensordict._core.numbers import NUMBERS as NUMBERS
+from tensordict._core.numbers import as_numbers as as_numbers
+from tensordict._core.numbers import from_numpy as from_numpy
 from tensordict._core.options import LIST_TO_STACK
 from tensordict._core.types import DeviceLike, Shape, Value
 from tensordict._tree import resize
 from tensordict._tree.combine import stack
 from tensordict._tree.nesting import check_nesting
 from tensordict._tree.walk import leaf_in_the_way, stored_tensors
-
-NUMBERS = (int, float, complex, np.number, np.bool_)
 
 
 def admit(node: Node, key: str, value: Value, depth: int = 0) -> Entry:
@@ -40,7 +38,7 @@ def admit(node: Node, key: str, value: Value, depth: int = 0) -> Entry:
     if isinstance(value, Mapping):
         return _child_from(node, key, value, depth)
     entry = admit(node, key, convert(value, node._shape_), depth)
-    if isinstance(entry, NonTensorNode):
+    if isinstance(entry, Node) and entry._is_leaf_:
         entry._device_ = node._device_
     return entry
 
@@ -71,16 +69,19 @@ def fill(node: Node, source: Mapping[Any, Value], depth: int = 0) -> None:
     return None
 
 
-def starts_with(tensor: Tensor, shape: Shape) -> bool:
-    """The quick test of a plain tensor against a batch size. `fit_tensor` has the last word."""
-    if not shape:
-        return True
-    try:
-        found = tensor.shape
-        # Slicing a Size costs as much as reading it, and one dimension is the usual case.
-        return found[0] == shape[0] if len(shape) == 1 else found[: len(shape)] == shape
-    except (IndexError, RuntimeError):  # It has no dimension, or is a strided nested tensor.
-        return False
+def unsure_keys(node: Node) -> list[str]:
+    """The keys of a new dense container, but for those of plain tensors that plainly fit it."""
+    shape, device, unsure = node._shape_, node._device_, []
+    rows = shape[0] if len(shape) == 1 else None
+    for key, value in node._entries_.items():
+        if type(value) is Tensor and (device is None or value.device == device):
+            try:  # As in `fill`.
+                if value.shape[0] == rows if rows is not None else starts_with(value, shape):
+                    continue
+            except (IndexError, RuntimeError):
+                pass
+        unsure.append(key)
+    return unsure
 
 
 def grouped(source: Mapping[Any, Value]) -> dict[str, Value]:
@@ -97,7 +98,7 @@ def grouped(source: Mapping[Any, Value]) -> dict[str, Value]:
             result[first] = value
     for first, below in deeper.items():
         present = result[first]
-        if isinstance(present, Node) and not present._is_non_tensor_:
+        if isinstance(present, Node) and not present._is_leaf_:
             present = present._read_all_()
         if not isinstance(present, Mapping):
             raise leaf_in_the_way((first,), (first, *next(iter(below))))
@@ -127,68 +128,24 @@ def from_list(rows: list[Value]) -> Node:
     nodes = [row for row in rows if isinstance(row, Node)]
     if nodes and len(nodes) == len(rows):
         return stack(nodes, 0, lazy_if_needed=True)
-    return non_tensor.per_row(*unnest(rows))
-
-
-def as_numbers(value: Value) -> Tensor | None:
-    """Convert numbers, numeric arrays and regular lists of them. Anything else gives None."""
-    if isinstance(value, (np.ndarray, np.generic)):
-        return from_numpy(np.asarray(value))
-    if isinstance(value, (list, tuple)) and not hasattr(value, "_fields"):
-        return _from_sequence(value)
-    if not isinstance(value, NUMBERS) or (type(value) is int and not -(2**63) <= value < 2**63):
-        return None
-    return torch.tensor(value)
-
-
-def from_numpy(array: NDArray[Any]) -> Tensor | None:
-    """Share a numeric array with a tensor, or copy it where torch cannot share."""
-    if array.dtype.kind not in "biufc":
-        return None
-    regular = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
-    if not (regular and array.dtype.isnative and array.flags.writeable):
-        array = array.astype(array.dtype.newbyteorder("="), order="C")
-    return torch.from_numpy(array)
-
-
-def _from_sequence(items: Sequence[Value]) -> Tensor | None:
-    first: Value = items
-    while isinstance(first, (list, tuple)) and first:
-        first = first[0]
-    if isinstance(first, (Tensor, np.ndarray)):
-        rows = [item if isinstance(item, Tensor) else as_numbers(item) for item in items]
-        same = [
-            row for row in rows if row is not None and row.shape == getattr(rows[0], "shape", 0)
-        ]
-        return torch.stack(same) if len(same) == len(rows) else None
-    if not isinstance(first, (*NUMBERS, list, tuple)):
-        return None
-    try:
-        return torch.tensor(items)
-    except (TypeError, ValueError, RuntimeError, OverflowError):  # Ragged, or not all numbers.
-        return None
+    return non_tensor.from_list(rows)
 
 
 def fit_tensor(node: Node, key: str, tensor: Tensor) -> Tensor:
     """Check a tensor against the batch size, and move it to the device."""
-    shape, device = node._shape_, node._device_
-    if isinstance(tensor, UnbatchedTensor):
-        if tensor._batch_shape_ != shape:
-            tensor = UnbatchedTensor(tensor, shape)
-    elif not starts_with(tensor, shape) and shape_of(tensor)[: len(shape)] != shape:
-        raise errors.batch_mismatch(key, shape, shape_of(tensor))
+    tensor, device = kind_of(tensor).fit(tensor, node._shape_, key), node._device_
     return tensor if device is None or tensor.device == device else tensor.to(device)
 
 
 def fit_child(node: Node, key: str, child: Node, depth: int = 0) -> Node:
     """Return `child`, or a shallow copy that has the batch size, device and names of `node`."""
     shape, device = node._shape_, node._device_
-    if isinstance(child, NonTensorNode):
-        return fit_non_tensor(key, child, shape)
+    if child._is_leaf_:
+        return kind_of(child).fit(child, shape, key)
     check_nesting(node, key, child, depth)
     if child._shape_[: len(shape)] != shape:
         child = shallow_copy(child)
-        plan: list[tuple[Any, ...]] = []
+        plan: Plan = []
         resize.plan_batch_size(plan, child, shape, (key,))
         child._commit_(plan)
     if device is not None and child._device_ != device:
@@ -203,12 +160,8 @@ def _lies_on(node: Node, device: torch.device) -> bool:
 
 
 def fit_non_tensor(key: str, entry: NonTensorNode, shape: Shape) -> NonTensorNode:
-    """One value fits any batch size. Per-row values must have the right number of rows."""
-    if entry._shape_[: len(shape)] == shape:
-        return entry
-    if not entry._is_single_():
-        raise errors.batch_mismatch(key, shape, entry._shape_)
-    return non_tensor.resized(entry, shape)
+    """Use `Kind.fit`."""
+    return kind_of(entry).fit(entry, shape, key)
 
 
 def shallow_copy(node: N) -> N:
@@ -218,7 +171,7 @@ def shallow_copy(node: N) -> N:
 
 def adopt_names(node: Node, child: Node) -> None:
     """Let an unnamed container take the names that a new child has for its dimensions."""
-    if node._names_ is None and not child._is_non_tensor_:
+    if node._names_ is None and not child._is_leaf_:
         leading = padded_names(child._names_, len(node._shape_))
         if any(name is not None for name in leading):
             resize.set_names(node, leading)

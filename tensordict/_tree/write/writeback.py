@@ -10,9 +10,11 @@ from torch.compiler import is_compiling
 
 from tensordict._core import build, errors, locking
 from tensordict._core.context import Finish
-from tensordict._core.node import Entry, Node, unwrapped
+from tensordict._core.node import Entry, Node, as_child, kind_of, unwrapped
+from tensordict._core.types import KeyPath
+from tensordict._torch.tensors import version_of
 from tensordict._tree import walk
-from tensordict._tree.structure import each_member
+from tensordict._tree.rebuild import Others, Rebuild
 from tensordict._tree.write import rows
 from tensordict._tree.write.assign import Update, overwrite
 from tensordict._tree.write.coerce import shallow_copy
@@ -61,47 +63,42 @@ def cast_back(result: Node, origin: Node) -> Finish | None:
 
     def finish(succeeded: bool) -> None:
         if succeeded:
-            Update().run(
-                origin, _changes(unwrapped(result), before, origin, versions, _home(origin))
-            )
+            changes = _Changes(versions, _home(origin)).whole(unwrapped(result), [before, origin])
+            Update().run(origin, changes)
 
     return finish
 
 
-def _changes(
-    now: Node,
-    before: Node | None,
-    origin: Node | None,
-    versions: dict[int, int],
-    home: torch.device | None,
-) -> Node:
-    """The entries of `now` to write back. Untouched ones stay out, so that no cast rounds them."""
-    if now._members_ is not None and before is not None and origin is not None:
-        positions = iter(range(len(now._members_)))
+class _Changes(Rebuild):
+    """The entries to write back, beside the tree before the block and its origin.
 
-        def member(part: Node) -> Node:
-            at = next(positions)
-            earlier, first = walk.member_part(before, now, at), walk.member_part(origin, now, at)
-            return _changes(part, earlier, first, versions, home)
+    Untouched ones stay out, so that no cast rounds them.
+    """
 
-        return each_member(now, member)
-    entries: dict[str, Entry] = {}
-    for key, entry in now._read_all_().items():
-        earlier = None if before is None else before._entries_.get(key)
-        first = None if origin is None else origin._entries_.get(key)
-        child = walk.as_child(entry)
-        if child is not None:
-            changed = _changes(child, walk.as_child(earlier), walk.as_child(first), versions, home)
-            entries[key] = changed if first is not None else child._wrap_(changed)
-        elif isinstance(entry, Node):
-            entries[key] = entry
-        elif not isinstance(first, Tensor):
-            entries[key] = entry.to(home)
-        elif entry is not earlier:
-            entries[key] = entry.to(first.device, first.dtype)
-        elif entry is not first and (merged := _edited(entry, first, versions)) is not None:
-            entries[key] = merged
-    return build.dense(entries, now._shape_, None, now._names_)
+    keeps_class = False
+
+    def __init__(self, versions: dict[int, int], home: torch.device | None) -> None:
+        self.versions, self.home = versions, home
+
+    def leaf(self, holder: Node, path: KeyPath, entry: Entry, others: Others) -> Entry | None:
+        earlier, first = [self.below(other, path) for other in others]
+        if isinstance(entry, Node):
+            return entry
+        if not isinstance(first, Tensor):
+            return entry.to(self.home)
+        if entry is not earlier:
+            return entry.to(first.device, first.dtype)
+        return None if entry is first else _edited(entry, first, self.versions)
+
+    def child(self, holder: Node, path: KeyPath, entry: Node, others: Others) -> Entry:
+        earlier, first = [self.below(other, path) for other in others]
+        changed = self.whole(entry, [as_child(earlier), as_child(first)], path)
+        return changed if first is not None else entry._wrap_(changed)
+
+    def container(
+        self, node: Node, entries: dict[str, Entry], others: Others, path: KeyPath
+    ) -> Node:
+        return build.dense(entries, node._shape_, None, node._names_)
 
 
 def _edited(tensor: Tensor, first: Tensor, versions: dict[int, int]) -> Tensor | None:
@@ -109,7 +106,7 @@ def _edited(tensor: Tensor, first: Tensor, versions: dict[int, int]) -> Tensor |
     if tensor.is_meta and versions.get(id(tensor)) == _version(tensor):
         return None
     back = tensor.to(first.device)
-    if back.is_nested or back.shape != first.shape or first.is_meta:
+    if not kind_of(back).is_regular or back.shape != first.shape or first.is_meta:
         return back.to(first.dtype)
     cast = first.to(back.dtype)
     untouched = (back == cast) | ((back != back) & (cast != cast))  # NaN is unequal to itself.
@@ -119,7 +116,7 @@ def _edited(tensor: Tensor, first: Tensor, versions: dict[int, int]) -> Tensor |
 
 
 def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else version_of(tensor)
 
 
 def _home(origin: Node) -> torch.device | None:
