@@ -37,6 +37,34 @@ class AccessOps(Node):
     def _admit_(self, key: str, value: Value, route: Route) -> Entry | None:
         return coerce.admit(self, key, value)
 
+    @overload
+    def get(self, key: NestedKey, *, as_list: Literal[True]) -> list[Tensor]: ...
+    @overload
+    def get(
+        self,
+        key: NestedKey,
+        *,
+        as_padded_tensor: Literal[True],
+        padding_side: Literal["left", "right"] = "right",
+        padding_value: float = 0.0,
+    ) -> Tensor: ...
+    @overload
+    def get(
+        self, key: NestedKey, *, as_nested_tensor: Literal[True], layout: torch.layout | None = None
+    ) -> Tensor: ...
+    @overload
+    def get(
+        self,
+        key: NestedKey,
+        default: Value = None,
+        *,
+        as_list: bool = False,
+        as_padded_tensor: bool = False,
+        as_nested_tensor: bool = False,
+        padding_side: Literal["left", "right"] = "right",
+        padding_value: float = 0.0,
+        layout: torch.layout | None = None,
+    ) -> Value: ...
     def get(
         self,
         key: NestedKey,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, Never, TypeGuard, overload
 
 from torch import Tensor
 from typing_extensions import TypeIs
@@ -30,6 +30,9 @@ from tensordict._api.unary import UnaryOps
 from tensordict._api.update import UpdateOps
 from tensordict._core.node import Node
 from tensordict._printing import reprs
+
+if TYPE_CHECKING:
+    from _tensordict_stubs.narrowing import SomeCollection
 
 # Any: torch passes on whatever the function was called with.
 TORCH_FUNCTIONS: dict[Callable[..., Any] | str, Callable[..., Any]] = {}
@@ -90,6 +93,9 @@ class TensorCollection(
         )
 
 
+# Only a value of type Any fits the first overload, and would otherwise be taken for a class.
+@overload
+def is_tensor_collection(datatype: Never) -> TypeGuard[SomeCollection]: ...
 @overload
 def is_tensor_collection(datatype: type) -> TypeIs[type[TensorCollection]]: ...  # pyright: ignore[reportOverlappingOverload]  # A class is an object too.
 @overload

@@ -205,7 +205,7 @@ class UpdateOps(Node):
         """
         result = choose.where(self, condition, other, pad)
         if out is None:
-            return locked_like(result, self)
+            return result if isinstance(other, (Node, Mapping)) else locked_like(result, self)
         assign.Update(resizes=update_batch_size).run(out, result)
         return out
 

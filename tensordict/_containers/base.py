@@ -20,7 +20,11 @@ from tensordict._tree.write import assign, rows
 # Checkers see the mapping as a base. At run time it is only registered, which keeps the slow
 # ABCMeta out of every isinstance check.
 if TYPE_CHECKING:
-    _Mapping = MutableMapping[Any, Value]  # Any: keys may be strings or tuples.
+    from _tensordict_stubs.adapters import ContainerAdapters
+
+    class _Mapping(ContainerAdapters, MutableMapping[Any, Value]):  # Any: keys may be tuples.
+        pass
+
 else:
     _Mapping = object
 
@@ -45,9 +49,41 @@ class TensorDictBase(TensorCollection, _Mapping):
     if TYPE_CHECKING:
         # These differ from a mapping's. Unless a class below both repeats them, checkers report
         # the difference in each class of the user's that has a second base.
-        def __eq__(self, other: Value) -> Self: ...  # type: ignore[override]
+        def __eq__(self, other: object) -> Self: ...  # type: ignore[override]
         def clear(self) -> Self: ...  # type: ignore[override]
         def setdefault(self, key: NestedKey, default: Value, inplace: bool = False) -> Value: ...  # type: ignore[override]
+        @overload
+        def get(self, key: NestedKey, *, as_list: Literal[True]) -> list[torch.Tensor]: ...
+        @overload
+        def get(
+            self,
+            key: NestedKey,
+            *,
+            as_padded_tensor: Literal[True],
+            padding_side: Literal["left", "right"] = "right",
+            padding_value: float = 0.0,
+        ) -> torch.Tensor: ...
+        @overload
+        def get(
+            self,
+            key: NestedKey,
+            *,
+            as_nested_tensor: Literal[True],
+            layout: torch.layout | None = None,
+        ) -> torch.Tensor: ...
+        @overload
+        def get(
+            self,
+            key: NestedKey,
+            default: Value = None,
+            *,
+            as_list: bool = False,
+            as_padded_tensor: bool = False,
+            as_nested_tensor: bool = False,
+            padding_side: Literal["left", "right"] = "right",
+            padding_value: float = 0.0,
+            layout: torch.layout | None = None,
+        ) -> Value: ...
         def get(
             self,
             key: NestedKey,

@@ -15,6 +15,7 @@ from torch.compiler import is_compiling
 from tensordict._api.casting import CastOps
 from tensordict._api.collection import TensorCollection
 from tensordict._containers.base import TensorDictBase
+from tensordict._containers.deprecated import DeprecatedMembers
 from tensordict._core import build, locking
 from tensordict._core.batchop import BatchOp
 from tensordict._core.errors import ArgumentError
@@ -35,7 +36,7 @@ from tensordict._core.types import DeviceLike, Names, NamesLike, Shape, ShapeLik
 from tensordict._tree.write import assign, coerce
 
 
-class TensorDict(TensorDictBase):
+class TensorDict(TensorDictBase, DeprecatedMembers):
     """A dict of tensors that share their leading dimensions, and that acts like one tensor.
 
     Args:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tensordict._api.collection import TensorCollection
 from tensordict._containers.base import TensorDictBase
+from tensordict._containers.deprecated import DeprecatedStackMembers
 from tensordict._core import build, errors
 from tensordict._core.batchop import BatchOp
 from tensordict._core.entries import stacked
@@ -42,7 +43,7 @@ from tensordict._tree import combine, resize, split, structure, walk
 from tensordict._tree.write import assign, rows
 
 
-class LazyStackedTensorDict(TensorDictBase):
+class LazyStackedTensorDict(TensorDictBase, DeprecatedStackMembers):
     """A stack that keeps its members, whose keys and shapes may differ. See `lazy_stack`.
 
     Reading an entry stacks it anew, so changing that tensor changes no member. Writes to the

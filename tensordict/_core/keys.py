@@ -63,7 +63,7 @@ def as_key(path: KeyPath) -> str | KeyPath:
     return path[0] if len(path) == 1 else path
 
 
-def unravel_key(key: NestedKey) -> NestedKey:
+def unravel_key(key: NestedKey) -> str | tuple[str, ...]:
     """Return the shortest spelling of a key: `("a", ("b",))` is `("a", "b")`, `("a",)` is `"a"`."""
     if isinstance(key, str):
         return key

@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorCollection, TensorDict, is_leaf_nontensor
 from tensordict._core.index import normalize
 from tensordict._core.node import Node
-from tensordict._tree.write import assign, fitting
+from tensordict._tree.write import assign, rows
 from tests.containers import KINDS, ids, sample
 from tests.contract import INDICES, ROWS
 
@@ -79,7 +79,10 @@ def test_writes(write, kind, monkeypatch):
         return error, [(key, getattr(leaf, "dtype", None), leaf.tolist()) for key, leaf in leaves]
 
     short = outcome()
-    monkeypatch.setattr(fitting, "exact_plan", lambda *_: None)
+    monkeypatch.setattr(
+        rows, "plan_exact_writes", lambda plan, entries, index, values: list(values)
+    )
+    monkeypatch.setattr(rows, "write_at_once", lambda *_: False)
     monkeypatch.setattr(assign, "rebind", lambda *_: False)
     monkeypatch.setattr(TensorDict, "_takes_", Node._takes_)
     assert short == outcome()

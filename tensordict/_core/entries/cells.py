@@ -81,13 +81,13 @@ class Cells:
             self.numbers = torch.arange(numel(self.shape), device="cpu").view(self.shape)
         return self.numbers
 
-    # Eager code reaches single rows only through these three, which cells in a file override.
+    # These touch no other rows than they must, as the values may lie in a file.
 
     def take(self, slots: list[int]) -> list[Value]:
         """The values of these slots."""
-        values = self.pool.values()
         if self.uniform:
-            return values * len(slots)
+            return self.pool.values() * len(slots)
+        values = self.pool.values()
         if self.lookup is not None:
             slots = listed(self.lookup.take(positions_tensor(slots)))
         return [values[slot] for slot in slots]
