@@ -298,8 +298,8 @@ class LazyStackedTensorDict(TensorDictBase, DeprecatedStackMembers):
 def _cannot_read(key: str, column: Column) -> RuntimeError:
     # TorchRL matches the first words, to read such an entry member by member.
     return RuntimeError(
-        f"Failed to stack tensors within a tensordict at key {key!r}: the members of the lazy stack "
-        f"hold {show_column(column)}. Read them with get(key, as_list=True), "
+        f"Failed to stack tensors within a tensordict at key {key!r}: the members of the lazy "
+        f"stack hold {show_column(column)}. Read them with get(key, as_list=True), "
         "as_padded_tensor=True or as_nested_tensor=True."
     )
 

@@ -17,7 +17,7 @@ from tensordict._core import build, errors
 from tensordict._core.batchop import BatchOp, follow_names
 from tensordict._core.entries.kind import Destination, Kind
 from tensordict._core.entries.ragged import RAGGED
-from tensordict._core.entries.tensor import PLAIN, TensorKind
+from tensordict._core.entries.tensor import PLAIN, SUBCLASS_KINDS, TensorKind
 from tensordict._core.index import BatchIndex
 from tensordict._core.layout import shape_of
 from tensordict._core.types import CastFilter, Names, Shape, Value
@@ -364,16 +364,18 @@ def kind_of(entry: N) -> NodeKind[N]: ...
 @overload
 def kind_of(entry: Described) -> Kind[Any]: ...
 def kind_of(entry: Described) -> Kind[Any]:  # Any: it is the kind for this very entry.
-    """The kind of an entry, read or not. A class of our own names its kind as `_kind_`."""
+    """The kind of an entry, read or not."""
     if type(entry) is Tensor:
         return RAGGED if entry.is_nested else PLAIN
     if isinstance(entry, Node):
-        return type(entry)._kind_
-    if isinstance(entry, Tensor):
-        return getattr(type(entry), "_kind_", RAGGED if entry.is_nested else PLAIN)
+        return entry._kind_
     if entry.dtype is None:
         return build.non_tensor_data._kind_
-    return getattr(entry.kind, "_kind_", RAGGED if -1 in entry.shape else PLAIN)
+    for cls, kind in SUBCLASS_KINDS:
+        if isinstance(entry, cls) or (isinstance(entry, EntryInfo) and issubclass(entry.kind, cls)):
+            return kind
+    ragged = entry.is_nested if isinstance(entry, Tensor) else -1 in entry.shape
+    return RAGGED if ragged else PLAIN
 
 
 def entry_shape(entry: Described) -> Shape:

@@ -33,8 +33,16 @@ class RaggedKind(TensorKind):
         return shape_of(entry)
 
     def flat(self, entry: Tensor) -> Tensor:
-        rows = [row.reshape(-1) for row in entry.unbind()]
+        rows = [row.reshape(-1) for row in self.rows(entry)]
         return torch.cat(rows) if rows else torch.empty(0, dtype=entry.dtype, device=entry.device)
+
+    def rows(self, entry: Tensor) -> Sequence[Tensor]:
+        if not _is_packed(entry) or entry.requires_grad:
+            return entry.unbind()
+        # A jagged `unbind` is written in Python, and takes thirty times as long.
+        dim, offsets = ragged_dim(entry) - 1, _listed_offsets(entry)
+        used = entry.values().narrow(dim, offsets[0], offsets[-1] - offsets[0])
+        return used.split_with_sizes([end - begin for begin, end in pairwise(offsets)], dim)
 
     def from_rows(self, like: Tensor, rows: Sequence[Tensor]) -> Tensor:
         if like.layout is not torch.jagged:
@@ -63,9 +71,9 @@ class RaggedKind(TensorKind):
         if op.ndim == 1:
             numbers = op.leaf(torch.arange(numel(batch), device="cpu"), op.shape)
             if numbers.ndim == 0:
-                return entry.unbind()[int(numbers)]
+                return self.rows(entry)[int(numbers)]
             if numbers.ndim == 1:
-                rows = entry.unbind()
+                rows = self.rows(entry)
                 return self.from_rows(entry, [rows[number] for number in numbers.tolist()])
         raise RuntimeError(
             f"A nested tensor has one batch dimension, so it cannot go from batch size "
@@ -79,7 +87,7 @@ class RaggedKind(TensorKind):
             return super().split(entry, batch, dim, sizes)
         if sizes is not None and _is_packed(entry):
             return _pieces(entry, sizes)
-        rows = entry.unbind()
+        rows = self.rows(entry)
         if sizes is None:
             return rows
         ends = accumulate(sizes)
@@ -89,7 +97,7 @@ class RaggedKind(TensorKind):
         if dim:
             return super().cat(column, dim, batch, path)
         try:
-            return self.from_rows(column[0], [row for entry in column for row in entry.unbind()])
+            return self.from_rows(column[0], [row for entry in column for row in self.rows(entry)])
         except (RuntimeError, TypeError) as error:
             raise cannot_join(column, path, error) from error
 
@@ -126,11 +134,15 @@ def _is_packed(entry: Tensor) -> bool:
     return entry.layout is torch.jagged and entry.lengths() is None and not is_traced()  # type: ignore[attr-defined]  # Only the private subclass declares it.
 
 
+def _listed_offsets(entry: Tensor) -> list[int]:
+    offsets: list[int] = entry.offsets().tolist()  # type: ignore[attr-defined]  # As above.
+    return offsets
+
+
 def _pieces(entry: Tensor, sizes: list[int]) -> list[Tensor]:
     """Views of runs of rows of a packed jagged tensor, from its first row on."""
     dim, values = ragged_dim(entry), entry.values()
-    offsets: list[int] = entry.offsets().tolist()  # type: ignore[attr-defined]  # As above.
-    pieces, start = [], 0
+    offsets, pieces, start = _listed_offsets(entry), [], 0
     for size in sizes:
         edges = offsets[start : start + size + 1]
         run = values.narrow(dim - 1, edges[0], edges[-1] - edges[0])

@@ -90,7 +90,7 @@ class TensorKind(Kind[Tensor]):
 
     def read_across(self, column: Column, dim: int, batch: Shape) -> Tensor:
         """What a lazy stack with batch size `batch` reads as, whose members hold `column`."""
-        return _without_kind(torch.stack(column, dim))
+        return self.computed(torch.stack(column, dim), batch)
 
     def blank(
         self,
@@ -163,6 +163,9 @@ class TensorKind(Kind[Tensor]):
 
 
 PLAIN = TensorKind()
+
+SUBCLASS_KINDS: list[tuple[type[Tensor], TensorKind]] = []
+"""The subclasses of `Tensor` that are kinds of their own. Any other one is a plain tensor."""
 
 
 def plan_exact_writes(
@@ -241,7 +244,8 @@ def _overlap(entry: Tensor, value: Tensor) -> bool:
 
 def _without_kind(tensor: Tensor) -> Tensor:
     """Undo what `__torch_function__` does: give a result the subclass of any one operand."""
-    return tensor.as_subclass(Tensor) if hasattr(type(tensor), "_kind_") else tensor
+    special = any([isinstance(tensor, cls) for cls, _ in SUBCLASS_KINDS])
+    return tensor.as_subclass(Tensor) if special else tensor
 
 
 def joined(

@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from tensordict._core import deprecations
 from tensordict._core.batchop import BatchOp
 from tensordict._core.entries.kind import Column, Destination
-from tensordict._core.entries.tensor import TensorKind
+from tensordict._core.entries.tensor import PLAIN, SUBCLASS_KINDS, TensorKind
 from tensordict._core.errors import show_key
 from tensordict._core.index import BatchIndex
 from tensordict._core.layout import as_shape
@@ -65,7 +65,7 @@ class UnbatchedKind(TensorKind):
     def read_across(self, column: Column, dim: int, batch: Shape) -> Tensor:
         if _all_unbatched(column):
             return UnbatchedTensor(column[0], batch)
-        return super().read_across(column, dim, batch)
+        return PLAIN.read_across(column, dim, batch)
 
     def blank(
         self,
@@ -122,7 +122,6 @@ class UnbatchedTensor(Tensor):
         batch_size: The batch size to report. A container sets it to its own.
     """
 
-    _kind_: TensorKind = UnbatchedKind()
     _batch_shape_: Shape = ()
 
     def __new__(cls, data: Tensor, batch_size: ShapeLike | None = None) -> Self:
@@ -176,3 +175,6 @@ class UnbatchedTensor(Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]  # torch leaves it untyped.
         return f"UnbatchedTensor({self.as_subclass(Tensor)!r})"
+
+
+SUBCLASS_KINDS.append((UnbatchedTensor, UnbatchedKind()))
