@@ -84,6 +84,7 @@ from tensordict._io.memmap.archive import (
 )
 from tensordict._io.memmap.mapped import MemoryMappedTensor
 from tensordict._io.storages import DeviceError, FileInTheWayError
+from tensordict._io.tables.batches import ParquetBatches
 from tensordict._io.values import DamagedDataError, NotEncodableError, PickleRefusedError
 from tensordict._math.closeness import assert_close
 from tensordict._math.merge import merge_tensordicts
@@ -128,6 +129,7 @@ from tensordict._api.file_functions import (  # noqa: E402
     convert_saved,
     from_consolidated,
     from_safetensors,
+    iter_parquet,
     load,
     load_memmap,
     memmap,
@@ -149,12 +151,14 @@ assert_allclose_td = assert_close
 
 if TYPE_CHECKING:
     from tensordict import backend, persistent, store  # noqa: F401
+    from tensordict._backends.errors import StaleHandleError
     from tensordict._containers.stores.entry_points import from_h5, from_zarr
     from tensordict._containers.stores.lazy_store import LazyStackedTensorDictStore
     from tensordict._containers.stores.persistent import PersistentTensorDict
     from tensordict._containers.stores.store import TensorDictStore
 else:
     _ON_FIRST_USE = {
+        "StaleHandleError": "tensordict._backends.errors",
         "from_h5": "tensordict._containers.stores.entry_points",
         "from_zarr": "tensordict._containers.stores.entry_points",
         "LazyStackedTensorDictStore": "tensordict._containers.stores.lazy_store",
@@ -199,11 +203,13 @@ __all__ = [
     "NotEncodableError",
     "PackLayout",
     "PackedSequences",
+    "ParquetBatches",
     "PerRow",
     "PersistentTensorDict",
     "PickleRefusedError",
     "ReadOnlyError",
     "SchemaError",
+    "StaleHandleError",
     "TensorAttrs",
     "TensorClass",
     "TensorClassModuleBase",
@@ -263,6 +269,7 @@ __all__ = [
     "is_non_tensor",
     "is_tensor_collection",
     "is_tensorclass",
+    "iter_parquet",
     "key_of",
     "lazy_legacy",
     "lazy_stack",

@@ -8,7 +8,7 @@ DECORATOR: Final = "tensordict._typed.define.decorator.tensorclass"
 REPLACEABLE_MEMBERS: Final = "_tensordict_stubs.tensor_class.ReplaceableMembers"
 DATA: Final = REPLACEABLE_MEMBERS + ".data"
 COLLECTION: Final = "tensordict._api.collection.TensorCollection"
-NON_TENSOR: Final = "tensordict._core.entries.non_tensor.NonTensorNode"
+NON_TENSOR: Final = "tensordict._core.entries.cell_view.NonTensorNode"
 PROMOTE: Final = "tensordict._typed.promote.promote"
 DISPATCH: Final = "tensordict.nn._dispatch.dispatch"
 

@@ -17,6 +17,8 @@ def as_shape(size: ShapeLike | None) -> Shape:
     """Validate a batch size. It is kept as a tuple, which is cheaper to slice than a Size."""
     if size is None:
         return ()
+    if type(size) is int and size >= 0:  # Dynamo would fix a symbolic size on an error below.
+        return (size,)
     try:
         shape = tuple(size)  # type: ignore[arg-type]  # An int is handled just below.
     except TypeError:
@@ -29,7 +31,12 @@ def as_shape(size: ShapeLike | None) -> Shape:
 
 def _checked_shape(lengths: Iterable[Any], given: object) -> Shape:
     try:
-        shape = tuple([n if isinstance(n, torch.SymInt) else operator.index(n) for n in lengths])
+        shape = tuple(
+            [
+                n if type(n) is int or isinstance(n, torch.SymInt) else operator.index(n)
+                for n in lengths
+            ]
+        )
     except TypeError:
         raise ArgumentError(
             f"batch_size must be an int or a sequence of ints, but got {given!r}."

@@ -186,7 +186,7 @@ def _drop_emptied(node: Node, path: KeyPath) -> None:
     child = walk.child_of(node, path[0]) if path else None
     if child is not None:
         _drop_emptied(child, path[1:])
-        if not (child._is_tensorclass_ or every_key(child)):
+        if not (child._is_tensorclass_ or len(every_key(child))):
             node._delete_(path[0])
 
 

@@ -41,7 +41,9 @@ def test_ragged_entry_says_how_to_read_it(ragged):
 def test_partial_keys_are_never_dropped(ragged):
     assert list(ragged.keys()) == ["a", "c", "s"] and ragged.get("only") is None
     regular = ragged.exclude("a")
-    for densify in (regular.contiguous, regular.to_dict, regular.to_tensordict):
+    with pytest.warns(UserWarning, match="only"):
+        assert regular.contiguous().sorted_keys == ["c", "s"]
+    for densify in (regular.to_dict, regular.to_tensordict):
         with pytest.raises(RuntimeError, match="only"):
             densify()
     assert "only" in ragged.clone().double().flip(0).apply(abs)[1]
