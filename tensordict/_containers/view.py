@@ -117,7 +117,8 @@ class RowView(TensorDictBase):
             raise errors.DimensionError(
                 f"Cannot set a tensor of shape {list(walk.entry_shape(tensor))} at key {key!r} of "
                 f"a row view, which writes in place into a {walk.class_of(found).__name__} of "
-                f"shape {list(walk.entry_shape(found))}. Work on a to_tensordict() copy of the rows."
+                f"shape {list(walk.entry_shape(found))}. Work on a to_tensordict() copy of the "
+                "rows."
             )
 
     def _change_(self, changes: Changes) -> None:
