@@ -20,7 +20,7 @@ from tensordict._io import building, consolidated, loading, sharing
 from tensordict._io.format import LoadOptions, SaveOptions
 from tensordict._io.memmap import adding, archive, directory, reopening
 from tensordict._io.memmap.mapped import MemoryMappedTensor, Sizes
-from tensordict._io.progress import TensorDictFuture, in_background
+from tensordict._io.progress import TensorDictFuture
 from tensordict._io.storages import Mode
 from tensordict._io.stored import tree_of
 
@@ -110,7 +110,7 @@ class FileOps(Node):
             compression,
         )
         job = partial(_save, self, prefix, options, archive, atomic)
-        return in_background(job) if return_early and num_threads > 1 else job()
+        return TensorDictFuture(job) if return_early and num_threads > 1 else job()
 
     save = memmap
     dumps = memmap
@@ -173,7 +173,7 @@ class FileOps(Node):
             progress,
         )
         job = partial(_save_in_place, self, prefix, options, atomic)
-        return in_background(job) if return_early and num_threads > 1 else job()
+        return TensorDictFuture(job) if return_early and num_threads > 1 else job()
 
     @overload
     def memmap_like(
@@ -236,7 +236,7 @@ class FileOps(Node):
             progress=progress,
         )
         job = partial(_allocate, self, prefix, options, archive)
-        return in_background(job) if return_early and num_threads > 1 else job()
+        return TensorDictFuture(job) if return_early and num_threads > 1 else job()
 
     @classmethod
     def load_memmap(
@@ -396,7 +396,7 @@ class FileOps(Node):
         if not isinstance(backing, sharing.Shared) or backing.root is None:
             return None
         # A relative path is wrong once the current directory has changed.
-        valid = os.path.abspath(backing.prefix) == backing.root
+        valid = backing.prefix == backing.root or os.path.abspath(backing.prefix) == backing.root
         return backing.path(backing.prefix if valid else backing.root)
 
     def as_tensor(self) -> Self:
@@ -485,7 +485,7 @@ class FileOps(Node):
             progress,
         )
         job = partial(consolidated.consolidate, self, options)
-        return in_background(job) if return_early and num_threads > 1 else job()
+        return TensorDictFuture(job) if return_early and num_threads > 1 else job()
 
     def is_consolidated(self) -> bool:
         """Say whether all tensors are views of the block that `consolidate` made for them."""

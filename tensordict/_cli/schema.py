@@ -10,7 +10,7 @@ from collections.abc import Collection
 
 import torch
 
-from tensordict._core.leaves import common_shape
+from tensordict._core.layout import common_shape
 from tensordict._core.types import KeyPath
 from tensordict._io.stored import (
     SavedGroup,

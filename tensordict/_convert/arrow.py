@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -12,13 +12,10 @@ from torch import Tensor
 
 from tensordict._convert import frames
 from tensordict._core.entries import non_tensor
-from tensordict._core.entries.non_tensor import NonTensorNode
-from tensordict._core.entries.unbatched import UnbatchedTensor
 from tensordict._core.errors import show_key
 from tensordict._core.extras import require
-from tensordict._core.node import Entry, Node
-from tensordict._core.types import KeyPath, Value
-from tensordict._tree import walk
+from tensordict._core.node import Entry, Node, entry_shape, kind_of
+from tensordict._core.types import KeyPath
 from tensordict._tree.ingest import Wanted
 
 # pyarrow is optional and ships no annotations.
@@ -41,7 +38,7 @@ def from_table(
     reader, mask_key = ColumnReader(copy, nulls), mask_key or ("_mask",)
     if not isinstance(table, (reader.arrow.Table, reader.arrow.RecordBatch)):
         table = reader.arrow.table(table)
-    columns: list[tuple[Value, Entry]] = [
+    columns: list[tuple[Hashable, Entry]] = [
         (name, reader.entry(column, (name,)))
         for name, column in zip(table.column_names, table.columns, strict=True)
     ]
@@ -191,7 +188,7 @@ class ColumnReader:
 def array_of(entry: Entry, rows: int, path: KeyPath) -> Array:
     """The column that holds any entry."""
     arrow = require("pyarrow", "tables")
-    if isinstance(entry, NonTensorNode):
+    if isinstance(entry, Node) and entry._is_leaf_:
         try:
             array = arrow.array(frames.values_by_row(entry, rows))
             # Text past 2 GiB comes in chunks, which a field of a struct cannot be.
@@ -204,17 +201,17 @@ def array_of(entry: Entry, rows: int, path: KeyPath) -> Array:
         if not fields:
             return arrow.array([{}] * rows, arrow.struct([]))
         return arrow.StructArray.from_arrays(list(fields.values()), list(fields))
-    if isinstance(entry, UnbatchedTensor) or entry.is_complex():
+    if not kind_of(entry).has_rows or entry.is_complex():
         what = "is complex" if entry.is_complex() else "belongs to the whole batch"
         raise TypeError(f"Key {show_key(path)} {what}, which no Arrow column can say. Exclude it.")
-    if not entry.is_nested:
+    if kind_of(entry).is_regular:
         return _dense_array(entry)
-    if entry.layout is not torch.jagged or walk.entry_shape(entry)[1] != -1:
+    if entry.layout is not torch.jagged or entry_shape(entry)[1] != -1:
         raise ValueError(
             f"Key {show_key(path)} must be a jagged tensor that is ragged in dimension 1, but its "
-            f"layout is {entry.layout} and its shape {list(walk.entry_shape(entry))}."
+            f"layout is {entry.layout} and its shape {list(entry_shape(entry))}."
         )
-    jagged: Value = entry.contiguous()  # Tensor does not declare offsets().
+    jagged: Any = entry.contiguous()  # Any: Tensor does not declare offsets().
     offsets = jagged.offsets().long().numpy(force=True)
     return arrow.LargeListArray.from_arrays(offsets, _dense_array(jagged.values()))
 

@@ -12,11 +12,9 @@ from torch import Tensor
 
 from tensordict._core.entries import non_tensor
 from tensordict._core.entries.cells import Pool
-from tensordict._core.entries.non_tensor import NonTensorNode
-from tensordict._core.entries.unbatched import UnbatchedTensor
 from tensordict._core.errors import show_key
 from tensordict._core.extras import require
-from tensordict._core.node import Entry, Node
+from tensordict._core.node import Entry, Node, entry_shape, kind_of
 from tensordict._core.types import KeyPath, Value
 from tensordict._tree import walk
 from tensordict._tree.ingest import Wanted
@@ -90,7 +88,7 @@ def is_arrow_text(series: Series) -> bool:
     return getattr(dtype, "storage", None) == "pyarrow" and dtype.type is str
 
 
-def from_arrow_text(array: Any) -> NonTensorNode:  # Any: an Arrow array, whole or in chunks.
+def from_arrow_text(array: Any) -> Entry:  # Any: an Arrow array, whole or in chunks.
     """One string for each row. For a long column, they are made when the first is needed."""
     strings, shape = _Strings(array), (len(array),)
     if len(array) < _MANY_ROWS:
@@ -167,7 +165,7 @@ def to_frame(node: Node, separator: str | None) -> DataFrame:
 def named_leaves(node: Node, separator: str | None) -> tuple[dict[str, tuple[KeyPath, Entry]], int]:
     """Each leaf and its key, by the name of its column, and the number of rows."""
     leaves = walk.leaves(node)
-    shapes = [node._shape_] if node._shape_ else map(walk.entry_shape, leaves.values())
+    shapes = [node._shape_] if node._shape_ else map(entry_shape, leaves.values())
     rows = next((shape[0] for shape in shapes if shape), None)
     if rows is None or len(node._shape_) > 1:
         raise ValueError(
@@ -185,9 +183,11 @@ def named_leaves(node: Node, separator: str | None) -> tuple[dict[str, tuple[Key
     return named, rows
 
 
-def values_by_row(entry: NonTensorNode, rows: int) -> list[Value]:
-    """One value for each position along the first dimension."""
-    return [entry._first_()] * rows if entry._is_single_() else non_tensor.folded(entry, 1)._flat_()
+def values_by_row(entry: Entry, rows: int) -> list[Value]:
+    """One value of a non-tensor entry for each position along the first dimension."""
+    kind = kind_of(entry)
+    values = kind.plain(entry)
+    return [values] * rows if kind.is_constant(entry) else values
 
 
 def host_array(tensor: Tensor) -> Value:
@@ -198,13 +198,14 @@ def host_array(tensor: Tensor) -> Value:
 
 
 def _column_of(path: KeyPath, entry: Entry, rows: int) -> Value:
-    if isinstance(entry, NonTensorNode):
+    if not isinstance(entry, Tensor):
         values = values_by_row(entry, rows)
         if len(values) == rows:
             # Left to infer a dtype, pandas would turn integers beside None into floats.
-            holes = any(v is None for v in values) and not any(isinstance(v, str) for v in values)
+            kinds = set(map(type, values))
+            holes = type(None) in kinds and not any(issubclass(kind, str) for kind in kinds)
             return require("pandas", "tables").Series(values, dtype=object if holes else None)
-    fits = walk.entry_shape(entry) == (rows,) and not isinstance(entry, UnbatchedTensor)
+    fits = entry_shape(entry) == (rows,) and kind_of(entry).has_rows
     if fits and isinstance(entry, Tensor):
         return host_array(entry)
     raise misfit(path, entry, rows)
@@ -214,7 +215,7 @@ def misfit(path: KeyPath, entry: Entry, rows: int) -> ValueError:
     """The error for a leaf that cannot be a column."""
     return ValueError(
         f"A column needs one value for each of the {rows} rows, but key {show_key(path)} is a "
-        f"{type(entry).__name__} of shape {list(walk.entry_shape(entry))}. Reshape or exclude it, "
+        f"{type(entry).__name__} of shape {list(entry_shape(entry))}. Reshape or exclude it, "
         "or use to_arrow() or to_parquet(), which keep further dimensions."
     )
 

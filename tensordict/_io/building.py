@@ -14,7 +14,7 @@ from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.errors import show_key, show_place
 from tensordict._core.index import along
 from tensordict._core.layout import padded_names
-from tensordict._core.node import Entry, N, Node, Reason, unwrapped
+from tensordict._core.node import Entry, N, Node, Reason, entry_shape, unwrapped
 from tensordict._core.types import KeyPath, Names
 from tensordict._io.classes import find_class, ingests, is_typed
 from tensordict._io.nested import Aligner, assemble
@@ -29,7 +29,6 @@ from tensordict._io.stored import (
 )
 from tensordict._io.values import damaged
 from tensordict._tree import versions
-from tensordict._tree.walk import entry_shape
 
 
 class Builder:
@@ -172,10 +171,15 @@ class Builder:
         }
         if group.stack_dim is not None and entries:
             return self.stack(group, group.stack_dim, list(entries.values()), path)
-        for key, entry in entries.items() if group.node is None else ():
+        for key, entry in entries.items() if group.node is None and shape else ():
             item = group.entries[key]
-            found = entry_shape(entry)
-            if found[: len(shape)] != shape and getattr(item, "form", None) != "unbatched":
+            form = item.form if isinstance(item, SavedTensor) else None
+            found = (
+                tuple(entry.shape)
+                if isinstance(entry, Tensor) and form == "plain"
+                else entry_shape(entry)
+            )
+            if found[: len(shape)] != shape and form != "unbatched":
                 raise damaged(
                     self.place(group),
                     f"key {show_key((*path, key))} has shape {list(found)}, which does not start "
@@ -194,7 +198,7 @@ class Builder:
 
     def stack(self, group: SavedGroup, dim: int, entries: list[Entry], path: KeyPath) -> Node:
         """A lazy stack of members that agree on their batch size."""
-        members = [e for e in entries if isinstance(e, Node) and not e._is_non_tensor_]
+        members = [e for e in entries if isinstance(e, Node) and not e._is_leaf_]
         shapes = {member._shape_ for member in members}
         fits = len(members) == len(entries) and len(shapes) == 1 and dim <= len(min(shapes))
         if not fits and group.node is None:

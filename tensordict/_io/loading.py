@@ -12,7 +12,7 @@ from torch import Tensor
 from tensordict._core import errors, locking
 from tensordict._core.backing import Backing
 from tensordict._core.errors import DimensionError, show_key
-from tensordict._core.node import Changes, N, Node, unwrapped
+from tensordict._core.node import Changes, N, Node, as_child, unwrapped
 from tensordict._core.types import PathLike
 from tensordict._io import sharing, storages
 from tensordict._io.building import Builder
@@ -156,7 +156,7 @@ def _plan(out: Node, loaded: Node, steps: list[tuple[Node, Node, Changes]]) -> N
     }
     steps.append((out, loaded, changes))
     for key, entry in loaded._read_all_().items():
-        mine, theirs = walk.child_of(out, key), walk.as_child(entry)
+        mine, theirs = walk.child_of(out, key), as_child(entry)
         dense = mine is not None and theirs is not None and mine._members_ is theirs._members_
         if mine is not None and theirs is not None and (dense or _is_same_stack(mine, theirs)):
             _plan(mine, theirs, steps)

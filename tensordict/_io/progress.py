@@ -26,23 +26,25 @@ class _Sized(Protocol):
 class TensorDictFuture(Generic[R]):
     """A save that goes on in the background. The source must not change until it has ended."""
 
-    def __init__(self, futures: Iterable[Future[Any]], resulting_td: R | None = None) -> None:
-        """Wait for `futures`, and give `resulting_td`, or else the result of the last of them."""
-        self.futures = list(futures)
+    def __init__(
+        self,
+        job: Callable[[], R] | Iterable[Future[Any]] = (),  # Any: they may return anything.
+        resulting_td: R | None = None,
+        *,
+        futures: Iterable[Future[Any]] = (),
+    ) -> None:
+        """Start a job on a thread, or stand for futures. The result is `resulting_td` if given."""
+        if callable(job):
+            pool = ThreadPoolExecutor(1)
+            job = [pool.submit(on_callers_stream(job))]
+            pool.shutdown(wait=False)
+        self.futures = [*job, *futures]
         self.resulting_td = resulting_td
 
     def result(self) -> R:
         """Wait for the save, and return its result or raise its error."""
         results: list[R] = [future.result() for future in self.futures]
         return results[-1] if self.resulting_td is None else self.resulting_td
-
-
-def in_background(job: Callable[[], R]) -> TensorDictFuture[R]:
-    """Start a job on a thread of its own."""
-    pool = ThreadPoolExecutor(1)
-    future = pool.submit(on_callers_stream(job))
-    pool.shutdown(wait=False)
-    return TensorDictFuture([future])
 
 
 def on_threads(job: Callable[[T], R], items: Sequence[T], num_threads: int) -> list[R]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import json
 import os
 from collections.abc import Iterator
@@ -247,9 +246,3 @@ def _by_dots(stored: dict[str, Block]) -> SavedGroup:
             group, depth = child, depth + 1
         group.entries[".".join(parts[depth:])] = SavedTensor("plain", {"data": block})
     return root
-
-
-def __getattr__(name: str) -> Any:  # Former home of the two public functions.
-    if name not in ("from_safetensors", "to_safetensors"):
-        raise AttributeError(name)
-    return getattr(importlib.import_module("tensordict._api.file_functions"), name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,7 @@ class Shared(Backing):
 
     def path(self, base: str) -> Path:
         """What to load to get this container, with its class."""
-        return Path(base, self.folder).parent if self.is_class else Path(base, self.folder)
+        return _folder_path(base, self.folder, self.is_class)
 
     def viewed(self, view: Node) -> None:
         """A view lies in the same memory, so it is locked too. It has no directory of its own."""
@@ -127,6 +128,11 @@ class Shared(Backing):
     def __reduce_ex__(self, protocol: Any) -> Any:  # Any: a recipe for pickle.
         # A plain pickle holds the values of any tensor that has no file.
         return (nothing, ()) if self.root is None or storages.by_value(protocol) else _send(self)
+
+
+@functools.lru_cache(64)  # Making a path takes far longer than any other property does.
+def _folder_path(base: str, folder: str, is_class: bool) -> Path:
+    return Path(base, folder).parent if is_class else Path(base, folder)
 
 
 class _InFiles:

@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 import tensordict
-from tensordict import PerRow, TensorClass, TensorDict
-from tensordict._api.file_functions import iter_parquet
+from tensordict import PerRow, TensorClass, TensorDict, iter_parquet
 from tensordict._io.tables import batches, csv_files, json_files
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

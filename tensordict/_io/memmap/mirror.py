@@ -17,8 +17,8 @@ from typing import Any
 
 from torch.compiler import is_compiling
 
-from tensordict._core import build
-from tensordict._core.entries.cells import Cells, Pool
+from tensordict._core import build, deprecations
+from tensordict._core.entries.cells import Cells, Pool, listed
 from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.types import Shape, Value
 from tensordict._io import atomic
@@ -200,9 +200,10 @@ class Mirror(Keeper):
             return
         try:
             self._reread()
-        except PickleRefusedError:
+        except PickleRefusedError as error:
             if self.link.live:
                 raise
+            deprecations.warn(UserWarning, f"This container keeps its older values. {error}")
 
     def _reread(self) -> None:
         link = self.link
@@ -247,6 +248,9 @@ class Mirror(Keeper):
     # Writing.
 
     def __call__(self) -> None:
+        text.untraced(self._write)()
+
+    def _write(self) -> None:
         with self.changing():
             try:
                 changes = self._changes()
@@ -265,8 +269,8 @@ class Mirror(Keeper):
         if cells.uniform:
             return SavedValues(self.form, cells.shape, cells.pool.values()[:1])
         if self.column is None or cells.pool.items is not self.column:  # Compiled code wrote.
-            Cells.settle(cells)
-            written = cells.pool.values()
+            lookup, written = cells.lookup, cells.pool.values()
+            written = written if lookup is None else [written[place] for place in listed(lookup)]
             column = self.spread(count)
             pairs = enumerate(zip(list(column), written, strict=True))
             column.changed |= {slot: new for slot, (old, new) in pairs if new is not old}
@@ -289,7 +293,7 @@ class Mirror(Keeper):
         if text.suits_table(self.known, changes.values()):
             self._put(changes, work)
         else:
-            items = self.known.flat()
+            items = self._whole().flat()
             for slot, value in changes.items():
                 items[slot] = value
             self._rewrite(SavedValues("rows", self.known.shape, items), batch, work)
@@ -312,6 +316,12 @@ class Mirror(Keeper):
             self._reread()
         return batch
 
+    def _whole(self) -> SavedValues:
+        """The stored values, with a mapping that covers all that was added to their heap."""
+        if isinstance(self.known.items, TextTable):
+            self._reread()
+        return self.known
+
     def _put(self, changes: Mapping[int, Value], work: Path) -> None:
         root, link = Path(self.link.root), self.link
         (root / link.folder).mkdir(exist_ok=True)
@@ -321,8 +331,7 @@ class Mirror(Keeper):
         table = self.known.items
         assert isinstance(table, TextTable)
         if table.is_wasteful(table.put(root, list(changes), list(changes.values()))):
-            self._reread()  # The mapping must cover the whole heap.
-            table = self.known.items
+            table = self._whole().items
             assert isinstance(table, TextTable)
             table.compact(root, work)
             self._reread()
@@ -364,6 +373,12 @@ class _MirroredCells(Cells):
     @uniform.setter
     def uniform(self, value: bool) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]  # As above.
         self._uniform = value
+
+    def take(self, slots: list[int]) -> list[Value]:
+        """Read the rows of a table together."""
+        if self.uniform or self.lookup is not None or not isinstance(self.pool.items, Column):
+            return super().take(slots)
+        return self.pool.items.take(slots)
 
     def settle(self) -> None:
         """Prepare for a write to some rows, without reading the others."""

@@ -21,7 +21,7 @@ from tensordict._io.memmap import directory, manifests, text
 from tensordict._io.memmap.folder import GROWING, Folder, owned_files
 from tensordict._io.memmap.manifests import MANIFEST
 from tensordict._io.memmap.reader import Reader
-from tensordict._io.nested import assemble, element_count
+from tensordict._io.nested import element_count
 from tensordict._io.progress import Advance, progress_bar
 from tensordict._io.stored import (
     Block,
@@ -32,7 +32,6 @@ from tensordict._io.stored import (
     SavedValues,
     blocks_in,
     stacked_tree,
-    tensor_of,
     tree_of,
 )
 
@@ -116,14 +115,31 @@ def _cut_tensor(item: SavedTensor, rows: int) -> None:
 
 
 def _as_dense(tree: SavedTree) -> SavedTree:
-    """Replace each lazy stack with the dense container that it reads as."""
+    """Make each lazy stack the dense container that it reads as, and close up jagged rows."""
     if isinstance(tree, SavedValues):
         return tree
     if tree.stack_dim is not None and tree.node is not None:
         tree = stacked_tree(tree.node)
     for key, entry in tree.entries.items():
-        tree.entries[key] = entry if isinstance(entry, SavedTensor) else _as_dense(entry)
+        if not isinstance(entry, SavedTensor):
+            tree.entries[key] = _as_dense(entry)
+        elif entry.form == "jagged" and entry.ragged_dim == 1:
+            tree.entries[key] = _without_gaps(entry)
     return tree
+
+
+def _without_gaps(jagged: SavedTensor) -> SavedTensor:
+    """The same rows, one after the other, from the first value to the last."""
+    data, offsets = jagged.blocks["data"].tensor(), jagged.blocks["offsets"].tensor()
+    if "lengths" in jagged.blocks:
+        lengths = jagged.blocks["lengths"].tensor()
+        spans = zip(offsets.tolist(), lengths.tolist(), strict=False)
+        data = torch.cat([data[:0], *(data[start : start + length] for start, length in spans)])
+        offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+    data = data[int(offsets[0]) : int(offsets[-1])]
+    return SavedTensor(
+        "jagged", {"data": Block.of(data), "offsets": Block.of(offsets - offsets[0])}
+    )
 
 
 class _Growth:
@@ -238,15 +254,10 @@ def _jagged_tails(saved: SavedTensor, new: SavedTensor, path: KeyPath) -> dict[s
         raise _mismatch(path, "jagged tensors that are ragged in dimension 1", "another dimension")
     if "lengths" in saved.blocks or int(offsets[-1]) != end:
         raise _mismatch(path, "a jagged tensor that was saved contiguous", "one with gaps")
-    if "lengths" in new.blocks:
-        parts = {part: block.tensor() for part, block in new.blocks.items()}
-        new = tensor_of(assemble(new, parts, (), "The rows").contiguous(), path[:-1], path[-1])
-    own = new.blocks["offsets"].tensor().long()
-    shifted = own[1:] - own[0] + end
+    shifted = new.blocks["offsets"].tensor()[1:].long() + end
     if len(shifted) and int(shifted[-1]) > torch.iinfo(offsets.dtype).max:
         raise _mismatch(path, f"no more values than {offsets.dtype} counts", int(shifted[-1]))
-    data = new.blocks["data"].tensor()[int(own[0]) : int(own[-1])]
-    return {"data": Block.of(data), "offsets": Block.of(shifted.to(offsets.dtype))}
+    return {"data": new.blocks["data"], "offsets": Block.of(shifted.to(offsets.dtype))}
 
 
 def _grow(old: Path, new: Path, block: Block, tail: Block | None, advance: Advance) -> None:

@@ -17,11 +17,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from json.encoder import encode_basestring_ascii
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.compiler import is_compiling
 
 from tensordict._core.types import Shape, Value
 from tensordict._io import atomic, storages, values
@@ -29,6 +30,9 @@ from tensordict._io.memmap import manifests
 from tensordict._io.memmap.manifests import ADDED, MANIFEST, Source
 from tensordict._io.stored import ROWS_AT_ONCE, Block, LazyValues, SavedValues
 from tensordict._io.values import Json, NotEncodableError, damaged, outdated
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 INDEX = "rows.index"
 FILES = re.compile(r"rows(\.[0-9a-f]{16})?\.(index|heap)")
@@ -45,6 +49,11 @@ _SLACK = 1 << 20
 
 class BeyondHeapError(Exception):
     """The index points past the part of the heap that was mapped, so another has written."""
+
+
+def untraced(function: Callable[P, R]) -> Callable[P, R]:
+    """Keep Dynamo out of a function that reads or writes files, without loading it otherwise."""
+    return torch.compiler.disable(function) if is_compiling() else function
 
 
 def is_large(item: SavedValues) -> bool:
@@ -135,6 +144,7 @@ class TextTable(LazyValues):
         self.folder, self.shape, self.state = folder, shape, state
         self.names = _names(folder, state)
         self.where = source.where(self.names[0])
+        self.is_in_archive = not os.path.isfile(self.where)
         heap, index = (
             source.tensor(Block((source.size(name),), torch.uint8, name=name))
             for name in self.names
@@ -149,6 +159,12 @@ class TextTable(LazyValues):
 
     def __len__(self) -> int:
         return math.prod(self.shape)
+
+    def has_grown(self) -> bool:
+        """Say whether the heap that was mapped has since been added to, or replaced."""
+        if os.path.isfile(self.where):
+            return os.path.getsize(self.where) != len(self.heap)
+        return not self.is_in_archive
 
     def extent(self) -> tuple[str, int]:
         """Which heap is mapped, and how much of it."""
@@ -368,7 +384,11 @@ class Column(LazyValues):
 
     def take(self, slots: Sequence[int]) -> list[Value]:
         """Read the values at these places."""
-        found = self._stored(slots)
+        found = (
+            untraced(self._stored)(slots)
+            if isinstance(self.base, TextTable)
+            else self._stored(slots)
+        )
         if self.changed:
             return [self.changed.get(slot, value) for slot, value in zip(slots, found, strict=True)]
         return found
@@ -379,8 +399,8 @@ class Column(LazyValues):
                 return table.take(slots)
             except BeyondHeapError:
                 self.catch_up()
-                if self.base is table:
-                    raise outdated(table.where, "has changed beyond what was mapped") from None
+                if self.base is table and table.has_grown():
+                    raise outdated(table.where, "has changed") from None
                 if isinstance(self.base, TextTable) and self.base.extent() == table.extent():
                     raise damaged(table.where, "it is shorter than its index says") from None
         base = self.base

@@ -9,14 +9,12 @@ from torch import Tensor
 
 from tensordict._convert import arrow, frames
 from tensordict._core import deprecations
-from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.extras import require
-from tensordict._core.node import Entry, Node
+from tensordict._core.node import Entry, Node, entry_shape, kind_of
 from tensordict._core.types import KeyPath
 from tensordict._io.progress import progress_bar
 from tensordict._io.tables import streams
 from tensordict._io.tables.streams import File, Keywords
-from tensordict._tree import walk
 from tensordict._tree.ingest import Wanted
 
 _ROW_GROUP = 1 << 20
@@ -122,7 +120,7 @@ def write(node: Node, file: File, separator: str | None, progress: bool, options
 
 
 def _column(path: KeyPath, entry: Entry, rows: int) -> arrow.Array:
-    shape = walk.entry_shape(entry)
-    if shape[:1] != (rows,) and not (isinstance(entry, NonTensorNode) and entry._is_single_()):
+    shape = entry_shape(entry)
+    if shape[:1] != (rows,) and not (isinstance(entry, Node) and kind_of(entry).is_constant(entry)):
         raise frames.misfit(path, entry, rows)
     return arrow.array_of(entry, rows, path)
