@@ -42,7 +42,8 @@ def main():
     parser.add_argument("peer", metavar="DIR", help="the folder that holds PyPI's tensordict")
     parser.add_argument("--only", metavar="REGEX", default="", help="the rows that match")
     options = parser.parse_args()
-    cases = [(c, s) for c in ROWS if re.search(options.only, c.code) for s in c.small_scenes()]
+    calls = [call for call in ROWS if re.search(options.only, call.code)]
+    cases = [(call, scene) for call in calls for scene in call.small_scenes() + call.variants()]
 
     faults, used, refused = [], Counter(), 0
     with Worker(options.peer) as peer, Worker(ROOT) as ours:

@@ -137,6 +137,7 @@ class Facts:
         )
         if isinstance(inner, LazyStackedTensorDict):
             self.note(place, stack_dim=inner.stack_dim)
+            self.note(place, member_keys=[sorted(holder.keys()) for holder in holders(inner)])
         for key, entry in found.items():
             stored = [holder.get(key) for holder in holders(container)]
             self.add(f"{place}/{key}", entry, stored)

@@ -132,6 +132,8 @@ class Samples:
         if self.scene.contents == "strings":
             labels = [NonTensorData(f"r{i}", batch_size=self.batch[1:]) for i in range(MEMBERS)]
             td["note"], td["label"] = "note", torch.stack(labels)
+        if self.scene.variant == "unbatched":
+            td["scale"] = tensordict.UnbatchedTensor(change(torch.linspace(0.2, 0.6, 5)))
         return td
 
     def _typed(self, td, level=0):
@@ -139,7 +141,13 @@ class Samples:
             td["n"] = self._typed(td["n"], level + 1)
         return (level_class(level) if level else self.cls).from_tensordict(td)
 
+    def _column(self, seed, column, change):
+        return TensorDict(nest(self._leaves(seed, lambda leaf: change(leaf[:, column]))), [MEMBERS])
+
     def _container(self, seed, change=Tensor.clone):
+        if self.scene.variant == "sideways":
+            columns = [self._column(seed, column, change) for column in range(self.columns)]
+            return LazyStackedTensorDict(*columns, stack_dim=1)
         if self.scene.container == "lazy":
             return LazyStackedTensorDict(*[self._member(seed, i, change) for i in range(MEMBERS)])
         td = self._dense(seed, change)
@@ -224,6 +232,21 @@ class Samples:
         for place, member in enumerate(members):
             member["a"] = torch.cat([member["a"]] * (place + 1), -1)
         return LazyStackedTensorDict(*members)
+
+    @cached_property
+    def partial(self):
+        """A lazy stack whose first member lacks `b`."""
+        members = [self._member(0, member) for member in range(MEMBERS)]
+        del members[0]["b"]
+        return LazyStackedTensorDict(*members)
+
+    @cached_property
+    def word(self):
+        return NonTensorData("word", batch_size=[3])
+
+    @cached_property
+    def words(self):
+        return tensordict.NonTensorStack("a", "b", "c")
 
     # Tensors and plain data.
 

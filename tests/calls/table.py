@@ -24,7 +24,7 @@ Further words:
 import ast
 import itertools
 import zlib
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -55,12 +55,15 @@ class Scene:
     layout: str = "flat"
     contents: str = "numbers"
     size: str = "tiny"
+    variant: str = ""
 
     def __str__(self):
-        return f"{self.container} {self.layout} {self.contents} {self.size}"
+        return " ".join(astuple(self)).strip()
 
 
 SCENES = [Scene(*words) for words in itertools.product(CONTAINERS, LAYOUTS, CONTENTS, SIZES)]
+VARIANTS = [Scene("lazy", variant="sideways"), Scene("dense", variant="unbatched")]
+"""For the comparison only: a stack along the second dimension, and an `UnbatchedTensor` entry."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,10 @@ class Call:
         """Each container, once flat with numbers and once deep with strings."""
         kinds = [("flat", "numbers"), ("deep", "strings")]
         return self.fitted(Scene(container, *kind) for container in CONTAINERS for kind in kinds)
+
+    def variants(self):
+        uses_container = set(self.variables) & {"td", "locked", "named", "trainable", "flags"}
+        return list(filter(self.fits, VARIANTS)) if uses_container else []
 
     def fitted(self, scenes):
         """For each scene of a container that the row runs on, the nearest that fits."""
