@@ -33,9 +33,9 @@ docs: $(READY)
 bench: $(READY) $(PEER)
 	$(BIN)/python benchmarks/run.py --peer $(PEER)
 
-# For example: make bench-wide OPTIONS="--revision main --only stack"
+# Rewrites its figures in the docs, unless given options: make bench-wide OPTIONS="--revision main"
 bench-wide: $(READY) $(PEER)
-	$(BIN)/python -m benchmarks.wide --peer $(PEER) $(or $(OPTIONS),--plot docs/performance.png)
+	$(BIN)/python -m benchmarks.wide --peer $(PEER) $(or $(OPTIONS),--page docs/performance.md)
 
 compat: $(READY) $(PEER) $(CLIENTS) $(SCIENCE)
 	$(BIN)/python -m tests.calls.compare $(PEER)

@@ -23,6 +23,7 @@ from tests.calls.table import CONTAINERS, CONTENTS, LAYOUTS, ROWS, SCENES, SIZES
 from tests.calls.worker import ROOT, RowError, Worker
 
 OURS, PEER = "ours", "PyPI"
+START, END = "<!-- make bench-wide -->", "<!-- end -->"
 SLOWER = 1 / 1.15
 NOISE = 0.4
 SAMPLE_SECONDS = 0.0002
@@ -93,8 +94,15 @@ def groups(cases):
     yield "all", cases
     for word in (*CONTAINERS, *LAYOUTS, *CONTENTS, *SIZES):
         yield word, [case for case in cases if word in str(case.scene).split()]
-    for area in dict.fromkeys(case.call.area for case in cases):
+    for area in sorted({case.call.area for case in cases}):
         yield area, [case for case in cases if case.call.area == area]
+
+
+def summaries(timed, library):
+    for name, group in groups(timed):
+        if speeds := [case.speed(library) for case in group]:
+            slower = sum(speed < SLOWER for speed in speeds)
+            yield name, len(speeds), statistics.geometric_mean(speeds), slower
 
 
 def report(cases, library, listed):
@@ -103,10 +111,8 @@ def report(cases, library, listed):
         f"\n== Against {library}, which raises in {sum(library in c.errors for c in cases)} cases"
     )
     print(f"{'':<14}{'cases':>7}{'times as fast':>15}{'over 15% slower':>17}")
-    for name, group in groups(timed):
-        if speeds := [case.speed(library) for case in group]:
-            mean, slower = statistics.geometric_mean(speeds), sum(s < SLOWER for s in speeds)
-            print(f"{name:<14}{len(speeds):>7}{mean:>15.2f}{slower:>17}")
+    for name, count, mean, slower in summaries(timed, library):
+        print(f"{name:<14}{count:>7}{mean:>15.2f}{slower:>17}")
     print(f"\nThe slowest\n{'speed':>6}{'our µs':>11}{'their µs':>11}  {'scene':<32}call")
     for case in timed[:listed]:
         times = "".join(f"{case.seconds[name] * 1e6:11.2f}" for name in (OURS, library))
@@ -138,6 +144,35 @@ def plot(cases, file):
     figure.savefig(file, dpi=130)
 
 
+def write_page(cases, page):
+    """Replace the figures between the two marks of a page, and the plot beside it."""
+    timed = sorted((c for c in cases if c.speed(PEER)), key=lambda case: case.speed(PEER))
+    lines = [
+        "| Cases | Number | Times as fast, geometric mean | Over 15% slower |",
+        "|---" * 4 + "|",
+    ]
+    for name, count, mean, slower in summaries(timed, PEER):
+        lines.append(f"| {name} | {count:,} | {mean:.2f} | {slower} |")
+    picture = page.with_suffix(".png")
+    lines += [
+        "",
+        f"![How many times as fast as PyPI's tensordict each case is]({picture.name})",
+        "",
+    ]
+    lines += [
+        "The dotted line marks 15% slower. The ten slowest calls, each in its worst scene:",
+        "",
+    ]
+    lines += ["| Call | Scene | µs | PyPI, µs | Times as fast |", "|---" * 5 + "|"]
+    worst = {case.call: case for case in reversed(timed)}
+    for case in [case for case in timed if worst[case.call] is case][:10]:
+        times = " | ".join(f"{case.seconds[name] * 1e6:,.1f}" for name in (OURS, PEER))
+        lines.append(f"| `{case.call.code}` | {case.scene} | {times} | {case.speed(PEER):.2f} |")
+    before, rest = page.read_text().split(START)
+    page.write_text("\n".join([before + START, "", *lines, "", rest[rest.index(END) :]]))
+    plot(cases, picture)
+
+
 def export(revision, folder):
     archive = subprocess.check_output(["git", "archive", revision, "tensordict"], cwd=ROOT)
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
@@ -165,13 +200,13 @@ def main():
     add("--turns", metavar="N", type=int, default=2, help="turns of each library at a case")
     add("--slowest", metavar="N", type=int, default=10, help="how many cases to list")
     add("--json", metavar="FILE", type=Path, help="write the times of all cases")
-    add("--plot", metavar="FILE", type=Path, help="draw all cases against --peer")
+    add("--page", metavar="FILE", type=Path, help="rewrite the figures and the plot of a page")
     options = parser.parse_args()
     cases = select(options.only, options.scene, options.every_scene)
     if not cases:
         parser.error("no case matches")
-    if not (options.peer or (options.revision and not options.plot)):
-        parser.error("--peer is needed, or --revision without --plot")
+    if not (options.peer or (options.revision and not options.page)):
+        parser.error("--peer is needed, or --revision without --page")
 
     with ExitStack() as stack:
         folders = {OURS: ROOT, PEER: options.peer}
@@ -193,8 +228,8 @@ def main():
             for c in cases
         ]
         options.json.write_text(json.dumps(rows, indent=1) + "\n")
-    if options.plot:
-        plot(cases, options.plot)
+    if options.page:
+        write_page(cases, options.page)
     failed = [case for case in cases if OURS in case.errors]
     for case in failed:
         print(f"FAILED {case.call.code}  [{case.scene}]  {case.errors[OURS]}")

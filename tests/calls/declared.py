@@ -27,7 +27,7 @@ class Declared:
 
 
 ORIGIN = "container origin|memory origin"
-CLASS = "container class|stack dim"
+CLASS = "container class|stack dim|member keys"
 DECLARED = [
     # Containers.
     Declared(
@@ -46,7 +46,7 @@ DECLARED = [
         "Shape operations on a lazy stack",
         f"{ORIGIN}|{CLASS}",
         r"narrow|expand|broadcast_to|flatten\(|reshape|transpose|permute|swap|move|flip|roll|rot90"
-        r"|pair, update_batch_size",
+        r"|tile|pair, update_batch_size",
         "lazy",
     ),
     Declared(
@@ -59,9 +59,28 @@ DECLARED = [
     Declared(
         "`unsqueeze` or `expand` of one `NonTensorData`",
         "non tensor class",
-        r"unsqueeze|expand|atleast_3d|row\.add\(td\)|td\[(0:0|torch\.zeros)",
-        places="note",
+        r"unsqueeze|expand|atleast_3d|row\.add\(td\)",
+        places="note|result$",
     ),
+    Declared(
+        "A piece of a lazy stack that has no member",
+        "keys|non tensor class",
+        r"td\[(0?:0|torch\.zeros)|tensor_split",
+        "lazy",
+    ),
+    Declared(
+        "`new_zeros` and its relatives with an `UnbatchedTensor`",
+        "memory origin",
+        r"\.new_",
+        places="scale",
+    ),
+    Declared(
+        "`td[index] = 0` and `cat(out=...)` with an `UnbatchedTensor`",
+        "numbers|memory origin",
+        r"\] = 0|cat\(.*out=",
+        places="scale",
+    ),
+    Declared("`attrs()` of an `UnbatchedTensor`", "kind", "attrs", places="scale"),
     Declared("`apply(batch_size=...)` with per-row values", "keys", r"batch_size=\[4\]|expand_as"),
     Declared(
         "`new_zeros` and its relatives with per-row values",
@@ -69,7 +88,7 @@ DECLARED = [
         r"\.new_|attrs\(",
         "strings",
     ),
-    Declared("Dimension names", "names", r"named\.unbind|\[named, named\]", "lazy"),
+    Declared("Dimension names", "names", r"named\.unbind|\[named, named\]|vmap", "lazy"),
     Declared("`replace()` with no entries", "container origin", r"replace\(\)"),
     Declared(
         "The order of the keys after a load, a transfer, `pad_sequence`, `densify`, "
@@ -89,7 +108,7 @@ DECLARED = [
     Declared("A string in shared memory", "non tensor value", "share_memory_"),
     Declared("`is_memmap()` of a slice or a reshaped view of mapped data", "storage", "^mapped"),
     Declared("`gather(out=...)` on a lazy stack", "numbers", r"gather\(.*out=", "lazy"),
-    Declared("`empty(batch_size=...)` of a lazy stack", CLASS, r'empty(\(batch|")', "lazy"),
+    Declared("`empty(batch_size=...)` of a lazy stack", CLASS, r'empty(\(batch|"|_lazy)', "lazy"),
     Declared(
         "`pad(inplace=True)` of a lazy stack along its stack dimension",
         "memory origin",
@@ -126,7 +145,27 @@ DECLARED = [
         "tensorclass",
     ),
     Declared("`popitem` of a per-row field", "kind", "popitem", "tensorclass"),
+    Declared(
+        "`get_at` of a per-row field whose picked rows hold one value",
+        "value",
+        r'get_at\("label',
+        "tensorclass",
+    ),
     # Arithmetic and reductions.
+    Declared("An `UnbatchedTensor` in `norm()` and in losses", ".*", "norm|_loss", places="scale"),
+    Declared(
+        "An `UnbatchedTensor` in `all(dim)`, `any(dim)` and `softmax`; "
+        "in `where` and `masked_fill`",
+        ".*",
+        r"all\(0|softmax",
+        places="scale",
+    ),
+    Declared(
+        "An `UnbatchedTensor` in reductions along a dimension; with `reduce=True`",
+        "keys|memory origin|tensor class",
+        r"(max|min)\(|feature|reduce=True",
+        "unbatched",
+    ),
     Declared("Dimension names of a comparison", "names", "=="),
     Declared("A non-tensor entry in `td == 1`", "kind", r"[=!]= 0\.5|^True", places="note"),
     Declared("A non-tensor entry compared with a tensor entry", "kind", "== plain"),
@@ -149,7 +188,7 @@ DECLARED = [
     Declared("The source of `map` and `map_iter`", "memory origin", r"\.map(_iter)?\("),
     Declared(
         "Batch size after a `tree_map` that changes the leading dimensions",
-        "batch size|names",
+        "batch size|names|shape|stack dim",
         r"tree_map\(lambda leaf: leaf\[0\]",
     ),
     Declared(
@@ -164,6 +203,7 @@ DECLARED = [
         "vmap",
         "lazy",
     ),
+    Declared("`tree_map` with an `UnbatchedTensor`", "batch size|names", "tree_map", "unbatched"),
     Declared("A locked container in `vmap`", "lock", r"vmap.*\(locked\)"),
     Declared("`broadcast` on the source rank", "lock", r"\.broadcast\("),
     Declared("Where `state_dict()` records non-tensor values", "keys", "state_dict", "strings"),

@@ -133,7 +133,7 @@ class Samples:
             labels = [NonTensorData(f"r{i}", batch_size=self.batch[1:]) for i in range(MEMBERS)]
             td["note"], td["label"] = "note", torch.stack(labels)
         if self.scene.variant == "unbatched":
-            td["scale"] = tensordict.UnbatchedTensor(change(torch.linspace(0.2, 0.6, 5)))
+            td["scale"] = change(tensordict.UnbatchedTensor(torch.linspace(0.2, 0.6, 5)))
         return td
 
     def _typed(self, td, level=0):
