@@ -123,7 +123,7 @@ def plot(cases, file):
     """A point for each case, by the time that PyPI's tensordict takes and our speed against it."""
     from matplotlib import pyplot
 
-    pyplot.rcParams.update({"font.size": 9})
+    pyplot.rcParams.update({"font.size": 9, "axes.titlesize": 9})
     figure, panels = pyplot.subplots(1, 3, figsize=(9, 4), sharex=True, sharey=True)
     for container, axes in zip(CONTAINERS, panels, strict=True):
         shown = [case for case in cases if case.speed(PEER) and case.scene.container == container]
