@@ -29,7 +29,7 @@ class SqliteDriver(Driver):
 
     def load(self) -> Group:
         """Describe the tree. A group was inserted before its entries."""
-        root = Group()
+        root, self.version = Group(), self.db.execute("PRAGMA data_version").fetchone()
         query = "SELECT path, about, data IS NULL FROM entries ORDER BY path != '[]', rowid"
         for text, about, is_group in self.db.execute(query):
             path = tuple(json.loads(text))
@@ -40,6 +40,10 @@ class SqliteDriver(Driver):
             else:
                 root = Group.from_header(json.loads(about), self.where)
         return root
+
+    def is_current(self) -> bool:
+        """Whether no other connection has written since."""
+        return bool(self.version == self.db.execute("PRAGMA data_version").fetchone())
 
     def read(self, path: KeyPath, leaf: Leaf, region: Region) -> Block:
         """Read a whole leaf. The container picks the rows."""

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tensordict._backends.catalog import Group, Leaf
 from tensordict._backends.codec import Codec, Values, tensor_from
+from tensordict._backends.errors import ConflictError  # noqa: F401  Older pickles name it here.
 from tensordict._core.errors import show_key
 from tensordict._core.layout import numel
 from tensordict._core.types import KeyPath, Shape

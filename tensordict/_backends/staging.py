@@ -29,6 +29,8 @@ from tensordict._io.values import NotEncodableError
 from tensordict._tree import stacked, versions
 from tensordict._tree.write import coerce
 
+ReadOnlyError = ReadOnlyStoreError  # Older pickles name it here.
+
 
 @dataclasses.dataclass(slots=True)
 class _Draft:

@@ -59,6 +59,14 @@ class TestRedis(Wrapped):
         return lambda td: td.to_store(**address)
 
 
+class TestShardsOnRedis(Contract):
+    chains = 8
+
+    @pytest.fixture
+    def make(self, address):
+        return lambda td: td.to_store(shards=3, **address)
+
+
 class TestLazyStackOnRedis(Wrapped):
     @pytest.fixture
     def make(self, address):

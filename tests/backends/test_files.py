@@ -525,7 +525,9 @@ def test_declared_sizes_allocate_nothing(file):
         (lambda f: f.__setitem__("x", h5py.ExternalLink("../other", "/x")), "outside"),
         (lambda f: f.create_dataset("x", (1,), "u1", external=[("../other", 0, 1)]), "outside"),
         (lambda f: f.__setitem__("x", h5py.ExternalLink("gone", "/x")), "missing"),
-        (lambda f: f.__setitem__("x", h5py.SoftLink("/nowhere")), "cannot be read"),
+        (lambda f: f.__setitem__("x", h5py.SoftLink("/nowhere")), "'x' of.*dangling.*'/nowhere'"),
+        (lambda f: f.__setitem__("x", h5py.SoftLink("/x")), "'x' of.*dangling"),
+        (lambda f: f.__setitem__("x", h5py.ExternalLink("data", "/y")), "'x' of.*dangling"),
     ],
 )
 def test_hdf5_links(tmp_path, build, message):

@@ -26,6 +26,7 @@ from tensordict import (
     TensorDictStore,
     lazy_stack,
 )
+from tensordict._backends.redis import space
 from tensordict.backend import DamagedDataError
 from tests.backends.servers import Server, free_ports, wait_for
 from tests.containers import Inner, Sample, TypedSample, check, ids, lazy, sample
@@ -529,3 +530,85 @@ def test_the_examples_of_the_docs_run(cluster):
     exec("\n".join(examples), names)
     for stored in [names["store"], *names["shards"]]:
         stored.clear_redis()
+
+
+def test_offsets_that_lua_would_write_with_an_exponent(address):
+    """Redis 7.2 gives 100000000 to a command as 1e+8."""
+    schema = {"first": ([], torch.uint8), "x": ([10**4], torch.uint8)}
+    shared = TensorDictStore.from_schema(schema, batch_size=[10**4 + 1], **address)
+    shared[-1] = 1
+    assert (shared[-1] == 1).all() and (shared[-2] == 0).all()
+
+
+@pytest.mark.parametrize("shards", [None, 2])
+def test_a_full_server_can_be_read_and_deleted_from(shards):
+    data = TensorDict(x=torch.ones(4, 2**18), y=torch.ones(4), batch_size=[4])
+    with Server() as own:
+        data.to_store(td_id="full", shards=shards, **own.address)
+        own.client.config_set("maxmemory", 2**21)
+        shared = TensorDictStore.from_store(td_id="full", **own.address)
+        assert (shared == data).all() and shared[[3, 0]]["x"].all()
+        with pytest.raises(redis.OutOfMemoryError):
+            shared[0] = 2
+        del shared["y"]
+        assert list(shared.keys()) == ["x"] and shared["x"].eq(1).all()
+        shared.clear_redis()
+        assert not own.client.keys()
+
+
+def test_a_sentinel_client_pickles():
+    port, watching = free_ports(2)
+    watch = f"sentinel monitor main 127.0.0.1 {port} 1\n"
+    with Server(port=port), Server("--sentinel", port=watching, configuration=watch):
+        client = redis.Sentinel([("127.0.0.1", watching)]).master_for("main", db=1)
+        shared = sample(ROWS).to_store(client=client)
+        again = pickle.loads(pickle.dumps(shared))
+        again[0] = sample(ROWS[1])
+        check(shared[0], ROWS[1])
+        with pytest.raises(KeyError, match="Sentinel service 'main'"):
+            TensorDictStore.from_store(td_id="missing", client=client, timeout=9)
+
+
+def test_a_long_read_goes_in_rounds_and_is_still_one_step(store, shaped, monkeypatch):
+    monkeypatch.setattr(space, "_ONE_STEP_BYTES", 200)
+    monkeypatch.setattr(space, "_ROUND_BYTES", 100)
+    reader, writer, sizes = store.save(shaped(uniform(1))), store.open(), []
+    link = reader._address_.link
+    send = link.send_together
+
+    def disturbed(commands):
+        replies = send(commands)
+        if len(replies[0]) == 3 and replies[0][0] == b"ok":
+            sizes.append(sum(map(len, replies[0][2])))
+            if disturbs and len(sizes) == 1:
+                writer.update_(uniform(2))
+        return replies
+
+    monkeypatch.setattr(link, "send_together", disturbed)
+    disturbs = False
+    assert (reader.clone() == uniform(1)).all() and len(sizes) > 2 and max(sizes) < 200
+    disturbs, sizes = True, []
+    assert (reader.clone() == uniform(2)).all()
+
+
+@pytest.mark.parametrize("shape", [(4, 3), (2, 1, 3), (3, 2, 2)], ids=str)
+def test_text_of_several_dimensions_is_written_by_row(server, store, shape):
+    model = sample(ids(*shape))
+    shared = store.save(model)
+    layout = server.client.hget(KEY + "__version__", "layout")
+    for index in [0, -1, (1, -1), (slice(None), 0), ([1, 0], [0, -1]), (..., slice(1, None))]:
+        shared[index] = model[index] = {"label": f"at {index}"[:12]}
+        assert json.loads(server.client.get(KEY + "d:label")) == model["label"]
+        assert shared[index]["label"] == model[index]["label"]
+    assert server.client.hget(KEY + "__version__", "layout") == layout
+
+
+def test_a_store_that_is_open_for_reading_refuses_writes(store, shaped):
+    store.save(shaped(sample(ROWS)))
+    reader = pickle.loads(pickle.dumps(store.open(mode="r")))
+    for write in (reader.zero_, reader.clear_redis, lambda: reader.set("new", ROWS)):
+        with pytest.raises(PermissionError, match="reading only"):
+            write()
+    check(reader, ROWS)
+    with pytest.raises(ValueError, match="mode must be"):
+        store.open(mode="w")

@@ -168,7 +168,7 @@ class Hdf5Driver(TreeDriver):
         """Let go of the datasets of a large file, since each flush visits all that are open."""
         if len(self.handles) > tree.FEW:
             self.handles = {(): self.handles[()]}
-        if self.repeated:  # The change also shows under the other names of a group.
+        if self.aliases:  # The change also shows under the other names of a group.
             self.file.restructured(is_known=False)
 
     def _may_write(self) -> bool:

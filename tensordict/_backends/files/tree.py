@@ -52,6 +52,14 @@ class Encoded(NamedTuple):
     attrs: dict[str, Json]
 
 
+class _Visit(NamedTuple):
+    """A group where it was first met, with the number of paths below it."""
+
+    path: KeyPath
+    group: Group
+    size: int
+
+
 class TreeDriver(Driver):
     """Maps groups and leaves to the objects of a library. `Leaf.detail` is the form of values.
 
@@ -62,7 +70,8 @@ class TreeDriver(Driver):
         tensors: The leaf that each array of numbers holds.
         listed: For each group with a list of keys, how many are on it.
         unlisted: For each such group, the position of every key that was added after its list.
-        repeated: How many entries are reached again under another name.
+        aliases: The further paths of groups that have several.
+        repeated: How many entries are reached again through those.
     """
 
     holds_back: bool = False
@@ -87,6 +96,7 @@ class TreeDriver(Driver):
         self.listed: dict[KeyPath, int] = {}
         self.unlisted: dict[KeyPath, dict[str, int]] = {}
         self.is_binary: dict[KeyPath, bool] = {}
+        self.aliases: list[tuple[KeyPath, _Visit]] = []
         self.repeated: int = 0
 
     # The library.
@@ -162,18 +172,19 @@ class TreeDriver(Driver):
         """Describe the tree below a group, and check it against what its groups declare."""
         self._start_at(root)
         with self.reporting(()):
-            return self._describe_group((), {})
+            group = self._describe_group((), {})
+            for path, first in self.aliases:
+                self._name_again(path, first)
+            return group.copy() if self.aliases else group
 
-    def _describe_group(
-        self, path: KeyPath, seen: dict[Hashable, tuple[KeyPath, Group | None]]
-    ) -> Group:
-        """`seen` has the first path of each group, and its description once that is complete."""
+    def _describe_group(self, path: KeyPath, seen: dict[Hashable, _Visit | None]) -> Group:
+        """`seen` has the visit of each group so far, or None while that is under way."""
         self._check_limits(path)
         handle, place = self.handles[path], self.place(path)
-        identity = self.identity(handle)
+        identity, before = self.identity(handle), len(self.names) + self.repeated
         if identity in seen:
-            return self._repeat(path, *seen[identity])
-        seen[identity] = path, None
+            return self._repeat(path, seen[identity])
+        seen[identity] = None
         header = self.attributes(handle).get(HEADER)
         group = Group(declared=False) if header is None else Group.from_header(header, place)
         members = self.members(path)
@@ -186,7 +197,7 @@ class TreeDriver(Driver):
             )
         if header is not None:
             self._check_rows(path, group, complete="keys" in header)
-        seen[identity] = path, group
+        seen[identity] = _Visit(path, group, len(self.names) + self.repeated - before)
         return group
 
     def _check_limits(self, path: KeyPath) -> None:
@@ -195,23 +206,26 @@ class TreeDriver(Driver):
                 self.where, f"it nests deeper than {MAX_DEPTH} or has over {MAX_ENTRIES} entries"
             )
 
-    def _repeat(self, path: KeyPath, first: KeyPath, group: Group | None) -> Group:
-        """Describe a group again under another name. A few links can make billions of paths."""
-        if group is None:
+    def _repeat(self, path: KeyPath, first: _Visit | None) -> Group:
+        """Count a group that is met under another name. A few links can make billions of paths."""
+        if first is None:
             raise damaged(self.place(path), "it links to a group that holds it")
-        for below, item in group.walk():
-            self.repeated += 1
-            if self.repeated > MAX_REPEATED:
-                raise DamagedDataError(
-                    f"{self.place(path)} is another name for the group {show_key(first)}, and such "
-                    f"shared groups may repeat at most {MAX_REPEATED} entries in one file. Open "
-                    "one group of it with PersistentTensorDict(group=...)."
-                )
+        self.repeated += first.size
+        if self.repeated > MAX_REPEATED:
+            raise DamagedDataError(
+                f"{self.place(path)} is another name for the group {show_key(first.path)}, and "
+                f"such shared groups may repeat at most {MAX_REPEATED} entries in one file. Open "
+                "one group of it with PersistentTensorDict(group=...)."
+            )
+        self.aliases.append((path, first))
+        return first.group
+
+    def _name_again(self, path: KeyPath, first: _Visit) -> None:
+        for below, item in first.group.walk():
             if isinstance(item, Group):
                 self._check_limits((*path, *below))
             if below:
-                self.names[(*path, *below)] = self.names[(*first, *below)]
-        return group.copy()
+                self.names[(*path, *below)] = self.names[(*first.path, *below)]
 
     def _keys(self, path: KeyPath, header: Json, members: Mapping[str, Handle]) -> dict[str, str]:
         """The key of each stored name, in order: the listed ones, ours, and then all others."""

@@ -175,7 +175,7 @@ class ZarrDriver(ZarrReader):
             self._summarize()
         if snapshot is not None:
             snapshot.announce_change()
-        self.outdated = self.repeated > 0  # The change shows under the other names of a group.
+        self.outdated = bool(self.aliases)  # The change shows under the other names of a group.
 
     def _summarize(self) -> None:
         for group in self.owed.values():

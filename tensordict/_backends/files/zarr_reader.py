@@ -151,7 +151,7 @@ class ZarrReader(TreeDriver):
         self.uses_summary = self.path is None and self._needs_summary(top)
         root = self.describe(top if self.uses_summary else zarr_groups.without_summary(top))
         present = {handle.path for handle in self.handles.values()}
-        for name in () if summary is None or self.repeated else summary.flattened_metadata:
+        for name in () if summary is None or self.aliases else summary.flattened_metadata:
             if f"{top.path}/{name}".lstrip("/") not in present:
                 raise damaged(
                     self.where, f"its consolidated metadata lists {name!r}, which is missing"

@@ -40,7 +40,6 @@ T = TypeVar("T")
 
 MAX_SHARDS = 1024
 
-_MAX_TRIES = 2**18  # For an id that hashes to a given node, even if that has one slot.
 _STEPS = [("LINDEX", scripts.PREPARED, "0"), ("HGET", "__version__", "step")]
 
 
@@ -395,18 +394,15 @@ class ShardedDriver(ServerDriver):
         link, prefix = self.address.link, self.address.prefix
         slots, save = link.follow_cluster(), uuid.uuid4().hex[:12]
         primaries = sorted(set(slots.values())) or [None]
-        candidates = (f"{save}.{number}/{self.address.td_id}" for number in itertools.count())
-        ids = []
-        for primary in itertools.islice(itertools.cycle(primaries), self.count):
-            tried = itertools.islice(candidates, _MAX_TRIES)
-            ids.append(
-                next((i for i in tried if link.owner(self._key_of(i), slots) == primary), "")
+        if len(primaries) > 1 and "}" in prefix.partition("{")[2]:
+            raise ArgumentError(
+                f"The braces in prefix={prefix!r} tie all shards to one node. Leave them out."
             )
-            if not ids[-1]:
-                raise ArgumentError(
-                    f"The braces in prefix={prefix!r} tie all shards to one node. Leave them out."
-                )
-        return ids
+        candidates = (f"{save}.{number}/{self.address.td_id}" for number in itertools.count())
+        return [
+            next(td_id for td_id in candidates if link.owner(self._key_of(td_id), slots) == primary)
+            for primary in itertools.islice(itertools.cycle(primaries), self.count)
+        ]
 
 
 def check_count(count: object) -> int:
