@@ -27,6 +27,7 @@ from tensordict._core.types import KeyPath, Names, Shape
 from tensordict._io.classes import find_class
 from tensordict._io.progress import progress_bar
 from tensordict._io.stored import check_loadable
+from tensordict._io.values import DamagedDataError
 
 T = TypeVar("T")
 
@@ -186,7 +187,7 @@ class Session:
 
         `stands_for` is the lazy stack whose members `source` holds under their positions.
         """
-        if source._is_non_tensor_:
+        if source._is_leaf_:
             raise TypeError(
                 f"Put the {type(source).__name__} under a key of a container to save it."
             )
@@ -216,7 +217,7 @@ class Session:
         stage = self.stage = Stage(driver, self.root)
         try:
             with driver.transaction() if driver.writable else contextlib.nullcontext():
-                change(stage)
+                self._stage(change, stage)
                 if stage.root is not self.root and not self.has_restructured:
                     # New entries rely on a batch size that the store was opened with.
                     for path in self.own_layouts().keys() & self.recorded.keys():
@@ -237,6 +238,21 @@ class Session:
         self.recorded.update({path: (g.shape, g.names) for path, g in stage.headers.items()})
         for step in stage.afterwards:
             step()
+
+    def _stage(self, change: Callable[[Stage], object], stage: Stage) -> None:
+        """A change that is refused, or comes to nothing, gives the driver nothing to check."""
+        try:
+            change(stage)
+        except (LookupError, TypeError, ValueError, RuntimeError) as error:
+            if not isinstance(error, (ConflictError, DamagedDataError)):
+                self._check_current(stage)
+            raise
+        if not (stage.puts or stage.writes or stage.drafts):
+            self._check_current(stage)
+
+    def _check_current(self, stage: Stage) -> None:
+        if self.driver.checks_itself and not stage.touched and not self.driver.is_current():
+            raise ConflictError
 
 
 def _declared_layouts(root: Group) -> dict[KeyPath, tuple[Shape, Names]]:

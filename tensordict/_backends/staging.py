@@ -15,6 +15,7 @@ from tensordict._backends.codec import Values, as_values
 from tensordict._backends.driver import Block, Contents, Driver, Region
 from tensordict._backends.errors import ReadOnlyStoreError
 from tensordict._backends.selection import Selection
+from tensordict._core.entries import stacked
 from tensordict._core.entries.cells import interchangeable
 from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.entries.unbatched import UnbatchedTensor
@@ -26,7 +27,7 @@ from tensordict._core.types import KeyPath, Names, Shape
 from tensordict._io.classes import class_name
 from tensordict._io.storages import bytes_of
 from tensordict._io.values import NotEncodableError
-from tensordict._tree import stacked, versions
+from tensordict._tree import versions
 from tensordict._tree.write import coerce
 
 ReadOnlyError = ReadOnlyStoreError  # Older pickles name it here.
@@ -135,7 +136,7 @@ class Stage:
 
     def _bind_group(self, path: KeyPath, node: Node, stream: bool) -> None:
         source = unwrapped(node)
-        if source._members_ is not None and not stacked.is_regular(source):
+        if stacked.is_unlike(source):
             raise KeyMismatchError(
                 f"{self.driver.place(path)} cannot hold a lazy stack whose members differ in their "
                 "keys or shapes. Pad it, or save it with memmap() or, as a whole, to_store()."

@@ -198,15 +198,7 @@ class ExternalTensorDict(TensorDictBase):
         self._session_.run(lambda _: Node._commit_(self, plan))
 
     def _transact_(self, make_plan: Callable[[Plan], object]) -> None:
-        """Plan inside the transaction, and so again if another writer is first."""
-
-        def change(_: Stage) -> None:
-            plan: Plan = []
-            make_plan(plan)
-            Node._commit_(self, plan)
-
-        self._session_.refresh()  # A plan that fails must do so on what is stored now.
-        self._session_.run(change)
+        transact(self._session_, self, make_plan)
 
     def _afterwards_(self, step: Callable[[], object]) -> None:
         """Run something once the call under way has been written."""
@@ -259,6 +251,17 @@ class ExternalTensorDict(TensorDictBase):
 def handle(cls: type[E], session: Session, path: KeyPath, device: torch.device | None) -> E:
     """A container over a group of an open store."""
     return object.__new__(cls)._attach_(session, path, device)
+
+
+def transact(session: Session, node: Node, make_plan: Callable[[Plan], object]) -> None:
+    """Plan inside the transaction, and so again if another writer is first."""
+
+    def change(_: Stage) -> None:
+        plan: Plan = []
+        make_plan(plan)
+        Node._commit_(node, plan)
+
+    session.run(change)
 
 
 def give_batch_size(session: Session, shape: Shape, validate: bool = True) -> None:

@@ -20,16 +20,18 @@ from tensordict._containers.stores.external import (
     handle,
     load_groups,
     mapped,
+    transact,
     typed,
 )
 from tensordict._core import build, errors, locking
 from tensordict._core.batchop import BatchOp
+from tensordict._core.entries import stacked
 from tensordict._core.index import EVERYTHING, BatchIndex, check_bounds, consumes_dim, normalize
 from tensordict._core.layout import as_device, as_dim, as_shape, padded_names
 from tensordict._core.node import Entry, Node, Plan, Reason, unwrapped
 from tensordict._core.types import DeviceLike, KeyPath, Names, Shape, ShapeLike, Value
 from tensordict._pickle import pickled_as
-from tensordict._tree import resize, stacked
+from tensordict._tree import resize
 
 
 class StackMember(ExternalTensorDict):
@@ -207,6 +209,9 @@ class LazyStackedTensorDictStore(opening.OnRedis, LazyStackedTensorDict):
     def _commit_(self, plan: Plan) -> None:
         self._session_.run(lambda _: Node._commit_(self, plan))
 
+    def _transact_(self, make_plan: Callable[[Plan], object]) -> None:
+        transact(self._session_, self, make_plan)
+
     # Reading.
 
     def _groups_(self, positions: Sequence[int] | None, key: str | None) -> dict[KeyPath, Group]:
@@ -228,7 +233,8 @@ class LazyStackedTensorDictStore(opening.OnRedis, LazyStackedTensorDict):
             loaded = load_groups(session, groups, None, self._handles_[0]._device_)
             return [typed(session, *pair) for pair in zip(groups.values(), loaded, strict=True)]
 
-        return build.lazy(session.retrying(load), self._stack_dim_, self._stack_name_)
+        loaded = build.lazy(session.retrying(load), self._stack_dim_, self._stack_name_)
+        return cast("LazyStackedTensorDict", loaded)
 
     def _load_stacked_(self, positions: Sequence[int] | None, key: str | None) -> Node:
         """Like `_load_`, but dense where the members are alike, which is many times faster."""

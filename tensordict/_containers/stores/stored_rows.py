@@ -12,9 +12,8 @@ from tensordict._containers.dense import TensorDict
 from tensordict._containers.view import compose
 from tensordict._core import errors
 from tensordict._core.index import BatchIndex
-from tensordict._core.node import Changes, Entry, Node, Plan, unwrapped
+from tensordict._core.node import Changes, Entry, Node, Plan, as_child, unwrapped
 from tensordict._core.types import Value
-from tensordict._tree import walk
 from tensordict._tree.write import coerce
 
 if TYPE_CHECKING:
@@ -93,7 +92,7 @@ def link(
     entries = rows._entries_
     if keys is None:
         for key, entry in entries.items():
-            if (child := walk.as_child(entry)) is not None:
+            if (child := as_child(entry)) is not None:
                 below = cast("ExternalTensorDict", unwrapped(cast("Node", store._describe_(key))))
                 link(unwrapped(child), below, index)
     rows.__class__ = StoredRows
