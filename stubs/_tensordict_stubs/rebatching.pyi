@@ -50,7 +50,7 @@ class _Forgetting:
 class _Unchanged: ...
 
 @overload
-def _choose(tensor: _HasGetattr) -> type[_Forgetting]: ...  # pyright: ignore[reportOverlappingOverload]  # The second is the fallback.
+def _choose(tensor: _HasGetattr) -> type[_Forgetting]: ...  # type: ignore[overload-overlap]  # The second is the fallback.
 @overload
 def _choose(tensor: object) -> type[_Unchanged]: ...
 
@@ -60,7 +60,7 @@ _tensor: Tensor
 TYPE_CHECKING_WITH_PYREFLY: Final = False
 
 if not TYPE_CHECKING_WITH_PYREFLY:
-    class Rebatching: ...
+    class Rebatching: ...  # pyright: ignore[reportRedeclaration]
 
 else:
     class Rebatching(_choose(_tensor)): ...  # type: ignore[misc,no-redef]

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from tensordict._containers.dense import TensorDict
 from tensordict._core import errors
+from tensordict._core.entries.stacked import is_stack
+from tensordict._core.layout import starts_with
 from tensordict._core.node import unwrapped
 from tensordict._core.types import Value
 from tensordict._tree.write import assign
-from tensordict._tree.write.coerce import starts_with
 from tensordict._typed.base import Typed
 from tensordict._typed.errors import ReadOnlyError
 from tensordict._typed.overlay import growing, stored_behind
@@ -88,7 +89,7 @@ def missing_attribute(instance: Typed, name: str) -> Value:
         for store in (unwrapped(instance), stored_behind(instance)):
             if hasattr(store, name):
                 return getattr(store, name)
-    if name in ("append", "insert") and instance._members_ is not None:
+    if name in ("append", "insert") and is_stack(instance):
         return functools.partial(_add_member, instance, name)
     if name[:1] == "_":
         raise AttributeError(f"{cls.__name__!r} object has no attribute {name!r}")

@@ -12,24 +12,23 @@ from torch.compiler import is_compiling
 from tensordict._api.collection import TensorCollection
 from tensordict._containers.dense import TensorDict
 from tensordict._containers.wrapper import Wrapper
-from tensordict._convert import objects
+from tensordict._convert.objects import records_as_dicts
 from tensordict._core import build, errors, locking
-from tensordict._core.entries import non_tensor
-from tensordict._core.entries.non_tensor import NonTensorNode
+from tensordict._core.entries import stacked
 from tensordict._core.index import BatchIndex
-from tensordict._core.layout import numel
 from tensordict._core.node import Changes, Entry, EntryInfo, Node, Reason, Route, unwrapped
-from tensordict._core.types import Value
+from tensordict._core.numbers import NUMBERS
+from tensordict._core.types import NO_DEFAULT, Value
 from tensordict._tree import resize, structure, walk
 from tensordict._tree.ingest import Wanted
 from tensordict._tree.versions import Versioning
 from tensordict._tree.write import assign, coerce
-from tensordict._typed import per_row
+from tensordict._typed import objects, per_row
 from tensordict._typed.check import dims, strict
-from tensordict._typed.define.options import Options
-from tensordict._typed.define.post_init import PostInit
 from tensordict._typed.errors import FieldTypeError, NotAContainerError
+from tensordict._typed.options import Options
 from tensordict._typed.overlay import Overlay, restacked
+from tensordict._typed.post_init import PostInit
 from tensordict._typed.schema import Field, Schema, settle
 
 _new = object.__new__
@@ -71,7 +70,7 @@ class Typed(Wrapper):
         """Turn a value into what the source is to store for a field, or into None."""
         raise NotImplementedError
 
-    def _plain_value_(self, field: Field, entry: NonTensorNode) -> Value:
+    def _plain_value_(self, field: Field, entry: Node) -> Value:
         """What the attribute gives for a non-tensor entry, in a class that is not strict."""
         raise NotImplementedError
 
@@ -112,17 +111,10 @@ class Typed(Wrapper):
                 self._assign_field_(name, field.initial(schema.options.strict))
                 return self._field_value_(name, self._entries_.get(name))
             return self._absent_value_(field)
-        if not isinstance(entry, NonTensorNode):
+        if not entry._is_leaf_:
             return self._typed_child_(field, entry)
-        if entry._is_mapped_():
-            return entry  # Inside vmap no one row is at hand.
-        if field.hint.per_row:
-            if field.hint.nullable and entry._cells_.uniform and entry._first_() is None:
-                return None
-            return per_row.column(field.hint.rows(entry, self._shape_), (self, name))
-        if name in schema.uniform:
-            return strict.one_value(schema, name, non_tensor.folded(entry, len(self._shape_)))
-        return self._plain_value_(field, entry)
+        value = objects.read(self, schema, field, entry)
+        return self._plain_value_(field, entry) if value is NO_DEFAULT else value
 
     def _describe_(self, key: str) -> Entry | EntryInfo:
         entry = self._source_._describe_(key)
@@ -135,7 +127,7 @@ class Typed(Wrapper):
     def _typed_child_(self, field: Field, child: Node) -> Node:
         """Give a plain container the class of its annotation. A file cannot hold that class."""
         kind = self._nested_class_(field)
-        if kind is None or child._source_ is not None or child._is_non_tensor_:
+        if kind is None or child._source_ is not None or child._is_leaf_:
             return child
         if kind._is_tensorclass_ and not all([k in kind._schema_.fields for k in child._keys_()]):
             return child
@@ -184,7 +176,7 @@ class Typed(Wrapper):
         if isinstance(value, per_row.PerRow):
             return per_row.fitting_entry(field.name, value, self._shape_)._copy_()
         if isinstance(value, Node):
-            plain = value._source_ is None and not value._is_non_tensor_
+            plain = value._source_ is None and not value._is_leaf_
             if kind is None or not plain or route is Route.SET:
                 return value
             if self._typed_child_(field, value) is value and not self._schema_.options.strict:
@@ -193,19 +185,16 @@ class Typed(Wrapper):
         if kind is not None and isinstance(value, Mapping) and route is not Route.SET:
             return kind._take_in_(self._staged_child_(field, kind, value), owned=True)
         if field.hint.per_row and not (isinstance(value, Tensor) or value is None):
-            entry = per_row.as_entry(field.name, value, self._shape_, field.hint.holds_lists)
-            if self._schema_.options.strict and entry._cells_.uniform:
-                strict.check_each(self._schema_, field, entry)  # A traced check skips columns.
-            return entry
+            return objects.for_each_row(self._schema_, field, value, self._shape_)
         return value
 
     def _convert_strictly_(self, field: Field, value: Value, route: Route) -> Value:
         """Keep a value as it is. Only the raw data in a dict is made to suit its field."""
         if isinstance(value, (Tensor, Node)):
             return value
-        if route is not Route.SET and field.hint.batched and not isinstance(value, coerce.NUMBERS):
+        if route is not Route.SET and field.hint.batched and not isinstance(value, NUMBERS):
             return value
-        return non_tensor.single(value, self._shape_)
+        return objects.for_all_rows(value, self._shape_)
 
     def _check_changes_(self, changes: Changes) -> None:
         self._source_._check_changes_(changes)
@@ -228,11 +217,11 @@ class Typed(Wrapper):
     def _check_write_(self, key: str, index: BatchIndex | None, values: Node) -> None:
         self._source_._check_write_(key, index, values)
         schema = self._schema_
-        if schema.options.strict and key in schema.fields and isinstance(values, NonTensorNode):
+        if schema.options.strict and key in schema.fields and values._is_leaf_:
             settle(type(self))
-            strict.check_write(self, schema, key, index, values)
+            objects.check_write(self, schema, key, index, values)
 
-    def _check_cast_(self, key: str, value: Value, dtype: torch.dtype) -> None:
+    def _check_cast_(self, key: str, value: Tensor, dtype: torch.dtype) -> None:
         self._source_._check_cast_(key, value, dtype)
         schema = self._schema_
         if schema.options.strict and key in schema.fields:
@@ -244,17 +233,8 @@ class Typed(Wrapper):
 
     def _filler_(self, key: str, entry: Node) -> Value:
         field = self._schema_.fields.get(key)
-        if (
-            field is None
-            or not self._schema_.options.strict
-            or not isinstance(entry, NonTensorNode)
-        ):
-            return None
-        first = entry._first_() if numel(entry._shape_) else None
-        if field.hint.uniform:
-            return first
-        # What zeros are to a tensor.
-        return type(first)() if type(first).__module__ == "builtins" else None
+        is_strict = self._schema_.options.strict
+        return objects.filler(field, entry) if field and is_strict and entry._is_leaf_ else None
 
     # Making instances around existing entries.
 
@@ -291,21 +271,21 @@ class Typed(Wrapper):
         entries = source._entries_
         dense = type(entries) is dict
         # Stored data is left unread. Reading the field makes the same test.
-        for name in schema.uniform if dense or source._members_ is not None else ():
+        for name in schema.uniform if dense or stacked.is_stack(source) else ():
             if not dense and (name not in entries or walk.is_tensor(source._describe_(name))):
                 continue
             entry = entries.get(name)
-            if isinstance(entry, NonTensorNode) and entry._is_per_row_ and numel(entry._shape_):
-                value = strict.one_value(schema, name, non_tensor.folded(entry, len(self._shape_)))
-                if dense:
-                    source._bind_(name, non_tensor.single(value, source._shape_))
+            if isinstance(entry, Node) and entry._is_leaf_:
+                merged = objects.merged(schema, name, entry, source._shape_)
+                if dense and merged is not None:
+                    source._bind_(name, merged)
 
     def _post_init_each_(self) -> None:
         """Call `__post_init__`: on each member, if this is a lazy stack."""
         store, post_init = unwrapped(self), self._post_init_
         assert post_init is not None
-        if store._members_ is not None:
-            members = walk.members_of(self)
+        if stacked.is_stack(store):
+            members = stacked.members_of(self)
             for member in members:
                 member._post_init_each_()
             if self._source_ is store:
@@ -353,8 +333,8 @@ class Typed(Wrapper):
             raise TypeError(f"{cls.__name__} has no fields. Call this on a subclass of it.")
         if cls._is_tensorclass_ or schema.options.strict:
             instance._check_declared_()
-        for name, field in schema.fields.items():
-            kind = instance._nested_class_(field)
+        for field in schema.nested:
+            name, kind = field.name, cls._nested_class_(field)
             child = None if kind is None else walk.child_of(source, name)
             if kind is not None and child is not None and child._source_ is None:
                 typed = kind._take_in_(child, owned, complete)
@@ -432,21 +412,21 @@ class Typed(Wrapper):
         if field is not None and kind is not None and is_dict:
             return self._staged_child_(field, kind, value, depth + 1)
         if field is None or field.hint.container is not None or field.hint.anything:
-            items = objects.records_as_dicts(value)
+            items = records_as_dicts(value)
             if field is not None and kind is not None and items is not value:
                 return self._staged_child_(field, kind, items, depth + 1)
             value = items
-        if self._shape_ and isinstance(value, coerce.NUMBERS):
-            value = non_tensor.single(value, self._shape_)  # No tensor without dimensions fits.
+        if self._shape_ and isinstance(value, NUMBERS):
+            value = objects.for_all_rows(value, self._shape_)  # No tensor without dimensions fits.
         return self._admit_(key, value, Route.MERGE)
 
     # Checks of a whole instance.
 
     def _check_declared_(self) -> None:
-        for holder in self._members_ or [self]:
-            for key in holder._keys_():
-                if key not in self._schema_.fields:
-                    raise self._schema_.unknown(key, "take the key")
+        fields = self._schema_.fields
+        for key in stacked.every_key(self._source_):
+            if key not in fields:
+                raise self._schema_.unknown(key, "take the key")
 
     def _check_entries_(self, as_stored: bool = False) -> None:
         """`as_stored` does not let a plain child pass for the class that it reads as."""
@@ -469,7 +449,7 @@ class Typed(Wrapper):
 
 def check_source(cls: type, source: object) -> Node:
     """Return the argument of `from_tensordict` if it is a container."""
-    if not isinstance(source, Node) or source._is_non_tensor_:
+    if not isinstance(source, Node) or source._is_leaf_:
         raise NotAContainerError(
             f"{cls.__name__}.from_tensordict() wraps a tensordict, but got a "
             f"{type(source).__name__}. For a dict, use from_dict()."

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from tensordict._core import deprecations
-from tensordict._core.entries import non_tensor
 from tensordict._core.node import Node, Route, unwrapped
+from tensordict._core.numbers import as_numbers
 from tensordict._core.types import Value
 from tensordict._tree.write import coerce
+from tensordict._typed import objects
 from tensordict._typed.base import Typed
 from tensordict._typed.errors import CastError
 from tensordict._typed.hints import show
@@ -27,8 +28,8 @@ def by_default(holder: Typed, field: Field, value: Value, route: Route) -> Value
     if options.tensor_only:
         # A dict becomes a tensordict, as in PyPI's tensordict. Another mapping is a value.
         is_object = isinstance(value, Mapping) and not isinstance(value, dict)
-        stays = is_object and hint.container is not None and hint.container._is_non_tensor_
-        return non_tensor.single(value, shape) if stays else value
+        stays = is_object and hint.container is not None and hint.container._is_leaf_
+        return objects.for_all_rows(value, shape) if stays else value
     if isinstance(value, (int, float, complex)):
         is_cast = options.autocast and hint.exact is not None
         stays = options.nocast or (hint.number and (is_cast or len(shape) > 0))
@@ -40,7 +41,7 @@ def by_default(holder: Typed, field: Field, value: Value, route: Route) -> Value
         stays = options.nocast
     else:
         stays = not (isinstance(value, list) or (route is not Route.SET and hint.tensor))
-    return non_tensor.single(value, shape) if stays else value
+    return objects.for_all_rows(value, shape) if stays else value
 
 
 def autocast(holder: Typed, field: Field, value: Value) -> Value:
@@ -50,10 +51,10 @@ def autocast(holder: Typed, field: Field, value: Value) -> Value:
         deprecations.unresolved_hints(schema.name, schema.unresolved[0].problem)
         return value
     if field.hint.anything and isinstance(value, list):
-        return non_tensor.single(value, holder._shape_)
+        return objects.for_all_rows(value, holder._shape_)
     if kind is None or field.hint.anything or field.hint.per_row:
         return value
-    if isinstance(value, Node) and value._is_non_tensor_:
+    if isinstance(value, Node) and value._is_leaf_:
         return value
     if issubclass(kind, Node):
         return _to_container(holder, field, kind, value)
@@ -67,11 +68,13 @@ def autocast(holder: Typed, field: Field, value: Value) -> Value:
             f"Cannot cast a {type(value).__name__} to {show(field.hint.annotation)} for "
             f"{schema.name}.{field.name}: {error}"
         ) from error
-    return value if isinstance(value, (Tensor, Node)) else non_tensor.single(value, holder._shape_)
+    return (
+        value if isinstance(value, (Tensor, Node)) else objects.for_all_rows(value, holder._shape_)
+    )
 
 
 def _to_tensor(value: Value) -> Tensor:
-    tensor = coerce.as_numbers(value)
+    tensor = as_numbers(value)
     return torch.as_tensor(value) if tensor is None else tensor
 
 

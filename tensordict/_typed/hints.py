@@ -16,10 +16,7 @@ import torch
 from torch import Tensor
 from typing_extensions import TypeAliasType
 
-from tensordict._core.entries import non_tensor
-from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.node import Node
-from tensordict._core.types import Shape
 from tensordict._typed.per_row import PerRow
 
 # Anything may be written after a colon.
@@ -177,10 +174,6 @@ class Hint:
         self.uniform = not (self.batched or self.per_row or self.anything)
         self.container: type[Node] | None = containers[0] if len(containers) == 1 else None
         self.exact = known[0] if known and len(self.options) == 1 else None
-
-    def rows(self, entry: NonTensorNode, shape: Shape) -> NonTensorNode:
-        """An entry with one object of the annotated type in each element."""
-        return non_tensor.folded(entry, len(shape)) if self.holds_lists else entry
 
 
 ANYTHING = Hint(Any)

@@ -11,7 +11,8 @@ from torch import Tensor
 from tensordict._containers.base import TensorDictBase
 from tensordict._containers.view import RowView
 from tensordict._core import build, errors
-from tensordict._core.entries.non_tensor import clone_tensor
+from tensordict._core.entries import stacked
+from tensordict._core.entries.cell_view import clone_tensor
 from tensordict._core.index import BatchIndex
 from tensordict._core.node import Changes, Entry, EntryInfo, Node, Plan, Reason, unwrapped
 from tensordict._core.types import Names, Shape, Value
@@ -104,6 +105,9 @@ class Overlay(TensorDictBase):
         else:
             self._under_._commit_(plan)
 
+    def _check_cast_(self, key: str, value: Tensor, dtype: torch.dtype) -> None:
+        self._under_._check_cast_(key, value, dtype)
+
     def _bind_(self, key: str, entry: Entry) -> None:
         self._change_({key: entry})
 
@@ -153,9 +157,9 @@ class Overlay(TensorDictBase):
 
 def restacked(stack: Node, members: list[Node]) -> Node:
     """A stored lazy stack, or one in memory if `__post_init__` gave a member an overlay."""
-    if all([new is old for new, old in zip(members, stack._members_ or (), strict=True)]):
+    if all([new is old for new, old in zip(members, stacked.members_of(stack), strict=True)]):
         return stack
-    result = build.lazy(members, stack._stack_dim_, walk.stack_name(stack))
+    result = stacked.restacked(stack, members)
     vars(result)["_under_"] = stack
     return result
 

@@ -14,10 +14,10 @@ from tensordict._core.entries.cells import nest, same_value, unnest
 from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.index import normalize
 from tensordict._core.layout import numel
-from tensordict._core.node import Node
+from tensordict._core.node import Node, kind_of
 from tensordict._core.types import Index, Shape, Value
 from tensordict._pickle import pickled_as
-from tensordict._tree.write import coerce, rows
+from tensordict._tree.write import rows
 
 T = TypeVar("T")
 
@@ -197,7 +197,7 @@ def as_entry(key: str, value: Value, shape: Shape, holds_lists: bool = True) -> 
     if isinstance(value, PerRow):
         value = fitting_entry(key, value, shape)
     if isinstance(value, NonTensorNode):
-        return coerce.fit_non_tensor(key, value, shape)
+        return kind_of(value).fit(value, shape, key)
     if not shape and not holds_lists and isinstance(value, list):
         return non_tensor.per_row(*unnest(value))
     if not shape or not isinstance(value, (list, tuple, range, np.ndarray)):

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
+
+from torch import Tensor
 
 from tensordict._api.collection import TensorCollection
 from tensordict._core import build, errors
+from tensordict._core.entries.stacked import every_key
 from tensordict._core.node import Node, Route, unwrapped
 from tensordict._core.types import Value
 from tensordict._tree.write import coerce
@@ -36,20 +39,23 @@ def promote(batch: TensorCollection, cls: type[T], /, **added: Value) -> T:
     """
     if not (isinstance(cls, type) and issubclass(cls, Typed)) or cls._schema_.is_root:
         raise TypeError(f"promote() takes a class with fields second, but got {cls!r}.")
-    if not isinstance(batch, Node) or batch._is_non_tensor_:
+    if not isinstance(batch, Node) or batch._is_leaf_:
         raise TypeError(f"promote() takes a container first, but got a {type(batch).__name__}.")
     settle(cls)
     source, fields = _own_copy(unwrapped(batch)), cls._schema_.fields
-    for holder in source._members_ or (source,):
-        if not fields.keys() >= {*holder._keys_(), *added}:
-            raise _unknown(cls, holder, added)
-    keys = source._keys_()
-    if len(fields) > len({*keys, *added}):
-        absent = [field for name, field in fields.items() if not (name in keys or name in added)]
+    given = {*every_key(source), *added}
+    if given != fields.keys():
+        if not given <= fields.keys():
+            raise _unknown(cls, source, added)
+        absent = [field for name, field in fields.items() if name not in given]
         added = {**_defaults(batch, cls, absent), **added}
-    shell = cls._shell_(source)
-    source._change_({name: shell._admit_(name, added[name], Route.SET) for name in added})
-    return cls._take_in_(source)
+    is_direct = not cls._schema_.options.autocast
+    for name, value in added.items():
+        if is_direct and type(value) is Tensor and source._takes_(name, value):
+            source._bind_(name, value)
+        else:
+            source._change_({name: cls._shell_(source)._admit_(name, value, Route.SET)})
+    return cast("T", cls._take_in_(source))
 
 
 def _own_copy(store: Node) -> Node:
@@ -62,7 +68,8 @@ def _own_copy(store: Node) -> Node:
 
 def _defaults(batch: Node, cls: type[Typed], absent: list[Field]) -> dict[str, Value]:
     """The values of the fields that have no entry and were not added."""
-    values, missing = {}, []
+    values: dict[str, Value] = {}
+    missing = []
     own = batch._schema_.fields if isinstance(batch, Typed) else {}
     for field in absent:
         before = own.get(field.name)
@@ -88,7 +95,7 @@ def _unknown(cls: type[Typed], holder: Node, added: dict[str, Value]) -> Excepti
     for name in added:
         if name not in schema.fields:
             return schema.unknown(name, "add")
-    extra = [key for key in holder._keys_() if key not in schema.fields]
+    extra = [key for key in every_key(holder) if key not in schema.fields]
     return errors.UnknownFieldError(
         f"Cannot promote to {schema.name}, which has no fields for the keys "
         f"{errors.listing(extra)}.{schema.suggestion(extra[0])} To drop them, call exclude() first."

@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import sys
-import typing
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import MISSING
 from types import FrameType
-from typing import ClassVar, NotRequired, Protocol
+from typing import Any, ClassVar, NotRequired, Protocol, TypeAlias
 
 from torch import Tensor
 
 from tensordict._core import errors
-from tensordict._core.entries.non_tensor import clone_tensor
+from tensordict._core.entries.cell_view import clone_tensor
 from tensordict._core.node import Node
 from tensordict._core.types import Value
 from tensordict._torch.dynamo import run_while_tracing
 from tensordict._typed import hints
 from tensordict._typed.check.contract import Contract
-from tensordict._typed.define import declarations
-from tensordict._typed.define.declarations import Declaration
-from tensordict._typed.define.options import Options
 from tensordict._typed.hints import Annotation, Hint, Namespace
+from tensordict._typed.options import Options
+
+Declaration: TypeAlias = "dataclasses.Field[Any]"  # Any: each field has a type of its own.
 
 
 class Field:
@@ -51,6 +51,12 @@ class Field:
         self.problem = ""
         self.contract: Contract | None = None
         self._awaited: str | None = None
+
+    @property
+    def tests(self) -> Contract:
+        """The contract, which `settle` has made before any check."""
+        assert self.contract is not None
+        return self.contract
 
     def __getstate__(self) -> dict[str, Value]:
         # cloudpickle sends a local class whole, which must not take its module along.
@@ -114,6 +120,7 @@ class Schema:
         arguments: The fields and the `InitVar`s, in the order of declaration.
         uniform: The fields of a strict class whose Python object is the same in every row.
         named: The fields whose shapes name dimensions.
+        nested: The fields that are annotated with one container class.
     """
 
     def __init__(
@@ -131,12 +138,19 @@ class Schema:
         self.has_custom_init = False
         self.uniform: tuple[str, ...] = ()
         self.named: tuple[str, ...] = ()
+        self.nested: tuple[Field, ...] = ()
 
     def retry(self) -> None:
         """Resolve the annotations that named something defined after the class."""
         for field in self.unresolved:
             field.retry()
-        self.unresolved = [field for field in self.unresolved if field.problem]
+        self.take_stock()
+
+    def take_stock(self) -> None:
+        """Note what the annotations say, as far as they have been resolved."""
+        fields = self.fields.values()
+        self.unresolved = [field for field in fields if field.problem]
+        self.nested = tuple([field for field in fields if field.hint.container is not None])
 
     def prepare(self) -> None:
         """Make the contract of each field."""
@@ -196,65 +210,6 @@ def settle(cls: type[HasSchema], for_checks: bool = False) -> None:
         schema.prepare()
 
 
-def collect(cls: type, schema: Schema, annotations: dict[str, Annotation]) -> None:
-    """Fill a schema with the fields of the bases of `cls`, and then with its own."""
-    arguments = schema.arguments
-    for base in reversed(cls.__mro__[1:]):
-        own = base.__dict__
-        if "_schema_" in own:
-            arguments.update(own["_schema_"].arguments)
-        elif "__dataclass_fields__" in own:
-            arguments.update(_borrowed(base))
-    if schema.options.strict:
-        for given in _type_arguments(cls):
-            arguments.update({name: field.specialised(given) for name, field in arguments.items()})
-    for name in schema.body.keys() & arguments.keys() - annotations.keys():
-        # A new default needs no new annotation. A property takes the place of the field's own.
-        if not hasattr(schema.body[name], "__get__"):
-            annotations[name] = arguments[name].declared.type
-    frame, options = _class_statement(cls), schema.options
-    declared = declarations.declare(annotations, schema.body, module_of(cls), options.kw_only)
-    for name, declaration in declared.items():
-        arguments[name] = Field(declaration, cls, not (options.kw_only and declaration.kw_only))
-        arguments[name].resolve(frame, options.strict or not options.autocast)
-    for name, field in list(arguments.items()):
-        kind = declarations.kind_of(field.declared)
-        if kind is declarations.CLASS_VAR:
-            del arguments[name]
-        else:
-            (schema.fields if kind is declarations.FIELD else schema.init_vars)[name] = field
-    schema.unresolved = [field for field in schema.fields.values() if field.problem]
-
-
 def module_of(cls: type) -> Namespace:
     """The globals of the module that defines a class."""
     return getattr(sys.modules.get(cls.__module__), "__dict__", {})
-
-
-def _type_arguments(cls: type) -> Iterator[dict[object, Annotation]]:
-    """What the class statement gives to the type variables of each generic base."""
-    for base in vars(cls).get("__orig_bases__", ()):
-        variables = getattr(hints.origin_of(base), "__parameters__", ())
-        if all(isinstance(variable, typing.TypeVar) for variable in variables):
-            yield dict(zip(variables, typing.get_args(base), strict=False))
-
-
-def _borrowed(base: type) -> dict[str, Field]:
-    """The fields of a base that is a plain dataclass."""
-    fields = {}
-    for name, declared in vars(base)["__dataclass_fields__"].items():
-        owner = next((c for c in base.__mro__ if name in hints.own_annotations(c)), base)
-        fields[name] = Field(declared, owner, not declared.kw_only)
-        fields[name].resolve()
-    return fields
-
-
-def _class_statement(cls: type) -> FrameType | None:
-    """The frame in which `cls` is being defined."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and (
-        frame.f_globals.get("__name__") != cls.__module__
-        or frame.f_code.co_name in ("__init_subclass__", "__new__")
-    ):
-        frame = frame.f_back
-    return frame

@@ -10,21 +10,19 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, overload
 from tensordict._api.collection import TensorCollection
 from tensordict._api.update import Source
 from tensordict._core import build, deprecations, errors
-from tensordict._core.entries import non_tensor
-from tensordict._core.entries.non_tensor import NonTensorNode
+from tensordict._core.entries.stacked import is_stack
 from tensordict._core.keys import NestedKey, as_path
-from tensordict._core.node import Entry, Route, unwrapped
+from tensordict._core.node import Entry, Node, Route, unwrapped
 from tensordict._core.types import NO_DEFAULT, DeviceLike, Index, NamesLike, ShapeLike, Value
 from tensordict._tree import resize, walk
 from tensordict._tree.ingest import Wanted
 from tensordict._tree.linked import unwrap
 from tensordict._tree.write import assign
-from tensordict._typed import attributes, conversion
+from tensordict._typed import attributes, conversion, objects, options
 from tensordict._typed.base import Typed, check_source
-from tensordict._typed.define import builder, options
+from tensordict._typed.define import builder
 from tensordict._typed.errors import FieldTypeError
 from tensordict._typed.overlay import growing
-from tensordict._typed.per_row import column
 from tensordict._typed.schema import Field, Schema, settle
 
 
@@ -66,7 +64,7 @@ class TensorClassBase(Typed, TensorCollection):  # pyright: ignore[reportIncompa
         if extra:
             shell = cls._shell_(source)
             shell._check_declared_()
-            assign.Update().run(shell, {k: non_tensor.single(v, ()) for k, v in extra.items()})
+            assign.Update().run(shell, {k: objects.for_all_rows(v, ()) for k, v in extra.items()})
         return cls._take_in_(source)
 
     @classmethod
@@ -127,7 +125,7 @@ class TensorClassBase(Typed, TensorCollection):  # pyright: ignore[reportIncompa
         inplace: builtins.bool = False,
         non_blocking: builtins.bool = False,
     ) -> Self: ...
-    def set(
+    def set(  # pyright: ignore[reportIncompatibleMethodOverride]  # The first overload takes all that the base does.
         self,
         key: NestedKey,
         item: Value = NO_DEFAULT,
@@ -139,7 +137,8 @@ class TensorClassBase(Typed, TensorCollection):  # pyright: ignore[reportIncompa
         """Store a value in a field, or under a nested key. `value` is another name for `item`."""
         if value is not NO_DEFAULT or item is NO_DEFAULT:
             item = _one_of("item", item, "value", value)
-        return TensorCollection.set(self, key, item, inplace, non_blocking=non_blocking)
+        TensorCollection.set(self, key, item, inplace, non_blocking=non_blocking)
+        return self
 
     @overload
     def set_at_(
@@ -149,7 +148,7 @@ class TensorClassBase(Typed, TensorCollection):  # pyright: ignore[reportIncompa
     def set_at_(
         self, key: NestedKey, value: Value, *, idx: Index, non_blocking: builtins.bool = False
     ) -> Self: ...
-    def set_at_(
+    def set_at_(  # pyright: ignore[reportIncompatibleMethodOverride]  # The first overload takes all that the base does.
         self,
         key: NestedKey,
         value: Value,
@@ -161,7 +160,8 @@ class TensorClassBase(Typed, TensorCollection):  # pyright: ignore[reportIncompa
         """Copy a value into some rows of a field. `idx` is another name for `index`."""
         if idx is not NO_DEFAULT or index is NO_DEFAULT:
             index = _one_of("index", index, "idx", idx)
-        return TensorCollection.set_at_(self, key, value, index, non_blocking=non_blocking)
+        TensorCollection.set_at_(self, key, value, index, non_blocking=non_blocking)
+        return self
 
     def update_(
         self,
@@ -176,7 +176,7 @@ class TensorClassBase(Typed, TensorCollection):  # pyright: ignore[reportIncompa
         """Copy values into existing fields, as a tensordict does. `inplace` has no effect."""
         if inplace is not NO_DEFAULT and "inplace" in self._schema_.fields:
             kwargs["inplace"] = inplace
-        return TensorCollection.update_(
+        TensorCollection.update_(
             self,
             input_dict_or_td,
             clone,
@@ -184,21 +184,22 @@ class TensorClassBase(Typed, TensorCollection):  # pyright: ignore[reportIncompa
             keys_to_update=keys_to_update,
             **kwargs,
         )
+        return self
 
     def get_at(self, key: NestedKey, index: Index, default: Value = None) -> Value:
         """Return some rows of a field, reading no others. Non-tensor values have no wrapper."""
         entry = TensorCollection.get_at(self, key, index, default)
-        if not isinstance(entry, NonTensorNode) or self._schema_.options.tensor_only:
+        if not _is_leaf(entry) or self._schema_.options.tensor_only:
             return entry
         path = as_path(key)
         holder = walk.holder_of(self, path)
         field = holder._schema_.fields.get(path[-1]) if isinstance(holder, Typed) else None
-        return column(entry) if field is not None and field.hint.per_row else entry._plain_()
+        return objects.read_rows(field, entry)
 
     def extend(self, tensordict: Sequence[TensorCollection] | TensorCollection) -> None:
         """Add members to the lazy stack that this instance wraps."""
         stack: Any = growing(self)  # Any: only a lazy stack has the method.
-        if self._members_ is None:
+        if not is_stack(self):
             raise AttributeError(
                 f"extend() needs a lazy stack, but this {type(self).__name__} is dense."
             )
@@ -215,7 +216,8 @@ class TensorClassBase(Typed, TensorCollection):  # pyright: ignore[reportIncompa
         kept = {n: self._entries_.get(n) for n, f in schema.fields.items() if f.declared.init}
         if schema.has_custom_init or attributes.has_custom_setattr(type(self)):
             kept = {name: getattr(self, name) for name in kept}
-        arguments = {**{name: _detached(value) for name, value in kept.items()}, **changes}
+        kept = {n: objects.detached(v) if _is_leaf(v) else v for n, v in kept.items()}
+        arguments = {**kept, **changes}
         if "device" not in schema.fields:
             arguments.setdefault("device", self._device_)
         if "batch_size" not in arguments and self._holds_(changes):
@@ -252,7 +254,7 @@ class TensorClassBase(Typed, TensorCollection):  # pyright: ignore[reportIncompa
             return self._convert_strictly_(field, value, route)
         return conversion.by_default(self, field, value, route)
 
-    def _plain_value_(self, field: Field, entry: NonTensorNode) -> Value:
+    def _plain_value_(self, field: Field, entry: Node) -> Value:
         return entry if self._schema_.options.tensor_only else unwrap(self, field.name, entry)
 
     def _absent_value_(self, field: Field) -> Value:
@@ -288,17 +290,14 @@ class TensorClassBase(Typed, TensorCollection):  # pyright: ignore[reportIncompa
         return unwrap(self, key, entry)
 
 
+def _is_leaf(value: object) -> bool:
+    return isinstance(value, Node) and value._is_leaf_
+
+
 def _one_of(name: str, value: Value, alias: str, other: Value) -> Value:
     if (value is NO_DEFAULT) == (other is NO_DEFAULT):
         raise TypeError(f"Pass exactly one of {name} and {alias}, which mean the same.")
     return other if value is NO_DEFAULT else value
-
-
-def _detached(value: Value) -> Value:
-    """Copy a non-tensor entry. A single value is to take the batch size of its new home."""
-    if not isinstance(value, NonTensorNode):
-        return value
-    return non_tensor.resized(value, ()) if value._is_single_() else value._copy_()
 
 
 class TensorClass(TensorClassBase):

@@ -11,16 +11,14 @@ from torch import Tensor
 from tensordict._api.collection import TensorCollection
 from tensordict._containers.base import TensorDictBase
 from tensordict._core import deprecations
-from tensordict._core.entries import non_tensor
-from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.index import normalize
 from tensordict._core.node import Entry, Node, Route
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
 from tensordict._tree.ingest import Wanted
 from tensordict._tree.linked import unwrap
-from tensordict._typed import attributes
+from tensordict._typed import attributes, objects, options
 from tensordict._typed.base import Typed, check_source
-from tensordict._typed.define import builder, options
+from tensordict._typed.define import builder
 from tensordict._typed.schema import Field, Schema
 
 _FLAGS = ("frozen", "shadow", "strict", *options.CASTING)
@@ -96,17 +94,16 @@ class TypedTensorDictBase(Typed, TensorDictBase):  # pyright: ignore[reportIncom
 
     def _convert_(self, field: Field, value: Value, route: Route) -> Value:
         if value is None:
-            return None if field.default is None else non_tensor.single(None, self._shape_)
+            return None if field.default is None else objects.for_all_rows(None, self._shape_)
         value = self._convert_annotated_(field, value, route)
         return (
             self._convert_strictly_(field, value, route) if self._schema_.options.strict else value
         )
 
-    def _plain_value_(self, field: Field, entry: NonTensorNode) -> Value:
+    def _plain_value_(self, field: Field, entry: Node) -> Value:
         if self._schema_.options.strict:
             return unwrap(self, field.name, entry)
-        is_none = field.default is None and entry._cells_.uniform and entry._first_() is None
-        return None if is_none else entry
+        return None if field.default is None and objects.is_none(entry) else entry
 
     def _absent_value_(self, field: Field) -> Value:
         if not field.has_default:
@@ -186,7 +183,7 @@ class TypedTensorDict(TypedTensorDictBase):
         if entry is None:
             return TensorDictBase.__getitem__(self, index)
         value = self._present_(index, entry, None)
-        return unwrap(self, index, value) if isinstance(value, NonTensorNode) else value
+        return unwrap(self, index, value) if isinstance(value, Node) and value._is_leaf_ else value
 
     def __getattr__(self, name: str) -> Value:
         return attributes.missing_attribute(self, name)

@@ -49,9 +49,8 @@ class ClassVersioning:
         """The typed class that each field is annotated with, for those that have one."""
         settle(self.cls)
         return {
-            name: kind
-            for name, field in self.cls._schema_.fields.items()
-            if field.hint.container is not None
+            field.name: kind
+            for field in self.cls._schema_.nested
             if (kind := self.cls._nested_class_(field)) is not None
         }
 
@@ -69,7 +68,7 @@ class ClassVersioning:
         except Exception as error:
             error.add_note(f"While migrating {where} from schema version {version} of {name}.")
             raise
-        if not isinstance(new, Node) or new._is_non_tensor_:
+        if not isinstance(new, Node) or new._is_leaf_:
             raise SchemaError(
                 f"{name}.__migrate__ must return the migrated tensordict, but returned a "
                 f"{type(new).__name__}."

@@ -64,7 +64,7 @@ def test_typeguard_names_the_argument_and_checks_only_its_class():
     class Checked(Plain): ...
 
     assert Checked([1], Checked([2])).parent.ids[0] == 2 and Plain("text").ids == "text"
-    with pytest.raises(TypeCheckError, match='item 0 of argument "ids" is not an instance of int'):
+    with pytest.raises(TypeCheckError, match=r'item 0 .* argument "ids" is not an instance of int'):
         Checked(["text"])
 
 

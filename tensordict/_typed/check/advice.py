@@ -1,4 +1,4 @@
-"""What to write instead, for the usual ways in which a value fails its annotation."""
+"""The error for a value that fails its annotation, and what to write instead."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from tensordict._core.node import Node
 from tensordict._core.types import Shape, Value
 from tensordict._typed.check import dims
 from tensordict._typed.check.contract import ContainerRule, Contract, TensorRule
+from tensordict._typed.errors import FieldTypeError
 from tensordict._typed.hints import Hint, show
+from tensordict._typed.schema import Field, Schema
 
 
 def for_value(hint: Hint, contract: Contract, value: Value) -> str:
@@ -57,3 +59,11 @@ def for_rank(rule: TensorRule | ContainerRule, shape: Shape, batch: Shape) -> st
     if written and written[0].name == dims.BATCH and len(many) == 1 and leading > len(batch):
         return f" If it holds a batch, pass batch_size={list(shape[:leading])}."
     return ""
+
+
+def mismatch(schema: Schema, field: Field, found: str, reason: str = "") -> FieldTypeError:
+    """The error for a value that its annotation does not allow."""
+    return FieldTypeError(
+        f"{schema.name}.{field.name} is annotated {show(field.hint.annotation)}, but got {found}. "
+        f"{reason}".rstrip()
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 
-from tensordict._core.node import Node
+from tensordict._core.node import Node, entry_shape
 from tensordict._tree import walk
 from tensordict._typed.check import strict
 from tensordict._typed.errors import FieldTypeError
@@ -81,5 +81,5 @@ class Differences:
     def _show(self, key: str) -> str:
         entry = self.node._describe_(key)
         if isinstance(entry, Node) or entry.dtype is None:
-            return walk.kind_of(entry).__name__
-        return f"{entry.dtype}, shape {list(walk.entry_shape(entry))}"
+            return walk.class_of(entry).__name__
+        return f"{entry.dtype}, shape {list(entry_shape(entry))}"

@@ -9,17 +9,23 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tensordict._core.entries.cells import interchangeable
-from tensordict._core.entries.non_tensor import NonTensorNode
-from tensordict._core.index import BatchIndex
-from tensordict._core.layout import numel
-from tensordict._core.node import Changes, Entry, EntryInfo, Node, unwrapped
-from tensordict._core.types import Shape, Value
+from tensordict._core.entries.stacked import is_stack
+from tensordict._core.node import (
+    Changes,
+    Described,
+    EntryInfo,
+    Node,
+    entry_shape,
+    kind_of,
+    unwrapped,
+)
+from tensordict._core.types import Shape
 from tensordict._tree import walk
+from tensordict._typed import objects
 from tensordict._typed.check import advice, dims, ragged
-from tensordict._typed.check.contract import ContainerRule, Contract, TensorRule
+from tensordict._typed.check.advice import mismatch
+from tensordict._typed.check.contract import ContainerRule, TensorRule
 from tensordict._typed.errors import FieldTypeError as FieldTypeError
-from tensordict._typed.hints import show
 from tensordict._typed.schema import Field, Schema
 
 
@@ -45,7 +51,7 @@ class Check:
         # The first nested tensor seen for each name of a dimension whose size varies.
         self.ragged: dict[str, ragged.Axis] = {}
 
-    def run(self, changes: Mapping[str, Entry | EntryInfo | None]) -> None:
+    def run(self, changes: Mapping[str, Described | None]) -> None:
         """Raise unless the container suits its annotations once these changes are made."""
         node, schema = self.node, self.schema
         if any([name in changes for name in schema.named]):
@@ -61,36 +67,38 @@ class Check:
             if problem:
                 raise mismatch(schema, field, f"shape {list(shape)}", problem)
 
-    def add(self, name: str, entry: Entry | EntryInfo) -> None:
+    def add(self, name: str, entry: Described) -> None:
         """Raise unless one more entry suits its field, and the sizes that are bound so far."""
         self._entry(self.schema.fields[name], entry)
 
-    def _recall(self, field: Field, entry: Entry | EntryInfo) -> None:
+    def _recall(self, field: Field, entry: Described) -> None:
         """Take the sizes of an entry that stays."""
         if walk.is_tensor(entry):
-            for rule in _contract(field).tensors:
-                if self._fit(field, rule, walk.entry_shape(entry), entry) is None:
+            for rule in field.tests.tensors:
+                if self._fit(field, rule, entry_shape(entry), entry) is None:
                     return
         elif isinstance(entry, Node):
-            for holder in _contract(field).container_rules:
+            for holder in field.tests.container_rules:
                 if isinstance(entry, holder.kind) and not self._fit(field, holder, entry._shape_):
                     return
 
-    def _entry(self, field: Field, entry: Entry | EntryInfo) -> None:
-        contract = _contract(field)
-        if isinstance(entry, NonTensorNode):
-            check_values(self.schema, field, field.hint.rows(entry, self.node._shape_))
+    def _entry(self, field: Field, entry: Described) -> None:
+        contract = field.tests
+        if isinstance(entry, Node) and entry._is_leaf_:
+            objects.check_values(
+                self.schema, field, objects.by_row(field, entry, self.node._shape_)
+            )
         elif isinstance(entry, Node):
             self._container(field, entry)
         elif entry.dtype is not None:
             self._tensor(field, entry)
-        elif self.node._members_ is not None:
+        elif is_stack(self.node):
             self._entry(field, self.node._read_(field.name))
         elif not contract.values:
             raise mismatch(self.schema, field, "a stored value that is not a tensor")
 
     def _container(self, field: Field, child: Node) -> None:
-        contract, reason = _contract(field), ""
+        contract, reason = field.tests, ""
         for rule in contract.container_rules:
             if isinstance(child, rule.kind) or self._stands_for(child, rule.kind):
                 problem = self._fit(field, rule, child._shape_)
@@ -106,14 +114,12 @@ class Check:
 
     def _stands_for(self, child: Node, kind: type[Node]) -> bool:
         """A lazy stack or a store shows each plain child as one of its own sort."""
-        is_plain = child._source_ is None and not (
-            kind._is_non_tensor_ or hasattr(kind, "_schema_")
-        )
+        is_plain = child._source_ is None and not (kind._is_leaf_ or hasattr(kind, "_schema_"))
         return is_plain and not unwrapped(self.node)._is_dense_
 
     def _tensor(self, field: Field, tensor: Tensor | EntryInfo) -> None:
-        kind, shape = walk.kind_of(tensor), walk.entry_shape(tensor)
-        contract, reason = _contract(field), ""
+        kind, shape = walk.class_of(tensor), entry_shape(tensor)
+        contract, reason = field.tests, ""
         for rule in contract.tensors:
             if issubclass(kind, rule.kind) and (rule.dtypes is None or tensor.dtype in rule.dtypes):
                 problem = self._fit(field, rule, shape, tensor)
@@ -141,7 +147,7 @@ class Check:
                 return f"Expected shape {self._expected(rule)}: {_origin(dim.name, bound)}."
             if dim.name and dim.name not in bound and not dim.broadcasts and found != dims.VARIES:
                 bound[dim.name] = Binding(found, field.name, shape)
-        if isinstance(entry, Tensor) and entry.is_nested:
+        if isinstance(entry, Tensor) and not kind_of(entry).is_regular:
             axes = ragged.named_axes(field.name, entry, pairs)
             for name, axis in axes.items():
                 if name in self.ragged and (
@@ -208,8 +214,9 @@ def passes(node: Node, schema: Schema, entries: Changes) -> bool:
         if contract is None or entry is None:
             continue
         if type(entry) is not Tensor:
-            if isinstance(entry, NonTensorNode):
-                check_values(schema, fields[key], fields[key].hint.rows(entry, node._shape_))
+            if isinstance(entry, Node) and entry._is_leaf_:
+                field = fields[key]
+                objects.check_values(schema, field, objects.by_row(field, entry, node._shape_))
             elif not isinstance(entry, contract.any_batch_size):
                 return False
             continue
@@ -236,98 +243,21 @@ def _has_features(
     return True
 
 
-def check_values(schema: Schema, field: Field, entry: NonTensorNode) -> None:
-    """Raise unless each object in a non-tensor entry suits the field."""
-    if field.hint.anything or entry._is_mapped_():
-        return  # vmap hides the rows.
-    if is_compiling() and (field.hint.per_row or not entry._cells_.uniform):
-        return  # Reading a column would recompile the graph for each batch.
-    check_each(schema, field, entry)
-    if field.hint.uniform and not entry._cells_.uniform and numel(entry._shape_):
-        one_value(schema, field.name, entry)
-
-
-def check_each(schema: Schema, field: Field, entry: NonTensorNode) -> None:
-    """Read the objects of an entry, and raise for the first that the field does not allow."""
-    contract = _contract(field)
-    for value in [entry._first_()] if entry._cells_.uniform else entry._flat_():
-        if not any([test(value) for test in contract.values]):
-            hint = advice.for_value(field.hint, contract, value)
-            raise mismatch(schema, field, _show_value(value), hint)
-
-
-def check_write(
-    node: Node, schema: Schema, key: str, index: BatchIndex | None, values: NonTensorNode
-) -> None:
-    """Raise unless a field still suits its annotation after these rows are written."""
-    field = schema.fields[key]
-    check_values(schema, field, values)
-    if key not in schema.uniform or index is None or not numel(values._shape_):
-        return
-    if numel(index.shape) in (0, numel(node._shape_[: index.ndim])) and index.basic:
-        return  # It writes every row, or none.
-    if key in node._keys_():
-        stored = node._read_(key)
-        old = stored._first_() if isinstance(stored, NonTensorNode) else None
-    elif field.has_default or field.hint.nullable:
-        old = None if node._is_tensorclass_ else field.initial(own_copy=False)
-    else:
-        return  # The other rows have no value yet, and take this one.
-    if not interchangeable(old, values._first_()):
-        raise _rows_differ(schema, key, old, values._first_())
-
-
-def check_cast(schema: Schema, key: str, value: Tensor | complex, dtype: torch.dtype) -> None:
+def check_cast(schema: Schema, key: str, value: Tensor, dtype: torch.dtype) -> None:
     """Raise if writing a value into a tensor of integers or booleans would drop a fraction."""
     if dtype.is_floating_point or dtype.is_complex or is_compiling():
         return  # A trace cannot read the values.
-    given = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.complex128)
-    given = given.values() if given.is_nested else given
-    if not (given.is_floating_point() or given.is_complex()) or given.is_meta:
+    if not (value.is_floating_point() or value.is_complex()) or value.is_meta:
         return
+    given = kind_of(value).flat(value)
     whole = given.real.round().clamp(0, 1) if dtype is torch.bool else given.real.round()
     lost = given[(given != whole) | given.isinf()]
     if lost.numel():
-        number = value if not isinstance(value, Tensor) else lost[0].item()
+        number = lost[0].item()
         raise FieldTypeError(
             f"{schema.name}.{key} holds {dtype}, and cannot take {number:.6g} without changing it. "
             f"Round the value or cast it with to({dtype}) first, or give the field a float dtype."
         )
-
-
-def one_value(schema: Schema, key: str, entry: NonTensorNode) -> Value:
-    """The object that all rows of a plain field share."""
-    cells = entry._cells_
-    # While tracing, the slots are symbolic, but the objects that they choose from are known.
-    values = cells.pool.values() if cells.uniform or is_compiling() else entry._flat_()
-    first = values[0] if values else next(iter(cells.pool.values()), None)
-    for value in values:
-        if value is not first and not interchangeable(value, first):
-            raise _rows_differ(schema, key, first, value)
-    return first
-
-
-def mismatch(schema: Schema, field: Field, found: str, reason: str = "") -> FieldTypeError:
-    """The error for a value that its annotation does not allow."""
-    return FieldTypeError(
-        f"{schema.name}.{field.name} is annotated {show(field.hint.annotation)}, but got {found}. "
-        f"{reason}".rstrip()
-    )
-
-
-def _rows_differ(schema: Schema, key: str, first: Value, second: Value) -> FieldTypeError:
-    annotation = show(schema.fields[key].hint.annotation)
-    return FieldTypeError(
-        f"{schema.name}.{key} is annotated {annotation}, which is one value for the whole batch, "
-        f"but its rows would hold {_show_value(first)} and {_show_value(second)}. For one value "
-        f"in each row, annotate it PerRow[{annotation}]."
-    )
-
-
-def _show_value(value: Value) -> str:
-    text = repr(value)
-    text = text if len(text) <= 60 else f"{text[:50]} (and more)"
-    return text if value is None else f"the {type(value).__name__} {text}"
 
 
 def _origin(name: str, bound: Mapping[str, Binding]) -> str:
@@ -336,8 +266,3 @@ def _origin(name: str, bound: Mapping[str, Binding]) -> str:
     if not field:
         return f"{name!r} is the batch size, {shown}"
     return f"{name!r} is {shown}, bound by field {field!r} of shape {list(shape)}"
-
-
-def _contract(field: Field) -> Contract:
-    assert field.contract is not None, "settle() comes before any check"
-    return field.contract

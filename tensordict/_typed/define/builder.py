@@ -1,4 +1,4 @@
-"""Turning a class statement into a typed class, and what its instances do with attributes."""
+"""Turning a class statement into a typed class: its schema, accessors and constructor."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ from torch import Tensor
 from tensordict._core import deprecations
 from tensordict._core.node import Node
 from tensordict._core.types import Value
-from tensordict._typed import attributes, hints
+from tensordict._typed import attributes, hints, options
 from tensordict._typed.base import Typed
-from tensordict._typed.define import comparison, constructor, options, signature, typeguard_support
-from tensordict._typed.define.post_init import PostInit
-from tensordict._typed.schema import Field, Schema, collect
+from tensordict._typed.define import comparison, constructor, signature, typeguard_support
+from tensordict._typed.define.fields import collect
+from tensordict._typed.post_init import PostInit
+from tensordict._typed.schema import Field, Schema
 from tensordict._typed.versioning import ClassVersioning
 
 # Any: a class is given its members one by one here.
@@ -192,7 +193,7 @@ def with_flags(cls: Class, item: object, known: Collection[str]) -> object:
         isinstance(i, str) and i in known for i in items
     ):
         # Generic comes after every class of ours in the MRO.
-        return super(Node, cls).__class_getitem__(item)  # type: ignore[misc]  # As above.
+        return super(Node, cls).__class_getitem__(item)
     for flag in items:
         if not isinstance(flag, str) or flag not in known:
             raise options.unknown_option(cls.__name__, flag, known)

@@ -30,7 +30,7 @@ def add_operators(cls: type[Typed], schema: Schema) -> None:
         setattr(cls, name, _ordering(compare))
     is_hashable = options.unsafe_hash or (options.frozen and cls._is_tensorclass_)
     if is_hashable and vars(cls).get("__hash__") is None:
-        cls.__hash__ = _hash_fields  # type: ignore[assignment,method-assign]  # As a dataclass is given it.
+        cls.__hash__ = _hash_fields  # type: ignore[method-assign]  # As a dataclass is given it.
 
 
 def _keep_out_dataclass_methods(cls: type) -> None:

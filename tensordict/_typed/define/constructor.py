@@ -12,13 +12,12 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from tensordict._core import build, locking
-from tensordict._core.layout import as_device, as_names, as_shape
+from tensordict._core.layout import as_device, as_names, as_shape, starts_with
 from tensordict._core.node import Entry, Node, Route
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
 from tensordict._tree import resize
 from tensordict._tree.ingest import Wanted
 from tensordict._tree.write import assign, coerce
-from tensordict._tree.write.coerce import starts_with
 from tensordict._typed import attributes
 from tensordict._typed.base import Typed
 from tensordict._typed.schema import settle

@@ -11,13 +11,12 @@ import dataclasses
 import inspect
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, MISSING, InitVar
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 from tensordict._core.types import Value
 from tensordict._typed import hints
 from tensordict._typed.hints import Annotation, Namespace
-
-Declaration: TypeAlias = "dataclasses.Field[Any]"  # Any: each field has a type of its own.
+from tensordict._typed.schema import Declaration
 
 
 @dataclasses.dataclass(init=False, repr=False, eq=False)

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import inspect
 import types
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from torch import Tensor
 
@@ -19,11 +19,15 @@ from tensordict._core.node import Node, Route
 from tensordict._core.types import DeviceLike, ShapeLike, Value
 from tensordict._pickle import pickled_as
 from tensordict._tree import resize
-from tensordict._typed.define import options
+from tensordict._typed import options
 from tensordict._typed.define.builder import Class
 from tensordict._typed.tensorclass import TensorClass, TensorClassBase
 
-C = TypeVar("C", bound=TensorClassBase)
+if TYPE_CHECKING:
+    from tensordict._typed import public
+
+C = TypeVar("C", bound="public.TensorClass")
+Made = TypeVar("Made", bound=TensorClassBase)
 
 _PASSED_DOWN = ("autocast", "nocast", "frozen", "shadow", "strict")
 
@@ -128,12 +132,12 @@ def _compatible(flags: list[str], is_type: bool) -> tuple[str, ...]:
 
 def _instance(
     obj: Any,  # Any: an instance of any dataclass.
-    cls: type[C],
+    cls: type[Made],
     batch_size: ShapeLike | None,
     device: DeviceLike | None,
     auto_batch_size: bool,
     batch_dims: int | None,
-) -> C:
+) -> Made:
     source = build.dense({}, as_shape(batch_size), as_device(device), None)
     shell, schema = cls._shell_(source), cls._schema_
     values = objects.dataclass_fields_of(obj)
