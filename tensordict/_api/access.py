@@ -112,12 +112,16 @@ class AccessOps(Node):
             raise walk.not_found(self, as_path(key))
         return value
 
-    def get_at(self, key: NestedKey, index: Index, default: Value = None) -> Value:
-        """Return `get(key)[index]`, reading no other rows."""
+    def get_at(self, key: NestedKey, index: Index, default: Value = None, **form: Value) -> Value:
+        """Return `get(key, **form)[index]`. Without such keywords, it reads no other rows."""
         path = as_path(key)
-        if default is not NO_DEFAULT and not walk.has(self, path):
+        holder = walk.owner_of(self, path)
+        if holder is None or not holder._has_(path[-1]):
+            if default is NO_DEFAULT:
+                raise walk.not_found(self, path)
             return default
-        holder = walk.holder_of(self, path)
+        if form:
+            return AccessOps.get(self, key, NO_DEFAULT, **form)[index]
         at = normalize(index, walk.entry_shape(holder._describe_(path[-1])))
         if at.ndim > len(holder._shape_):
             return holder._entries_[path[-1]][at.at]  # type: ignore[index]  # Containers take indices too.
@@ -182,8 +186,9 @@ class AccessOps(Node):
     def pop(self, key: NestedKey, default: Value = NO_DEFAULT) -> Value:
         """Remove an entry and return it. Without a default, a missing key raises KeyError."""
         path = as_path(key)
-        if walk.has(self, path):
-            entry = walk.holder_of(self, path)._take_(path[-1])
+        holder = walk.owner_of(self, path)
+        if holder is not None and holder._has_(path[-1]):
+            entry = holder._take_(path[-1])
             assign.delete(self, path)
             return entry
         if default is NO_DEFAULT and not (len(path) == 1 and path[0] in self._unset_fields_()):
@@ -207,10 +212,7 @@ class AccessOps(Node):
 
     def clear(self) -> Self:
         """Remove every entry."""
-        plan: Plan = []
-        for key in stacked.every_key(self):
-            assign.plan_delete(plan, self, (key,))
-        self._commit_(plan)
+        _remove(self, [(key,) for key in stacked.every_key(self)])
         return self
 
     def rename_key_(self, old_key: NestedKey, new_key: NestedKey, safe: bool = False) -> Self:
@@ -471,13 +473,14 @@ class AccessOps(Node):
 
     def filter_empty_(self) -> Self:
         """Remove the nested containers that hold nothing."""
-        found = [(path, walk.child_of(holder, path[-1])) for path, holder in walk.walk(self)]
-        _remove(self, [path for path, child in found if child is not None and walk.is_empty(child)])
+        found = walk.entries(self, shapes=False)
+        nested = [(path, e) for path, _, e in found if isinstance(e, Node) and not e._is_leaf_]
+        _remove(self, [path for path, child in nested if walk.is_empty(child)])
         return self
 
 
 def _is_non_tensor_class(cls: type) -> bool:
-    return issubclass(cls, NonTensorNode)
+    return issubclass(cls, Node) and cls._is_leaf_
 
 
 def _rekeyed(
@@ -490,12 +493,9 @@ def _rekeyed(
 
 
 def _remove(node: Node, paths: list[KeyPath]) -> None:
-    plan: Plan = []
     removed = set(paths)
-    for path in paths:
-        if not any(path[:length] in removed for length in range(1, len(path))):
-            assign.plan_delete(plan, node, path)
-    node._commit_(plan)
+    topmost = [p for p in paths if not any([p[:length] in removed for length in range(1, len(p))])]
+    node._transact_(lambda plan: [assign.plan_delete(plan, node, path) for path in topmost])
 
 
 def _plan_keep(plan: Plan, node: Node, kept: Node) -> None:

@@ -53,6 +53,8 @@ class ApplyOps(Node):
         out: Self | None = None,
         named: bool = False,
         nested_keys: bool = False,
+        num_threads: int = 0,
+        lock: bool = False,
     ) -> Self:
         """Return a container of `fn(leaf, *other_leaves)` for each tensor.
 
@@ -74,14 +76,17 @@ class ApplyOps(Node):
             out: A container to store the results in.
             named: Pass the key to `fn` first, as `named_apply` does.
             nested_keys: Pass the whole key, and not only its last part.
+            num_threads: Call `fn` on so many threads. By default the calling one does.
+            lock: Lock the result.
         """
         application = Application(fn)
         if named:
             application.pass_key, application.nested_keys = True, nested_keys
         if default is not NO_DEFAULT or filter_empty is not None or call_on_nested or is_leaf:
             _choose(application, default, filter_empty, call_on_nested, is_leaf)
+        lock = lock or (propagate_lock and self._locked_)
         return _run(
-            self, application, others, batch_size, device, names, inplace, propagate_lock, out
+            self, application, others, batch_size, device, names, inplace, lock, out, num_threads
         )
 
     def named_apply(
@@ -99,13 +104,16 @@ class ApplyOps(Node):
         call_on_nested: bool = False,
         is_leaf: IsLeaf | None = None,
         out: Self | None = None,
+        num_threads: int = 0,
+        lock: bool = False,
     ) -> Self:
         """Like `apply`, with the key first: its last part, or with `nested_keys` all of it."""
         application = Application(fn)
         application.pass_key, application.nested_keys = True, nested_keys
         _choose(application, default, filter_empty, call_on_nested, is_leaf)
+        lock = lock or (propagate_lock and self._locked_)
         return _run(
-            self, application, others, batch_size, device, names, inplace, propagate_lock, out
+            self, application, others, batch_size, device, names, inplace, lock, out, num_threads
         )
 
     def apply_(self, fn: Callable[..., Value], *others: TensorCollection, **kwargs: Value) -> Self:
@@ -248,8 +256,9 @@ def _run(
     device: DeviceLike | NoDefault | None,
     names: NamesLike | NoDefault,
     inplace: bool,
-    propagate_lock: bool,
+    lock: bool,
     out: N | None,
+    num_threads: int,
 ) -> N:
     if batch_size is not None:
         application.shape = as_shape(batch_size)
@@ -261,7 +270,10 @@ def _run(
     if inplace:
         application.keeps_class = application.keep_values = False
         application.only_changes = True
-    result = application.run(node, others)
+    if num_threads:
+        result = application.run_on_threads(node, others, num_threads)
+    else:
+        result = application.run(node, others)
     if inplace:
         if result is not None:
             rows.write(node, None, result, rows.Missing.CREATE)
@@ -269,7 +281,7 @@ def _run(
     if out is not None and result is not None:
         assign.Update().run(out, result)
         result = out
-    if propagate_lock and node._locked_ and result is not None:
+    if lock and result is not None:
         locking.lock(result)
     # None is returned only if `fn` returns it, and would burden every other caller's types.
     return result  # type: ignore[return-value]

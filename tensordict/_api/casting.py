@@ -12,7 +12,7 @@ from torch import Tensor
 from tensordict._api.layout import common_dtype
 from tensordict._core import build, context, deprecations, locking
 from tensordict._core.entries.stacked import is_stack
-from tensordict._core.layout import as_device, as_shape
+from tensordict._core.layout import as_device, as_shape, is_on
 from tensordict._core.node import N, Node, kind_of
 from tensordict._core.types import (
     NO_DEFAULT,
@@ -287,6 +287,7 @@ def _to_attrs(node: N, attrs: Node, transfer: casting.Transfer, floating_only: b
         return transfer.copy(tensor, recorded(path, "tgt_device"), dtype)
 
     result = transfer.run(node, convert, None)
-    if any(tensor.device != node._device_ for _, _, tensor in walk.stored_tensors(result)):
+    device, tensors = node._device_, walk.stored_tensors(result)
+    if device is not None and not all(is_on(tensor.device, device) for _, _, tensor in tensors):
         resize.record_device(result, None)
     return result

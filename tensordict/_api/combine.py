@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
 
-from tensordict._core import deprecations
+from tensordict._core import build, deprecations
 from tensordict._core.entries.stacked import is_stack, members_of
 from tensordict._core.errors import DimensionError, KeyMismatchError, show_key
 from tensordict._core.index import along
@@ -69,7 +69,8 @@ def lazy_stack(
     out: TensorCollection | None = None,
     stack_dim_name: str | None = None,
     strict_shape: bool = False,
-) -> TensorCollection:
+    **form: Value,
+) -> Value:
     """Stack containers without copying them. Their keys and shapes may differ.
 
     Args:
@@ -78,14 +79,25 @@ def lazy_stack(
         out: A container to copy the result into.
         stack_dim_name: The name of the new dimension.
         strict_shape: Refuse members whose batch sizes differ.
+        **form: For tensors in place of containers, the keywords of `get` that say how to return
+            them, such as `as_padded_tensor`.
     """
+    if form:
+        members = [build.dense({"tensor": _tensor(t, form)}, (), None, None) for t in input]
+        return cast("TensorCollection", build.lazy(members, 0, None)).get("tensor", **form)
     join = partial(combine.lazy_stack, name=stack_dim_name, strict=strict_shape)
     return _join(join, torch.stack, input, dim, out)
 
 
-def maybe_dense_stack(input: Iterable[C], dim: int = 0, *, out: C | None = None) -> C:
-    """Stack densely where keys and shapes agree, and lazily at the levels where they do not."""
-    return _join(partial(combine.stack, lazy_if_needed=True), torch.stack, input, dim, out)
+def maybe_dense_stack(
+    input: Iterable[C], dim: int = 0, *, out: C | None = None, strict: bool = False
+) -> C:
+    """Stack densely where keys and shapes agree, and lazily at the levels where they do not.
+
+    With `strict`, `out` must have every key already.
+    """
+    missing = rows.Missing.RAISE if strict else rows.Missing.CREATE
+    return _join(partial(combine.stack, lazy_if_needed=True), torch.stack, input, dim, out, missing)
 
 
 @overload
@@ -150,16 +162,19 @@ class CombineOps(Node):
         out: TensorCollection | None = None,
         stack_dim_name: str | None = None,
         strict_shape: bool = False,
-    ) -> TensorCollection:
+        **form: Value,
+    ) -> Value:
         """The function `lazy_stack`."""
         return lazy_stack(
-            input, dim, out=out, stack_dim_name=stack_dim_name, strict_shape=strict_shape
+            input, dim, out=out, stack_dim_name=stack_dim_name, strict_shape=strict_shape, **form
         )
 
     @staticmethod
-    def maybe_dense_stack(input: Iterable[C], dim: int = 0, *, out: C | None = None) -> C:
+    def maybe_dense_stack(
+        input: Iterable[C], dim: int = 0, *, out: C | None = None, strict: bool = False
+    ) -> C:
         """The function `maybe_dense_stack`."""
-        return maybe_dense_stack(input, dim, out=out)
+        return maybe_dense_stack(input, dim, out=out, strict=strict)
 
     def to_lazystack(self, dim: int = 0) -> Self:
         """Return a lazy stack of views of the rows along `dim`."""
@@ -326,6 +341,7 @@ def _join(
     input: Iterable[C],
     dim: int,
     out: C | None,
+    missing: rows.Missing = rows.Missing.CREATE,
 ) -> C:
     items = input if isinstance(input, (list, tuple)) else list(input)
     # Code that walks a tree calls these functions on its leaves as well.
@@ -337,8 +353,16 @@ def _join(
         raise DimensionError(
             f"out must have batch size {list(result._shape_)}, but it has {list(out._shape_)}."
         )
-    rows.write(out, None, result, rows.Missing.CREATE)
+    rows.write(out, None, result, missing)
     return out
+
+
+def _tensor(item: object, form: Mapping[str, object]) -> Tensor:
+    if not isinstance(item, Tensor):
+        raise TypeError(
+            f"lazy_stack() takes {sorted(form)} only with tensors, but got a {type(item).__name__}."
+        )
+    return item
 
 
 def _pieces(node: N, sizes: int | Sequence[int], dim: int) -> tuple[N, ...]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 from torch import Tensor
 
 from tensordict._core import locking
-from tensordict._core.index import EVERYTHING, along, normalize, positions_tensor
+from tensordict._core.index import EVERYTHING, normalize, positions_tensor
 from tensordict._core.keys import NestedKey, as_path, key_tree, unravel_key_to_tuple
 from tensordict._core.locking import locked_like
 from tensordict._core.node import N, Node, Reason, Route
@@ -182,7 +182,7 @@ class UpdateOps(Node):
                 f"Cannot iterate over the rows of a 0-d {type(self).__name__}. For its entries, "
                 "use keys(), values() or items()."
             )
-        return (self._subscript_(along(0, row, self._shape_)) for row in range(self._shape_[0]))
+        return (self._subscript_(normalize(row, self._shape_)) for row in range(self._shape_[0]))
 
     def where(
         self,

@@ -32,7 +32,8 @@ from tensordict._core.node import (
     kind_of,
     unwrapped,
 )
-from tensordict._core.types import DeviceLike, Names, NamesLike, Shape, ShapeLike, Value
+from tensordict._core.types import DeviceLike, KeyPath, Names, NamesLike, Shape, ShapeLike, Value
+from tensordict._tree import walk
 from tensordict._tree.write import assign, coerce
 
 
@@ -112,6 +113,12 @@ class TensorDict(TensorDictBase, DeprecatedMembers):
     def _describe_all_(self) -> dict[str, Entry]:
         return self._entries_
 
+    def _classify_all_(self) -> dict[str, Entry]:
+        return self._entries_
+
+    def _reach_(self, keys: KeyPath) -> Node | None:
+        return walk.owner_of(self, (*keys, "")) if self._is_dense_ else super()._reach_(keys)
+
     def _read_all_(self, index: BatchIndex | None = None) -> dict[str, Entry]:
         if index is None:
             return self._entries_
@@ -148,8 +155,9 @@ class TensorDict(TensorDictBase, DeprecatedMembers):
 
     def _takes_(self, key: str, tensor: Tensor) -> bool:
         device = self._device_
-        ready = self._is_dense_ and (device is None or tensor.device == device)
-        return ready and not self._locked_ and starts_with(tensor, self._shape_)
+        if self._locked_ or not self._is_dense_ or (device is not None and tensor.device != device):
+            return False
+        return starts_with(tensor, self._shape_)
 
     def _delete_(self, key: str) -> None:
         del self._entries_[key]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -34,13 +35,16 @@ from tensordict._core.node import (
     Node,
     Plan,
     Route,
+    as_child,
     entry_shape,
     kind_of,
     unwrapped,
 )
-from tensordict._core.types import DeviceLike, Names, NamesLike, Shape, ShapeLike, Value
+from tensordict._core.types import DeviceLike, KeyPath, Names, NamesLike, Shape, ShapeLike, Value
 from tensordict._tree import combine, resize, split, structure, walk
 from tensordict._tree.write import assign, rows
+
+_SOME_TENSOR = EntryInfo((), torch.float32)
 
 
 class LazyStackedTensorDict(TensorDictBase, DeprecatedStackMembers):
@@ -139,6 +143,51 @@ class LazyStackedTensorDict(TensorDictBase, DeprecatedStackMembers):
         self._measure_(known and first[0]._shape_)
 
     @classmethod
+    def from_dict(
+        cls,
+        input_dict: Mapping[Any, Value] | TensorCollection | Sequence[Mapping[Any, Value]],
+        *,
+        auto_batch_size: bool | None = None,
+        batch_size: ShapeLike | None = None,
+        device: DeviceLike | None = None,
+        batch_dims: int | None = None,
+        names: NamesLike = None,
+        stack_dim: int = 0,
+        stack_dim_name: str | None = None,
+    ) -> Self:
+        """Build a stack from a list of dicts, or from a dict with the keys "0", "1" and so on.
+
+        Any other dict gives its rows. `stack_dim` and `stack_dim_name` place and name the new
+        dimension, and the other arguments are those of `TensorDict.from_dict`.
+        """
+        if not isinstance(input_dict, (Mapping, Node)):
+            input_dict = {str(position): member for position, member in enumerate(input_dict)}
+        stack = super().from_dict(
+            input_dict,
+            auto_batch_size=auto_batch_size,
+            batch_size=batch_size,
+            device=device,
+            batch_dims=batch_dims,
+            names=names,
+        )
+        if not stack._members_ or (stack_dim == 0 and stack_dim_name is None):
+            return stack
+        return cast("Self", combine.lazy_stack(stack._members_, stack_dim, stack_dim_name))
+
+    if not TYPE_CHECKING:  # On this class, PyPI's tensordict calls the first argument `items`.
+
+        @staticmethod
+        @functools.wraps(TensorDictBase.lazy_stack, assigned=("__doc__",))
+        def lazy_stack(input=None, dim=0, *, items=None, device=None, **options):
+            return TensorDictBase.lazy_stack(input if items is None else items, dim, **options)
+
+        @staticmethod
+        @functools.wraps(TensorDictBase.maybe_dense_stack, assigned=("__doc__",))
+        def maybe_dense_stack(input=None, dim=0, out=None, strict=False, *, items=None):
+            given = input if items is None else items
+            return TensorDictBase.maybe_dense_stack(given, dim, out=out, strict=strict)
+
+    @classmethod
     def _ingest_(cls, source: Node) -> Self:
         """Stack children called "0", "1", ..., or else the rows of the first dimension."""
         keys = [str(position) for position in range(len(source._keys_()))]
@@ -157,8 +206,12 @@ class LazyStackedTensorDict(TensorDictBase, DeprecatedStackMembers):
         return cast("Self", source)
 
     def _inner_shape_(self) -> Shape:
-        shapes = [member._shape_ for member in self._members_] or [self._vacant_[0]]
-        return shapes[0] if all([shape == shapes[0] for shape in shapes]) else common_shape(shapes)
+        members = self._members_
+        shape = members[0]._shape_ if members else self._vacant_[0]
+        for member in members:
+            if member._shape_ != shape:
+                return common_shape([each._shape_ for each in members])
+        return shape
 
     def _measure_(self, inner: Shape | None = None) -> None:
         inner, dim = self._inner_shape_() if inner is None else inner, self._stack_dim_
@@ -166,8 +219,12 @@ class LazyStackedTensorDict(TensorDictBase, DeprecatedStackMembers):
 
     @property
     def _device_(self) -> torch.device | None:  # type: ignore[override]  # Set through the members.
-        devices = [member._device_ for member in self._members_] or [self._vacant_[1]]
-        return devices[0] if all([device == devices[0] for device in devices]) else None
+        members = self._members_
+        device = members[0]._device_ if members else self._vacant_[1]
+        for member in () if device is None else members:
+            if member._device_ != device:
+                return None
+        return device
 
     @property
     def _names_(self) -> Names:  # type: ignore[override]  # Set through the members.
@@ -197,6 +254,22 @@ class LazyStackedTensorDict(TensorDictBase, DeprecatedStackMembers):
             if not member._has_(key):
                 return False
         return len(self._members_) > 0
+
+    def _reach_(self, keys: KeyPath) -> Node | None:
+        members = self._members_
+        if not (keys and members and members[0]._is_dense_):
+            return super()._reach_(keys)
+        found = [member._reach_(keys) for member in members]  # With no stack for each level.
+        if any([child is None for child in found]):
+            return None
+        return as_child(self._joined_(keys[-1], found))
+
+    def _classify_all_(self) -> Mapping[str, Described]:
+        first = self._members_[0]._classify_all_() if self._members_ else {}
+        return {
+            key: _SOME_TENSOR if type(first[key]) is Tensor else self._describe_(key)
+            for key in self._keys_()
+        }
 
     def _describe_(self, key: str) -> Described:
         column: Column = [m._describe_(key) for m in self._members_]

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from types import GenericAlias
-from typing import Any, Literal, Self, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 import torch
 from torch import Tensor
-from typing_extensions import TypeIs
+from typing_extensions import TypeIs, deprecated
 
 from tensordict._api.collection import TensorCollection
 from tensordict._core import build, shapes
 from tensordict._core.entries import non_tensor
 from tensordict._core.entries.cells import all_alike, nest, same_value, unnest
 from tensordict._core.entries.non_tensor import NonTensorNode
+from tensordict._core.keys import NestedKey, unravel_key
 from tensordict._core.layout import as_device, as_dim, as_names, as_shape, broadcasts_to
 from tensordict._core.node import Entry, Route
-from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
+from tensordict._core.types import NO_DEFAULT, DeviceLike, NamesLike, ShapeLike, Value
 from tensordict._tree import split
 from tensordict._tree.linked import unwrap
 
@@ -92,9 +93,10 @@ class NonTensorBase(NonTensorNode, TensorCollection):
         retain_none: bool = True,
         convert_tensors: bool | Literal["numpy"] = False,
         tolist_first: bool = False,
+        as_linked_list: bool = False,
     ) -> Value:
         """Return what the `to_dict` of a container holds for this entry: the value or the rows."""
-        return self._plain_()
+        return unwrap(self, None, self) if as_linked_list else self._plain_()
 
     def __eq__(self, other: object) -> Value:
         """Compare with another entry element by element, or with a plain value as a whole."""
@@ -144,6 +146,34 @@ class NonTensorDataBase(NonTensorBase):
         self._take_over_(non_tensor.single(value, as_shape(batch_size)))
         self._device_, self._names_ = as_device(device), as_names(names, len(self._shape_))
 
+    def _present_(self, key: str, entry: Entry | None, default: Value) -> Value:
+        return self._plain_() if key == "data" else default  # It reads as a class with that field.
+
+    def set(
+        self, key: NestedKey, item: Value, inplace: bool = False, *, non_blocking: bool = False
+    ) -> Self:
+        """Assign `data`, which is the only key."""
+        if unravel_key(key) != "data":
+            return super().set(key, item, inplace, non_blocking=non_blocking)
+        self.data = item
+        return self
+
+    def __call__(self, *args: Value, **kwargs: Value) -> Value:
+        """Call the value, which must be a function."""
+        return self.data(*args, **kwargs)
+
+    @classmethod
+    def from_tensordict(
+        cls, tensordict: TensorCollection, non_tensordict: Mapping[str, Value] | None = None
+    ) -> Self:
+        """Build with the layout of an empty container, and the value `non_tensordict["data"]`."""
+        if len(tensordict._keys_()):
+            raise ValueError(
+                f"A {cls.__name__} holds no entries, but got {sorted(tensordict._keys_())}."
+            )
+        data = (non_tensordict or {}).get("data")
+        return cls(data, tensordict._shape_, tensordict._device_, tensordict._names_)
+
     def __class_getitem__(cls, item: object) -> GenericAlias:
         """Allow `MetaData[int]`, in annotations and as a constructor."""
         return _CheckedAlias(cls, item)
@@ -152,14 +182,18 @@ class NonTensorDataBase(NonTensorBase):
 class _CheckedAlias(GenericAlias):
     """`MetaData[int]`, which as a constructor refuses a value of another class."""
 
+    def __instancecheck__(self, instance: object) -> bool:
+        kind = cast("type[NonTensorDataBase]", self.__origin__)
+        return isinstance(instance, kind) and self._fits(instance.data)
+
+    def _fits(self, value: object) -> bool:
+        expected = self.__args__[0]
+        return expected is Any or not isinstance(expected, type) or isinstance(value, expected)
+
     def __call__(self, data: Value = None, *args: Value, **kwargs: Value) -> NonTensorDataBase:
         kind, expected = cast("type[NonTensorDataBase]", self.__origin__), self.__args__[0]
         entry = kind(data, *args, **kwargs)
-        if (
-            isinstance(expected, type)
-            and expected is not Any
-            and not isinstance(entry.data, expected)
-        ):
+        if not self._fits(entry.data):
             raise TypeError(f"{self} needs {expected.__name__} data, but got {entry.data!r}.")
         return entry
 
@@ -180,11 +214,18 @@ class NonTensorStack(NonTensorBase):
     Args:
         *args: The rows: plain values, or non-tensor entries of one batch size.
         stack_dim: Where the new batch dimension goes.
+        stack_dim_name: The name of that dimension.
     """
 
     _is_per_row_ = True
 
-    def __init__(self, *args: Value, stack_dim: int = 0) -> None:
+    def __init__(self, *args: Value, stack_dim: int = 0, stack_dim_name: str | None = None) -> None:
+        self._stack_(args, stack_dim)
+        if stack_dim_name is not None:
+            dim = as_dim(stack_dim, self._shape_)
+            self._names_ = tuple([stack_dim_name if d == dim else None for d in range(self.ndim)])
+
+    def _stack_(self, args: Sequence[Value], stack_dim: int) -> None:
         if not any(isinstance(row, NonTensorNode) for row in args):
             as_dim(stack_dim, (), 1)
             self._take_over_(non_tensor.per_row(list(args), (len(args),)))
@@ -198,9 +239,11 @@ class NonTensorStack(NonTensorBase):
             self._take_over_(non_tensor.per_row(stacked._flat_(), stacked._shape_))
 
     @classmethod
-    def from_list(cls, input: Sequence[Value], **kwargs: Value) -> Self:
-        """Build from a list. Nested lists of one length add batch dimensions."""
-        values, shape = unnest(input)
+    def from_list(
+        cls, input: Sequence[Value] = (), *, non_tensors: Sequence[Value] = (), **kwargs: Value
+    ) -> Self:
+        """Build from a list, by either name. Nested lists of one length add batch dimensions."""
+        values, shape = unnest([*input, *non_tensors])
         flat = cls(*values, **kwargs)
         return flat._transform_(shapes.reshape(flat._shape_, shape + flat._shape_[1:]))._copy_()
 
@@ -214,19 +257,36 @@ class NonTensorStack(NonTensorBase):
         """A view of each row."""
         return list(split.unbind(self, 0))
 
-    def insert(self, index: int, value: Value) -> None:
+    def insert(
+        self, index: int, value: Value = NO_DEFAULT, *, tensordict: Value = NO_DEFAULT
+    ) -> None:
         """Add a row before position `index`. Do so before the stack goes into a container."""
         rows = self.tensordicts
-        rows.insert(index, value)
+        rows.insert(index, _either(value, tensordict))
         self._take_over_(NonTensorStack(*rows))
 
-    def append(self, value: Value) -> None:
+    def append(self, value: Value = NO_DEFAULT, *, tensordict: Value = NO_DEFAULT) -> None:
         """Add a row at the end."""
-        self.extend([value])
+        self.extend([_either(value, tensordict)])
 
-    def extend(self, values: Iterable[Value]) -> None:
+    def extend(self, values: Iterable[Value] = (), *, tensordict: Iterable[Value] = ()) -> None:
         """Add rows at the end."""
-        self._take_over_(non_tensor.cat([self, NonTensorStack(*values)], 0))
+        self._take_over_(non_tensor.cat([self, NonTensorStack(*values, *tensordict)], 0))
+
+    if TYPE_CHECKING:  # `_compat` adds it at run time.
+
+        @classmethod
+        @deprecated("Use maybe_to_stack().")
+        def from_nontensordata(cls, non_tensor: NonTensorData) -> NonTensorStack:
+            """Give each row of an entry its own copy of the value."""
+            ...
+
+
+def _either(value: Value, tensordict: Value) -> Value:
+    """The one row that was passed, by our name for it or by that of a lazy stack."""
+    if (value is NO_DEFAULT) == (tensordict is NO_DEFAULT):
+        raise TypeError("Pass exactly one row.")
+    return tensordict if value is NO_DEFAULT else value
 
 
 def is_non_tensor(data: object) -> TypeIs[NonTensorData | MetaData | NonTensorStack]:

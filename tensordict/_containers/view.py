@@ -13,6 +13,7 @@ from tensordict._core import errors
 from tensordict._core.batchop import follow_names
 from tensordict._core.entries import stacked
 from tensordict._core.index import BatchIndex, check_bounds, normalize
+from tensordict._core.index import compose as compose
 from tensordict._core.node import (
     Changes,
     Entry,
@@ -171,33 +172,6 @@ def view_of(node: N, index: BatchIndex) -> N:
     if node._source_ is None:
         return cast("N", RowView(node, index))
     return node._wrap_(RowView(unwrapped(node), index), Reason.SHELL)
-
-
-def compose(outer: BatchIndex, inner: BatchIndex, shape: Shape) -> BatchIndex:
-    """One index that selects what `inner` selects from the result of `outer`."""
-    further = max(inner.ndim - len(outer.shape), 0)
-    sizes = shape[: outer.ndim + further]
-    if not sizes:
-        return normalize(_trivial(outer, inner), shape)
-    check_bounds(inner, outer.shape + shape[outer.ndim :])
-    cpu = torch.device("cpu")
-    coordinates = []
-    for dim, size in enumerate(sizes):
-        # Expanded, so that only the result takes memory.
-        grid = torch.arange(size, device=cpu).view(-1, *[1] * (len(sizes) - dim - 1)).expand(sizes)
-        coordinates.append(grid[outer.on(cpu)][inner.on(cpu)])
-    return normalize(tuple(coordinates), shape)
-
-
-def _trivial(outer: BatchIndex, inner: BatchIndex) -> tuple[Value, ...]:
-    """Compose indices that only add dimensions."""
-    result = torch.empty((), device="cpu")[outer.at][inner.at].shape
-    if any(size != 1 for size in result):
-        raise errors.DimensionError(
-            f"A view of a 0-d container cannot have batch size {list(result)}. Index a "
-            "to_tensordict() copy instead."
-        )
-    return (None,) * len(result)
 
 
 def _detached(index: BatchIndex) -> BatchIndex:

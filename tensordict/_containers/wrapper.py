@@ -70,12 +70,20 @@ class Wrapper(Node):
         return self._source_._has_(key)
 
     def _describe_all_(self) -> Mapping[str, Described]:
-        described = self._source_._describe_all_()
-        # A subclass may give a class to the plain containers among them.
+        return self._with_classes_(self._source_._describe_all_())
+
+    def _classify_all_(self) -> Mapping[str, Described]:
+        return self._with_classes_(self._source_._classify_all_())
+
+    def _with_classes_(self, described: Mapping[str, Described]) -> Mapping[str, Described]:
+        """Let `_describe_` give a class to the plain containers, as that of a subclass may."""
         plain = [
             key
             for key, entry in described.items()
-            if isinstance(entry, Node) and entry._source_ is None and not entry._is_leaf_
+            if type(entry) is not Tensor
+            and isinstance(entry, Node)
+            and entry._source_ is None
+            and not entry._is_leaf_
         ]
         return {**described, **{key: self._describe_(key) for key in plain}} if plain else described
 

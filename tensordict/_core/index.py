@@ -251,3 +251,30 @@ def _out_of_bounds(position: int, dim: int, shape: Shape) -> IndexError:
     return IndexError(
         f"index {position} is out of bounds for dimension {dim} of batch size {list(shape)}."
     )
+
+
+def compose(outer: BatchIndex, inner: BatchIndex, shape: Shape) -> BatchIndex:
+    """One index that selects what `inner` selects from the result of `outer`."""
+    further = max(inner.ndim - len(outer.shape), 0)
+    sizes = shape[: outer.ndim + further]
+    if not sizes:
+        return normalize(_trivial(outer, inner), shape)
+    check_bounds(inner, outer.shape + shape[outer.ndim :])
+    cpu = torch.device("cpu")
+    coordinates = []
+    for dim, size in enumerate(sizes):
+        # Expanded, so that only the result takes memory.
+        grid = torch.arange(size, device=cpu).view(-1, *[1] * (len(sizes) - dim - 1)).expand(sizes)
+        coordinates.append(grid[outer.on(cpu)][inner.on(cpu)])
+    return normalize(tuple(coordinates), shape)
+
+
+def _trivial(outer: BatchIndex, inner: BatchIndex) -> tuple[Item, ...]:
+    """Compose indices that only add dimensions."""
+    result = torch.empty((), device="cpu")[outer.at][inner.at].shape
+    if any(size != 1 for size in result):
+        raise DimensionError(
+            f"A view of a 0-d container cannot have batch size {list(result)}. Index a "
+            "to_tensordict() copy instead."
+        )
+    return (None,) * len(result)

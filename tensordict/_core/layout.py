@@ -62,7 +62,7 @@ def int_arguments(args: Sequence[ShapeLike], keyword: ShapeLike | None = None) -
 
 
 def as_device(device: DeviceLike | None) -> torch.device | None:
-    """Return the device as its tensors report it, so that the two compare equal."""
+    """Return the device as its tensors report it. Only a CPU keeps an index that they drop."""
     if device is None:
         return None
     if not isinstance(device, torch.device):
@@ -72,9 +72,15 @@ def as_device(device: DeviceLike | None) -> torch.device | None:
             return torch.device("cuda", torch.cuda.current_device())
         if device.type == "mps":
             return torch.device("mps", 0)
-    elif device.type == "cpu":
-        return torch.device("cpu")
     return device
+
+
+def is_on(found: torch.device | None, device: torch.device) -> bool:
+    """Say whether a tensor that reports `found` is on `device`.
+
+    Programs use "cpu:0" and "cpu:1" as labels, to test their moves without a GPU.
+    """
+    return found == device or (found is not None and found.type == device.type == "cpu")
 
 
 def as_names(names: NamesLike, ndim: int) -> Names:

@@ -16,7 +16,7 @@ def children(node: Node) -> list[Node]:
         return node._members_
     return [
         entry
-        for entry in node._describe_all_().values()
+        for entry in node._classify_all_().values()
         if type(entry) is not Tensor and isinstance(entry, Node) and not entry._is_leaf_
     ]
 
@@ -44,8 +44,9 @@ def lock(node: N, holder: Node | None = None) -> N:
 
 def is_locked(node: Node) -> bool:
     """Say whether a container is locked. A lazy stack is, too, if all its members are."""
-    members = node._members_
-    return node._locked_ or (bool(members) and all([is_locked(m) for m in members or ()]))
+    if node._locked_ or not node._members_:
+        return node._locked_
+    return all(is_locked(member) for member in node._members_)
 
 
 def locked_like(result: N, origin: Node) -> N:

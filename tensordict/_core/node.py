@@ -20,7 +20,7 @@ from tensordict._core.entries.ragged import RAGGED
 from tensordict._core.entries.tensor import PLAIN, SUBCLASS_KINDS, TensorKind
 from tensordict._core.index import BatchIndex
 from tensordict._core.layout import shape_of
-from tensordict._core.types import CastFilter, Names, Shape, Value
+from tensordict._core.types import CastFilter, KeyPath, Names, Shape, Value
 from tensordict._core.types import Plan as Plan
 
 if TYPE_CHECKING:
@@ -185,6 +185,17 @@ class Node:
     def _describe_all_(self) -> Mapping[str, Described]:
         """`_describe_` for every key. The caller must not change the mapping."""
         return {key: self._describe_(key) for key in self._keys_()}
+
+    def _classify_all_(self) -> Mapping[str, Described]:
+        """`_describe_all_`, for a caller that asks an `EntryInfo` only for its kind and class."""
+        return self._describe_all_()
+
+    def _reach_(self, keys: KeyPath) -> Node | None:
+        """The nested container that these keys lead to, if there is one. It reads no data."""
+        if not keys:
+            return self
+        child = as_child(self._describe_(keys[0])) if self._has_(keys[0]) else None
+        return None if child is None else child._reach_(keys[1:])
 
     def _read_all_(self, index: BatchIndex | None = None) -> Mapping[str, Entry]:
         """Every entry, leaving none out. The caller must not change the mapping."""

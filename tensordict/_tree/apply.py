@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -36,13 +38,29 @@ class Application(Rebuild):
     def __init__(self, fn: Callable[..., Value]) -> None:
         self.fn = fn
 
+    def run_on_threads(self, node: N, others: Others, count: int) -> N | None:
+        """`run`, with the calls spread over threads: one pass starts them, and one collects."""
+        fn, waiting = self.fn, deque[Future[Value]]()
+        inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+
+        def call(*args: Value) -> Value:
+            with torch.inference_mode(inference), torch.set_grad_enabled(grad):  # Per thread.
+                return fn(*args)
+
+        with ThreadPoolExecutor(count) as pool:
+            self.fn = lambda *args: waiting.append(pool.submit(call, *args))
+            keeps_class, self.keeps_class = self.keeps_class, False
+            self.run(node, others)
+            self.fn, self.keeps_class = lambda *_: waiting.popleft().result(), keeps_class
+            return self.run(node, others)
+
     def for_plain(self, node: Node, others: Others) -> Callable[..., Tensor] | None:
         return None if self.pass_key else self.fn
 
     def leaf(self, holder: Node, path: KeyPath, entry: Entry, others: Others) -> Value:
         if isinstance(entry, Node):
             if not self._is_called(entry, path):
-                return kind_of(entry).carried(entry, self.shape) if self.keep_values else None
+                return self._carried(entry) if self.keep_values else None
         elif self.shape is not None and self.keeps_unbatched and not kind_of(entry).has_rows:
             return entry
         return self._call(path, entry, others)
@@ -103,6 +121,13 @@ class Application(Rebuild):
             keys = other._keys_() if isinstance(other, Node) else ()
             raise errors.missing_key(path[-1], "the other container", keys, path[:-1])
         return self.default
+
+    def _carried(self, values: Node) -> Node | None:
+        kept, shape = kind_of(values).carried(values, self.shape), self.shape
+        # Such a call picks a few tensors for another batch size, and never asked for the text.
+        if self.filter_empty and shape is not None and kept._shape_[: len(shape)] != shape:
+            return None
+        return kept
 
     def _is_called(self, entry: Node, path: KeyPath) -> bool:
         whole = self.call_on_nested and len(path) == 1

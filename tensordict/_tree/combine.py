@@ -254,7 +254,9 @@ def sources_of(nodes: Column, path: KeyPath, fill: bool = True) -> Column:
         return _with_none_values(nodes, sources) if kind._is_tensorclass_ and fill else sources
     for node in nodes:
         if not isinstance(node, Node) or (
-            kind._is_tensorclass_ and node._is_tensorclass_ and type(node) is not kind
+            kind._is_tensorclass_
+            and node._is_tensorclass_
+            and not (isinstance(node, kind) or issubclass(kind, type(node)))
         ):
             raise TypeError(
                 f"Cannot join {kind.__name__} and {type(node).__name__}{show_place(path)}. Give "

@@ -67,14 +67,15 @@ def _cut(node: N, dim: int, sizes: list[int] | None) -> list[N]:
     else:
         shapes = [(*before, size, *after) for size in sizes]
     tables: list[dict[str, Entry]] = [{} for _ in shapes]
+    pieces: Sequence[Entry]
+    entry: Entry
     for key, entry in entries.items():
-        pieces: Sequence[Entry]
         if isinstance(entry, Node):
             pieces = _cut(entry, dim, sizes)
         else:
             pieces = kind_of(entry).split(entry, shape, dim, sizes)
-        for table, piece in zip(tables, pieces):  # noqa: B905  The check would cost a tenth more.
-            table[key] = piece
+        for table, part in zip(tables, pieces):  # noqa: B905  The check would cost a tenth more.
+            table[key] = part
     dense = build.dense
     made = [dense(table, size, device, names) for table, size in zip(tables, shapes, strict=True)]
     if node._backing_ is not None:

@@ -7,7 +7,14 @@ from collections.abc import Callable, Mapping
 from torch import Tensor
 
 from tensordict._core import build, deprecations, errors
-from tensordict._core.entries.stacked import each_holder, every_key, is_stack, members_of
+from tensordict._core.entries.stacked import (
+    each_holder,
+    every_key,
+    is_stack,
+    is_unlike,
+    members_of,
+    partial_keys,
+)
 from tensordict._core.entries.stacked import restacked as restacked
 from tensordict._core.keys import KeyTree, key_tree
 from tensordict._core.node import Described, Entry, N, Node, Reason, as_child, kind_of, unwrapped
@@ -242,21 +249,28 @@ class _Densify(Rebuild):
         return self.fn
 
     def leaf(self, holder: Node, path: KeyPath, entry: Entry, others: Others) -> Entry:
-        return kind_of(entry).map(entry, self.fn)
+        return self.fn(entry) if isinstance(entry, Tensor) else entry._map_(self.fn)
 
     def alone(self, leaf: N) -> N:
         return leaf._map_(self.fn)
 
     def stack(self, node: Node, others: Others, path: KeyPath) -> Node | None:
-        if self.common_keys and (partial := set(every_key(node)) - set(node._keys_())):
-            deprecations.warn(
-                UserWarning,
-                f"Only some members of the lazy stack{errors.show_place(path)} have "
-                f"{sorted(partial)}, so the dense copy leaves them out. To keep them, set them in "
-                "every member or use densify().",
-            )
-            node = exclude(unwrapped(node), dict.fromkeys(partial))
+        if self.common_keys:
+            node = without(node, partial_keys(node), path)
         return self.level(node, others, path)
+
+
+def without(stack: Node, partial: list[str], path: KeyPath) -> Node:
+    """Drop keys that only some members have, and that a dense container has no rows for."""
+    if not partial:
+        return stack
+    deprecations.warn(
+        UserWarning,
+        f"Only some members of the lazy stack{errors.show_place(path)} have {sorted(partial)}, so "
+        "the dense container leaves them out. To keep them, set them in every member or use "
+        "densify().",
+    )
+    return exclude(unwrapped(stack), dict.fromkeys(partial))
 
 
 def densified(node: N, fn: Callable[[Tensor], Tensor], common_keys: bool = False) -> N:
@@ -300,10 +314,15 @@ class _Reallocate(Rebuild):
         return build.dense(entries, self.batch(node), node._device_, None)
 
     def stack(self, node: Node, others: Others, path: KeyPath) -> Node | None:
-        if node._stack_dim_ < self.skip:
-            return self.level(node, others, path)
-        members = [self.whole(member, (), path) for member in members_of(unwrapped(node))]
-        return build.lazy(members, node._stack_dim_ - self.skip + len(self.shape), None)
+        dim, members = node._stack_dim_, members_of(unwrapped(node))
+        place = dim - self.skip + len(self.shape)  # Dimensions line up on the right.
+        if dim >= self.skip:
+            return build.lazy([self.whole(member, (), path) for member in members], place, None)
+        if place >= 0 and self.shape[place] == len(members) and is_unlike(node):
+            inner = self.shape[:place] + self.shape[place + 1 :]
+            each = _Reallocate(inner, self.skip - 1, self.make, self.reason, self.empty_lazy)
+            return build.lazy([each.whole(member, (), path) for member in members], place, None)
+        return self.level(without(node, partial_keys(node), path), others, path)
 
     def run(self, node: N, others: Others = (), path: KeyPath = ()) -> N | None:
         batch = self.batch(node)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -52,8 +52,11 @@ def child_of(node: Node, key: str) -> Node | None:
 
 def owner_of(node: Node, path: KeyPath) -> Node | None:
     """The container that holds, or would hold, the last part of `path`."""
-    for key in path[:-1]:
-        child = node._entries_.get(key) if node._is_dense_ else child_of(node, key)
+    depth = len(path) - 1
+    for at in range(depth):
+        if not node._is_dense_:
+            return node._reach_(path[at:depth])
+        child = node._entries_.get(path[at])
         if not isinstance(child, Node) or child._is_leaf_:
             return None
         node = child
@@ -126,6 +129,7 @@ def entries(
     node: Node,
     *,
     read: bool = False,
+    shapes: bool = True,
     by_member: bool = False,
     numbered: bool = False,
     children_first: bool = False,
@@ -136,21 +140,35 @@ def entries(
     Args:
         node: The root.
         read: Read each level in one trip. Otherwise what is not in memory is only described.
+        shapes: Whether such a description must have the right shape, dtype and device.
         by_member: List what the members of a lazy stack hold, instead of what the stack reads as.
         numbered: With `by_member`, put the position of the member into each path.
         children_first: List a container after its entries, instead of before them.
         prefix: What each path starts with.
     """
     found: list[Found] = []
-    _visit(found, node, prefix, read, by_member, numbered, children_first)
+    look = _read if read else _describe if shapes else _classify
+    _visit(found, node, prefix, look, by_member, numbered, children_first)
     return found
+
+
+def _read(node: Node) -> Mapping[str, Described]:
+    return node._read_all_()
+
+
+def _describe(node: Node) -> Mapping[str, Described]:
+    return node._describe_all_()
+
+
+def _classify(node: Node) -> Mapping[str, Described]:
+    return node._classify_all_()
 
 
 def _visit(
     found: list[Found],
     node: Node,
     prefix: KeyPath,
-    read: bool,
+    look: Callable[[Node], Mapping[str, Described]],
     by_member: bool,
     numbered: bool,
     children_first: bool,
@@ -158,16 +176,16 @@ def _visit(
     if by_member and node._members_ is not None:
         for position, member in enumerate(node._members_):
             below = (*prefix, str(position)) if numbered else prefix
-            _visit(found, member, below, read, by_member, numbered, children_first)
+            _visit(found, member, below, look, by_member, numbered, children_first)
         return
-    for key, entry in (node._read_all_() if read else node._describe_all_()).items():
+    for key, entry in (node._entries_ if node._is_dense_ else look(node)).items():
         if type(entry) is Tensor or not isinstance(entry, Node) or entry._is_leaf_:
             found.append((prefix + (key,), node, entry))
             continue
         path = prefix + (key,)
         if not children_first:
             found.append((path, node, entry))
-        _visit(found, entry, path, read, by_member, numbered, children_first)
+        _visit(found, entry, path, look, by_member, numbered, children_first)
         if children_first:
             found.append((path, node, entry))
 
@@ -185,13 +203,18 @@ def listed(
     found: list[Found]
     if nested or members:
         found = entries(
-            node, by_member=members, numbered=True, children_first=children_first, prefix=prefix
+            node,
+            shapes=False,
+            by_member=members,
+            numbered=True,
+            children_first=children_first,
+            prefix=prefix,
         )
         if not nested:
             top = holders(node)
             found = [item for item in found if any([item[1] is holder for holder in top])]
     else:
-        found = [((*prefix, key), node, entry) for key, entry in node._describe_all_().items()]
+        found = [((*prefix, key), node, entry) for key, entry in node._classify_all_().items()]
     if not leaves_only:
         return found
     if is_leaf is None:
@@ -242,9 +265,8 @@ def tensors(node: Node) -> list[Tensor]:
 
 def is_empty(node: Node) -> bool:
     """Say whether a tree has no leaf. Unlike `entries`, it stops at the first."""
-    for holder in holders(node):
-        for key in holder._keys_():
-            child = holder._describe_(key)
+    for holder in [node] if node._is_dense_ else holders(node):
+        for child in holder._classify_all_().values():
             if not isinstance(child, Node) or not is_empty(child):
                 return False
     return not node._is_leaf_

@@ -116,7 +116,14 @@ def test_device_moves_everything():
         all(leaf.is_meta for leaf in td.values(True, True)) and td["e"].is_meta and not td.is_cuda
     )
     assert td.clear_device_()["b"].device is None and td.auto_device_()["b"].is_meta
-    assert TensorDict(device="cpu:0").device == torch.device("cpu")
+
+
+def test_the_index_of_a_cpu_is_kept_as_a_label():
+    leaf = Z(2)
+    td = TensorDict(a=leaf, inner=TensorDict(b=leaf), batch_size=[2], device="cpu:1")
+    assert td.device == td["inner"].device == torch.stack([td, td]).device == torch.device("cpu:1")
+    assert td["a"] is leaf and td["inner", "b"] is leaf
+    assert td.to("cpu:1") is td and td.to("cpu:0").device == torch.device("cpu:0")
 
 
 def test_child_takes_the_batch_size_without_changing_the_original():

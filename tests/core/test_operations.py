@@ -293,3 +293,38 @@ def test_library_calls_no_public_member(name):
     result = OPERATIONS[name](parent)
     assert type(result["child"]) is hiding and repr(result)
     assert torch.equal(TensorCollection.clone(result["child"]).id, OPERATIONS[name](ROWS))
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda t: t.flatten(),
+        lambda t: t.unflatten(0, [2]),
+        lambda t: t.exclude(),
+        lambda t: t.unflatten_keys(),
+    ],
+)
+def test_an_operation_with_nothing_to_do_gives_new_containers(operation):
+    td = TensorDict(inner={"x": torch.ones(2)}, batch_size=[2])
+    result = operation(td)
+    result["inner", "y"] = result["z"] = torch.ones(2)
+    assert list(td.keys(True, True)) == [("inner", "x")]
+
+
+def test_apply_on_threads_keeps_the_order_and_the_grad_mode():
+    td = TensorDict({str(n): {"x": torch.full((2,), n + 0.0).requires_grad_()} for n in range(9)})
+    with torch.no_grad():
+        result = td.named_apply(lambda key, x: x + 1, num_threads=3, lock=True)
+    assert [leaf[0].item() for leaf in result.values(True, True)] == list(range(1, 10))
+    assert result.is_locked and not result.requires_grad
+
+
+def test_apply_in_place_may_turn_on_requires_grad():
+    td = TensorDict(x=torch.ones(2), batch_size=[2])
+    assert td.apply_(lambda tensor: tensor.requires_grad_())["x"].requires_grad
+
+
+def test_picking_tensors_for_another_batch_size_leaves_text_behind():
+    td = TensorDict(x=torch.ones(2), s=["a", "b"], batch_size=[2])
+    picked = td.apply(lambda x: x.repeat(2), batch_size=[4], filter_empty=True)
+    assert list(picked.keys()) == ["x"]

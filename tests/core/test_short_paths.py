@@ -70,7 +70,7 @@ WRITES = {
 @pytest.mark.parametrize("write", WRITES)
 def test_writes(write, kind, monkeypatch):
     def outcome():
-        box, error = KINDS[kind](sample(ROWS)), None
+        box, error = KINDS[kind](sample(ROWS.clone())), None  # Else both runs write to ROWS.
         try:
             WRITES[write](box)
         except Exception as raised:

@@ -83,7 +83,7 @@ class NonTensorNode(Node):
         if self._cells_.lookup is None or is_traced():
             return all_alike(self._flat_())
         values = self._cells_.pool.values()
-        return all_alike([values[place] for place in listed(self._slots_().unique())])
+        return all_alike([values[place] for place in listed(torch.unique(self._slots_()))])
 
     def _is_shared_(self) -> bool:
         """Whether its values lie elsewhere too: it is a view, or a file mirrors it."""

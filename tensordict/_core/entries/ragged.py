@@ -67,7 +67,7 @@ class RaggedKind(TensorKind):
         """Apply the operation to row numbers, then gather those rows."""
         batch = shape_of(entry)[: op.ndim]
         if op.ndim == 0 and not op.shape:
-            return entry
+            return entry.clone() if op.copies else entry
         if op.ndim == 1:
             numbers = op.leaf(torch.arange(numel(batch), device="cpu"), op.shape)
             if numbers.ndim == 0:

@@ -65,6 +65,16 @@ def every_key(node: Node) -> Collection[str]:
     return dict.fromkeys([key for member in node._members_ for key in every_key(member)])
 
 
+def partial_keys(node: Node) -> list[str]:
+    """The keys that some members of a stack have and others lack."""
+    if node._members_ is None:
+        return []
+    common = node._keys_()
+    if all([m._members_ is None and len(m._keys_()) == len(common) for m in node._members_]):
+        return []
+    return [key for key in every_key(node) if key not in common]
+
+
 def is_stack(node: Node) -> bool:
     """Say whether a container is a lazy stack, or wraps one."""
     return node._members_ is not None
@@ -205,8 +215,11 @@ def elements(node: Node, op: BatchOp) -> tuple[Shape, list[tuple[int, tuple[int,
 def index_stack(node: Node, index: BatchIndex) -> Node:
     """Select rows of a lazy stack. As with a tensor, only a basic index gives a view."""
     members = node._members_ or []
-    if type(index.at) is int and node._stack_dim_ == 0:
-        return members[index.at]
+    if node._stack_dim_ == 0:
+        if type(index.at) is int:
+            return members[index.at]
+        if type(index.at) is slice and index.shape[0]:
+            return build.lazy(members[index.at], 0, stack_name(node))
     if not index.basic:
         check_bounds(index, node._shape_)
     selection = select_members(node, index)
@@ -237,10 +250,30 @@ def transform_stack(node: Node, op: BatchOp) -> Node:
     if dim in op.moved or dim not in op.dims or op.shape[op.dims.index(dim)] != len(members):
         return _regroup(node, op)
     new_dim = op.dims.index(dim)
-    shape = (*op.shape[:new_dim], 1, *op.shape[new_dim + 1 :])
-    narrow = BatchOp(op.ndim, shape, op.dims, op.leaf, op.moved, op.copies, op.keeps_names)
-    done = [m._transform_(shapes.unsqueeze(m._shape_, dim))._transform_(narrow) for m in members]
-    return build.lazy([m._index_(along(new_dim, 0, m._shape_)) for m in done], new_dim, name)
+    inner = _for_members(op, dim, new_dim)
+    only_moves = dim != new_dim and inner.dims == tuple(range(inner.ndim)) and not op.copies
+    if only_moves and inner.shape == members[0]._shape_[: inner.ndim]:
+        return build.lazy(list(members), new_dim, name)
+    return build.lazy([member._transform_(inner) for member in members], new_dim, name)
+
+
+def _for_members(op: BatchOp, dim: int, new_dim: int) -> BatchOp:
+    """The operation without the stack dimension, which it takes from `dim` to `new_dim`."""
+
+    def leaf(tensor: Tensor, shape: Shape) -> Tensor:
+        stack_of_one = (*shape[:new_dim], 1, *shape[new_dim:])
+        return op.leaf(tensor.unsqueeze(dim), stack_of_one).squeeze(new_dim)
+
+    sources = op.dims[:new_dim] + op.dims[new_dim + 1 :]
+    return BatchOp(
+        op.ndim - 1,
+        op.shape[:new_dim] + op.shape[new_dim + 1 :],
+        tuple([None if old is None else old - (old > dim) for old in sources]),
+        leaf,
+        tuple([old - (old > dim) for old in op.moved]),
+        op.copies,
+        op.keeps_names,
+    )
 
 
 def is_unlike(node: Node) -> bool:

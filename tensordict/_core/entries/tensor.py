@@ -202,7 +202,9 @@ def plan_exact_writes(
             else:
                 target = entry if index is None else entry[index.at]
                 # A stride of 0 marks an expanded or a sparse tensor.
-                fits = target.shape == source.shape and 0 not in target.stride()
+                fits = (
+                    target.shape == source.shape or not source.ndim
+                ) and 0 not in target.stride()
                 if fits and not _overlap(entry, source):
                     targets.append(target)
                     sources.append(source)

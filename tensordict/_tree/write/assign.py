@@ -15,7 +15,7 @@ from tensordict._core.keys import KeyTree
 from tensordict._core.locking import lock
 from tensordict._core.node import Changes, Entry, N, Node, Plan, Route, unwrapped
 from tensordict._core.types import IsLeaf, KeyPath, Value
-from tensordict._tree import walk
+from tensordict._tree import structure, walk
 from tensordict._tree.nesting import level
 from tensordict._tree.split import unbind
 from tensordict._tree.write import coerce
@@ -114,7 +114,7 @@ def delete(node: Node, path: KeyPath) -> None:
 
 
 def rebind(node: Node, source: Node | Mapping[Any, Value]) -> bool:
-    """The short path of `update`, for dense trees of tensors that fit. Say if it applied."""
+    """The short path of `update`, for dense trees of leaves that fit. Say if it applied."""
     found: list[tuple[dict[str, Entry], dict[str, Entry]]] = []
     if not _match(node, source, found):
         return False
@@ -124,24 +124,27 @@ def rebind(node: Node, source: Node | Mapping[Any, Value]) -> bool:
 
 
 def _match(node: Node, source: Value, found: list[tuple[Any, dict[str, Entry]]]) -> bool:
-    if not node._is_dense_ or node._locked_:
+    store = node if node._source_ is None else node._source_
+    if not store._is_dense_ or store._locked_:
         return False
-    trusted = type(source) is not dict  # The tensors of a container with this layout fit.
-    if trusted:
-        if not (isinstance(source, Node) and source._is_dense_):
+    trusted = False  # Whether whatever the source holds is known to fit.
+    if type(source) is not dict:
+        given = unwrapped(source) if isinstance(source, Node) else None
+        if given is None or not given._is_dense_ or given._shape_ != store._shape_:
             return False
-        if node._shape_ != source._shape_ or node._device_ not in (None, source._device_):
-            return False
-        source = source._entries_
-    tensors: dict[str, Entry] = {}
+        trusted = store is node and (store._device_ is None or store._device_ == given._device_)
+        source = given._entries_
+    leaves: dict[str, Entry] = {}
     for key, value in source.items():
         if type(value) is Tensor and (trusted or (type(key) is str and node._takes_(key, value))):
-            tensors[key] = value
-        else:
-            child = node._entries_.get(key)
-            if not (isinstance(child, Node) and _match(child, value, found)):
+            leaves[key] = value
+        elif not (trusted and isinstance(value, Node) and value._is_leaf_):
+            child = walk.child_of(node, key) if type(key) is str else None
+            if child is None or not _match(child, value, found):
                 return False
-    found.append((node._entries_, tensors))
+        else:
+            leaves[key] = value
+    found.append((store._entries_, leaves))
     return True
 
 
@@ -203,7 +206,10 @@ class Update:
                 return self._resize(node, source, path)
             if node._members_ is not None:
                 return self._merge_members(node, source, keys, path)
-            items, route = _wanted(source, keys), Route.ADOPT
+            if source._members_ is not None:
+                partial = [k for k in stacked.partial_keys(source) if keys is None or k in keys]
+                source = structure.without(source, partial, path)
+            items, route = _chosen_entries(source, keys), Route.ADOPT
             # Then the tensors of the source are known to fit.
             trusted = (
                 given == shape
@@ -354,7 +360,7 @@ def _overwrite_members(plan: Plan, node: Node, result: Node, check: bool) -> Non
     plan.append((node._set_layout_, result._shape_, result._device_, result._names_))
 
 
-def _wanted(source: Node, keys: KeyTree | None) -> Mapping[str, Entry]:
+def _chosen_entries(source: Node, keys: KeyTree | None) -> Mapping[str, Entry]:
     if keys is None:
         return source._read_all_()
     return {key: source._read_(key) for key in source._keys_() if key in keys}

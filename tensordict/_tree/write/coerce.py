@@ -13,7 +13,7 @@ from tensordict._core import build, errors
 from tensordict._core.entries import non_tensor
 from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.keys import as_path
-from tensordict._core.layout import padded_names
+from tensordict._core.layout import is_on, padded_names
 from tensordict._core.layout import starts_with as starts_with
 from tensordict._core.node import Entry, N, Node, Plan, kind_of
 from tensordict._core.numbers import NUMBERS as NUMBERS
@@ -134,7 +134,7 @@ def from_list(rows: list[Value]) -> Node:
 def fit_tensor(node: Node, key: str, tensor: Tensor) -> Tensor:
     """Check a tensor against the batch size, and move it to the device."""
     tensor, device = kind_of(tensor).fit(tensor, node._shape_, key), node._device_
-    return tensor if device is None or tensor.device == device else tensor.to(device)
+    return tensor if device is None or is_on(tensor.device, device) else tensor.to(device)
 
 
 def fit_child(node: Node, key: str, child: Node, depth: int = 0) -> Node:
@@ -149,14 +149,15 @@ def fit_child(node: Node, key: str, child: Node, depth: int = 0) -> Node:
         resize.plan_batch_size(plan, child, shape, (key,))
         child._commit_(plan)
     if device is not None and child._device_ != device:
-        child = child._map_(lambda tensor: tensor.to(device), _lies_on(child, device), device)
+        stays = _lies_on(child, device)
+        child = child._map_(same_tensor if stays else lambda t: t.to(device), stays, device)
     if node._names_ is not None:
         child = _named_like(node._names_, key, child)
     return child
 
 
 def _lies_on(node: Node, device: torch.device) -> bool:
-    return all([tensor.device == device for _, _, tensor in stored_tensors(node)])
+    return all([is_on(tensor.device, device) for _, _, tensor in stored_tensors(node)])
 
 
 def fit_non_tensor(key: str, entry: NonTensorNode, shape: Shape) -> NonTensorNode:

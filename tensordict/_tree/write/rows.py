@@ -16,7 +16,7 @@ from tensordict._core.entries.cell_view import clone_tensor
 from tensordict._core.entries.kind import Destination
 from tensordict._core.entries.tensor import PLAIN, plan_exact_writes, write_at_once
 from tensordict._core.errors import show_key, show_place
-from tensordict._core.index import BatchIndex, check_bounds, is_traced, normalize
+from tensordict._core.index import BatchIndex, along, check_bounds, compose, is_traced, normalize
 from tensordict._core.keys import KeyTree
 from tensordict._core.layout import numel
 from tensordict._core.node import (
@@ -30,9 +30,9 @@ from tensordict._core.node import (
     kind_of,
     unwrapped,
 )
-from tensordict._core.numbers import NUMBERS, as_numbers
+from tensordict._core.numbers import NUMBERS, as_numbers, as_tensor
 from tensordict._core.types import Index, KeyPath, Shape, Value
-from tensordict._tree import walk
+from tensordict._tree import structure, walk
 from tensordict._tree.write import coerce, sources
 
 
@@ -145,6 +145,8 @@ class RowWriter:
                 sources.check_batch(given, target, path)
             if value._is_tensorclass_ and node._is_tensorclass_ and type(value) is not type(node):
                 sources.check_fields(node, value, path)
+            if value._members_ is not None and given == target and stacked.partial_keys(value):
+                return self._by_member(node, index, value, path, keys)
             self._entries(node, store, index, value._read_all_(), given, path, keys)
             if value._source_ is not None and keys is None and self.whole_rows:
                 self._clear_unset(node, index, value, target, path)
@@ -152,6 +154,19 @@ class RowWriter:
             self._entries(node, store, index, coerce.grouped(value), None, path, keys)
         else:
             self._fill(node, index, value, path)
+        return None
+
+    def _by_member(
+        self, node: Node, index: BatchIndex | None, stack: Node, path: KeyPath, keys: KeyTree | None
+    ) -> None:
+        """Write a stack whose members differ in their keys: each into the rows that are its own."""
+        absent = [key for key in stacked.partial_keys(stack) if not node._has_(key)]
+        for position, member in enumerate(
+            stacked.members_of(structure.without(stack, absent, path))
+        ):
+            row = along(stack._stack_dim_, position, stack._shape_)
+            at = row if index is None else compose(index, row, node._shape_)
+            self.container(node, at, member, path, keys)
 
     def _entries(
         self,
@@ -269,8 +284,17 @@ class RowWriter:
                 f"Expected a container, a dict, a tensor or a number to write{show_place(path)}, "
                 f"but got a {type(value).__name__}."
             )
-        described = node._describe_all_().items()
-        items = {k: value for k, e in described if walk.is_tensor(e) or as_child(e) is not None}
+        items: dict[str, Value] = {}
+        numbers: dict[torch.dtype, Tensor] = {}  # A number is converted once for each dtype.
+        for key, entry in node._describe_all_().items():
+            if type(entry) is Tensor and isinstance(value, NUMBERS):
+                if entry.dtype not in numbers:
+                    numbers[entry.dtype] = as_tensor(value, entry.dtype, path)
+                if numbers[entry.dtype].dtype is not entry.dtype:
+                    node._check_cast_(key, numbers[entry.dtype], entry.dtype)
+                items[key] = numbers[entry.dtype].to(entry.dtype)
+            elif walk.is_tensor(entry) or as_child(entry) is not None:
+                items[key] = value
         self._entries(node, unwrapped(node), index, items, None, path, None)
 
     def _members(
