@@ -184,18 +184,18 @@ class _CheckedAlias(GenericAlias):
 
     def __instancecheck__(self, instance: object) -> bool:
         kind = cast("type[NonTensorDataBase]", self.__origin__)
-        return isinstance(instance, kind) and self._fits(instance.data)
-
-    def _fits(self, value: object) -> bool:
-        expected = self.__args__[0]
-        return expected is Any or not isinstance(expected, type) or isinstance(value, expected)
+        return isinstance(instance, kind) and _is_a(instance.data, self.__args__[0])
 
     def __call__(self, data: Value = None, *args: Value, **kwargs: Value) -> NonTensorDataBase:
         kind, expected = cast("type[NonTensorDataBase]", self.__origin__), self.__args__[0]
         entry = kind(data, *args, **kwargs)
-        if not self._fits(entry.data):
+        if not _is_a(entry.data, expected):
             raise TypeError(f"{self} needs {expected.__name__} data, but got {entry.data!r}.")
         return entry
+
+
+def _is_a(value: object, expected: object) -> bool:
+    return expected is Any or not isinstance(expected, type) or isinstance(value, expected)
 
 
 class NonTensorData(NonTensorDataBase):

@@ -103,8 +103,8 @@ def _stack(nodes: Column, dim: int, path: KeyPath, lazy_if_needed: bool) -> Node
         for node in nodes:
             if not isinstance(node, Node) or node._shape_ != shape:
                 raise _unlike_batches("stack", path, first, node)
-        if (stacks := _as_stacks(nodes)) is not None:
-            return _stack_members(stacks, dim, path, lazy_if_needed)
+        if unlike := [node for node in nodes if is_unlike(node)]:
+            return _stack_members(_as_stacks(nodes, unlike[0]), dim, path, lazy_if_needed)
         tables = [node._read_all_() for node in nodes]
     if device is not None and not all([node._device_ == device for node in nodes]):
         device = None
@@ -144,11 +144,20 @@ def _cat(nodes: Column, dim: int, path: KeyPath) -> Node:
     if first._members_ is not None and _alike_stacks(nodes, dim != first._stack_dim_):
         return _cat_members(nodes, dim, path)
     shape, device = _total_along(nodes, dim, path)
-    tables = [node._entries_ for node in nodes if node._is_dense_]
-    if len(tables) != len(nodes):
-        if (stacks := _as_stacks(nodes)) is not None:
-            return _cat_members(stacks, dim, path)
-        tables = [node._read_all_() for node in nodes]
+    try:
+        entries = _cat_entries([node._read_all_() for node in nodes], dim, shape, path)
+    except RuntimeError:
+        stacks = [node for node in nodes if node._members_ is not None]
+        if not stacks:
+            raise
+        # What cannot be one tensor can still be a member.
+        return _cat_members(_as_stacks(nodes, stacks[0]), dim, path)
+    return first._wrap_(build.dense(entries, shape, device, first._names_))
+
+
+def _cat_entries(
+    tables: list[Mapping[str, Entry]], dim: int, shape: Shape, path: KeyPath
+) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     for key, column in _transposed(tables, path):
         entry = column[0]
@@ -163,7 +172,7 @@ def _cat(nodes: Column, dim: int, path: KeyPath) -> Node:
             entries[key] = _cat(column, dim, (*path, key))
         else:
             entries[key] = kind_of(entry).cat(column, dim, shape, (*path, key))
-    return first._wrap_(build.dense(entries, shape, device, first._names_))
+    return entries
 
 
 def _cat_members(stacks: Column, dim: int, path: KeyPath) -> Node:
@@ -182,12 +191,9 @@ def _cat_members(stacks: Column, dim: int, path: KeyPath) -> Node:
     return result
 
 
-def _as_stacks(nodes: Column) -> list[Node] | None:
-    """All containers as stacks along one dimension, if one is a stack that cannot be dense."""
-    unlike = [node for node in nodes if is_unlike(node)]
-    if not unlike:
-        return None
-    dim, name = unlike[0]._stack_dim_, stack_name(unlike[0])
+def _as_stacks(nodes: Column, model: Node) -> list[Node]:
+    """All containers as lazy stacks along the dimension that `model` lies along."""
+    dim, name = model._stack_dim_, stack_name(model)
     stacks = [build.lazy(list(unbind(unwrapped(node), dim)), dim, name) for node in nodes]
     for node, stack in zip(nodes, stacks, strict=True):
         if not node._shape_[dim]:
