@@ -105,7 +105,7 @@ class AccessOps(Node):
         entry = None if holder is None else holder._entries_.get(last)
         if type(entry) is torch.Tensor:
             return entry
-        if isinstance(entry, Node) and entry._is_leaf_ and not self._is_tensorclass_:
+        if isinstance(entry, Node) and entry._is_leaf_ and self._source_ is None:
             return entry  # In its wrapper, also if a nested tensorclass holds it.
         value = default if holder is None else holder._present_(last, entry, default)
         if value is NO_DEFAULT:

@@ -200,7 +200,8 @@ def plan_exact_writes(
                     plan.append((PLAIN.write, entry, index, source))
                     continue
             else:
-                target = entry if index is None else entry[index.at]
+                # Past the brackets of a mapped tensor, which would make the view one as well.
+                target = entry if index is None else Tensor.__getitem__(entry, index.at)
                 # A stride of 0 marks an expanded or a sparse tensor.
                 fits = (
                     target.shape == source.shape or not source.ndim
