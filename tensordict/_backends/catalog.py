@@ -28,7 +28,7 @@ class Leaf:
     Attributes:
         shape: The shape of the tensor, or of the values. One value for a whole batch has `()`.
         dtype: That of the tensor. None for Python values.
-        metadata: Whether the one value reads as `MetaData`.
+        metadata: Whether it is for the batch as a whole: `MetaData`, or an `UnbatchedTensor`.
         partial: Whether the driver can read and write a region of it.
         detail: Whatever else the driver wants to remember.
     """
@@ -123,7 +123,9 @@ def stored_name(key: str, unsafe: bool) -> str:
 
 
 def follows_rows(leaf: Leaf, batch: Shape) -> bool:
-    """Whether stored values belong to the rows of a batch, and not to the batch as a whole."""
+    """Whether a leaf belongs to the rows of a batch, and not to the batch as a whole."""
+    if leaf.dtype is not None:
+        return not leaf.metadata
     return bool(leaf.shape) and leaf.shape[: len(batch)] == batch
 
 
@@ -131,8 +133,10 @@ def misfit(group: Group, strict: bool) -> tuple[KeyPath, Leaf, Shape] | None:
     """A leaf that does not start with its batch size. Only `strict` looks at Python values."""
     for path, item in group.walk():
         for key, leaf in item.entries.items() if isinstance(item, Group) else ():
-            counts = isinstance(leaf, Leaf) and (leaf.dtype is not None or (strict and leaf.shape))
-            if isinstance(leaf, Leaf) and counts and leaf.shape[: len(item.shape)] != item.shape:
+            if isinstance(leaf, Group) or leaf.metadata:
+                continue
+            counts = leaf.dtype is not None or (strict and leaf.shape)
+            if counts and leaf.shape[: len(item.shape)] != item.shape:
                 return (*path, key), leaf, item.shape
     return None
 
@@ -162,7 +166,7 @@ def infer(group: Group, max_ndim: int | None, everywhere: bool, strict: bool) ->
         if isinstance(item, Group):
             if (found := infer(item, max_ndim, everywhere, strict)) is not None:
                 shapes.append(found)
-        elif item.dtype is not None or item.shape:
+        elif (item.dtype is not None or item.shape) and not item.metadata:
             (columns if item.dtype is None else shapes).append(item.shape)
     shapes += [c for c in columns if strict or not shapes or c[:1] == shapes[0][:1]]
     if shapes and (everywhere or not group.declared):

@@ -44,7 +44,7 @@ class Contents:
         shape: The shape of the leaf.
         dtype: Its dtype, or None for Python values.
         fetch: Gives a range of the first dimension, or all for None. Without it, all is zero.
-        metadata: Whether the one value is `MetaData`.
+        metadata: As for `Leaf`.
         encoded: Python values in the form that the driver has chosen for them.
         advance: Is told the size of each block that has been stored.
     """
@@ -110,6 +110,9 @@ class Driver:
 
     holds_back: bool = True
     """Whether the writes of a call wait in memory for its end. If not, `add_` goes by leaf."""
+
+    takes_unbatched: bool = False
+    """Whether it keeps `metadata` for a tensor too, which then reads as an `UnbatchedTensor`."""
 
     checks_itself: bool = False
     """Whether reads and transactions raise `ConflictError` once `load` is out of date.

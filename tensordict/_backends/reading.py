@@ -43,14 +43,14 @@ def read(driver: Driver, leaves: Leaves, index: BatchIndex | None) -> dict[KeyPa
     selections: dict[Shape, Selection] = {}
     for path, (leaf, batch) in leaves.items():
         start = len(requests)
-        batched = leaf.dtype is not None or follows_rows(leaf, batch)
+        by_row = follows_rows(leaf, batch)
         selection = None
-        if index is not None and batched:
+        if index is not None and by_row:
             leading = leaf.shape[: index.ndim]
             selection = selections.get(leading) or Selection(index, leading)
             selections[leading] = selection
         finish = _request(driver, requests, path, leaf, selection)
-        finishers[path] = start, len(requests), finish if batched else _one_value
+        finishers[path] = start, len(requests), finish if by_row or leaf.dtype else _one_value
     blocks = driver.read_many(requests)
     return {path: finish(blocks[a:b]) for path, (a, b, finish) in finishers.items()}
 
@@ -64,8 +64,7 @@ def read_converted(
     runs: dict[int | KeyPath, dict[KeyPath, Leaf]] = {}
     blocks: dict[KeyPath, Block] = {}
     for path, (leaf, batch) in leaves.items():
-        by_row = leaf.dtype is not None or follows_rows(leaf, batch)
-        if by_row and leaf.partial and leaf.shape and leaf.nbytes:
+        if follows_rows(leaf, batch) and leaf.partial and leaf.shape and leaf.nbytes:
             # Where a read is one atomic step, the leaves of a row come together and it stays whole.
             runs.setdefault(leaf.shape[0] if driver.holds_back and batch else path, {})[path] = leaf
         else:

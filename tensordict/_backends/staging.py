@@ -10,23 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tensordict._backends import entries
 from tensordict._backends.catalog import Group, Leaf, follows_rows
-from tensordict._backends.codec import Values, as_values
+from tensordict._backends.codec import as_values
 from tensordict._backends.driver import Block, Contents, Driver, Region
 from tensordict._backends.errors import ReadOnlyStoreError
 from tensordict._backends.selection import Selection
 from tensordict._core.entries import stacked
 from tensordict._core.entries.cells import interchangeable
 from tensordict._core.entries.non_tensor import NonTensorNode
-from tensordict._core.entries.unbatched import UnbatchedTensor
-from tensordict._core.errors import KeyMismatchError, show_key
-from tensordict._core.index import BatchIndex, normalize
+from tensordict._core.errors import KeyMismatchError
+from tensordict._core.index import BatchIndex
 from tensordict._core.layout import numel
-from tensordict._core.node import Entry, EntryInfo, Node, unwrapped
+from tensordict._core.node import Entry, EntryInfo, Node, kind_of, unwrapped
 from tensordict._core.types import KeyPath, Names, Shape
 from tensordict._io.classes import class_name
-from tensordict._io.storages import bytes_of
-from tensordict._io.values import NotEncodableError
 from tensordict._tree import versions
 from tensordict._tree.write import coerce
 
@@ -125,14 +123,10 @@ class Stage:
                 group.schema_version = version
 
     def _bind(self, path: KeyPath, entry: Entry, stream: bool) -> None:
-        if isinstance(entry, NonTensorNode):
-            self.put(path, Contents.of(_values_of(entry), entry._is_metadata_))
-        elif isinstance(entry, Node):
-            self._bind_group(path, entry, stream)
+        if isinstance(entry, (Tensor, NonTensorNode)):
+            self.put(path, entries.contents_of(entry, path, self.driver))
         else:
-            _check_tensor(path, entry)
-            zeros = Contents(tuple(entry.shape), entry.dtype)
-            self.put(path, zeros if _is_blank(entry) else Contents.of(entry))
+            self._bind_group(path, entry, stream)
 
     def _bind_group(self, path: KeyPath, node: Node, stream: bool) -> None:
         source = unwrapped(node)
@@ -145,12 +139,14 @@ class Stage:
             source = coerce.shallow_copy(source)  # It may lie in this very store, so read it first.
         kind = class_name(type(node)) if hasattr(type(node), "_schema_") else None
         self._place(path, Group(source._shape_, source._names_, kind))
+        # Only a container over a store can read rows of a tensor that lie beyond its batch size.
+        reads_rows = bool(source._shape_) or hasattr(source, "_session_")
         for key in list(source._keys_()):
             found = source._describe_(key)
             if not isinstance(found, EntryInfo):
                 self._bind((*path, key), found, stream)
-            elif found.dtype is not None and (source._shape_ or hasattr(source, "_session_")):
-                self.put((*path, key), _streamed(source, key, found))
+            elif found.dtype is not None and kind_of(found).has_rows and reads_rows:
+                self.put((*path, key), entries.streamed(source, key, found))
             else:
                 self._bind((*path, key), source._read_(key), False)
 
@@ -190,9 +186,9 @@ class Stage:
     def _draft(self, path: KeyPath, key: str | None = None) -> _Draft:
         """Copy the groups that lead to a path, and note that `key` of the last will change."""
         if path:
-            group, entries = self.group(path), self._draft(path[:-1], path[-1]).group.entries
+            group, parent = self.group(path), self._draft(path[:-1], path[-1]).group
             draft = self._draft_of(group)
-            entries[path[-1]] = draft.group
+            parent.entries[path[-1]] = draft.group
         else:
             draft = self._draft_of(self.root)
             self.root = draft.group
@@ -215,9 +211,11 @@ class Stage:
         if isinstance(value, NonTensorNode):
             return self._write_values(path, leaf, index, value)
         assert isinstance(value, Tensor)
-        _check_tensor(path, value)
-        tensor = value.detach().to("cpu", leaf.dtype)
-        if index is None:
+        plain = (
+            value if kind_of(value).has_rows or not leaf.metadata else kind_of(value).plain(value)
+        )
+        tensor = entries.storable(plain, path).detach().to("cpu", leaf.dtype)
+        if index is None or leaf.metadata:
             return self._write(path, leaf, [((), tensor.expand(leaf.shape))])
         tensor = tensor.expand(index.shape + leaf.shape[index.ndim :])
         return self._write(path, leaf, list(Selection(index, leaf.shape).pieces(tensor)))
@@ -225,7 +223,7 @@ class Stage:
     def _write_values(
         self, path: KeyPath, leaf: Leaf, index: BatchIndex | None, value: NonTensorNode
     ) -> None:
-        values, batch = _values_of(value), self.group(path[:-1]).shape
+        values, batch = entries.values_of(value), self.group(path[:-1]).shape
         spread = follows_rows(leaf, batch)
         shape = leaf.shape if spread else batch
         if index is None or not shape:
@@ -374,44 +372,3 @@ def _patched(whole: Block, pieces: list[tuple[Region, Block]]) -> Block:
     for region, block in pieces:
         whole[region] = block
     return whole
-
-
-def _values_of(entry: NonTensorNode) -> Values:
-    if entry._is_single_():
-        return as_values([entry._first_()], ())
-    return as_values(entry._flat_(), entry._shape_)
-
-
-def _streamed(holder: Node, key: str, info: EntryInfo) -> Contents:
-    """Only a container over a store can read rows of a tensor that lie beyond its batch size."""
-
-    def fetch(rows: slice | None) -> Entry:
-        tensor = holder._read_(key, None if rows is None else normalize(rows, info.shape))
-        assert isinstance(tensor, Tensor)
-        _check_tensor((key,), tensor)
-        return tensor
-
-    return Contents(info.shape, info.dtype, fetch)
-
-
-def _is_blank(tensor: Tensor) -> bool:
-    """Whether it is one zero, expanded, so that the store can allocate it by itself."""
-    if tensor.numel() < 2 or any(tensor.stride()):
-        return False
-    return not any(bytes_of(tensor.detach()[(0,) * tensor.ndim].cpu()))
-
-
-def _check_tensor(path: KeyPath, tensor: Tensor) -> None:
-    special = {
-        "an UnbatchedTensor": isinstance(tensor, UnbatchedTensor),
-        "a nested tensor": tensor.is_nested,
-        "a sparse tensor": tensor.layout is not torch.strided,
-        "a quantized tensor": tensor.is_quantized,
-        "a meta tensor": tensor.is_meta,
-    }
-    for kind, found in special.items():
-        if found:
-            raise NotEncodableError(
-                f"Key {show_key(path)} holds {kind}, and this backend stores only plain tensors. "
-                "Convert it, or save with memmap()."
-            )

@@ -147,7 +147,6 @@ def test_a_class_that_is_gone_warns(place):
 @pytest.mark.parametrize(
     "value",
     [
-        UnbatchedTensor(torch.ones(5)),
         torch.nested.nested_tensor([torch.ones(n) for n in range(1, 5)], layout=torch.jagged),
         torch.eye(4).to_sparse(),
         torch.empty(4, device="meta"),
@@ -155,7 +154,7 @@ def test_a_class_that_is_gone_warns(place):
         lazy_stack([TensorDict(x=torch.ones(n)) for n in range(4)]),
         lazy_stack([TensorDict({str(n): 1}) for n in range(4)]),
     ],
-    ids=["unbatched", "jagged", "sparse", "meta", "lambda", "ragged", "partial"],
+    ids=["jagged", "sparse", "meta", "lambda", "ragged", "partial"],
 )
 def test_what_cannot_be_stored_is_refused_first(place, value):
     saved = place.save(TensorDict(x=ids(4), batch_size=[4]))
@@ -164,6 +163,27 @@ def test_what_cannot_be_stored_is_refused_first(place, value):
     with pytest.raises(RuntimeError, match="bad"):
         place.save(TensorDict(x=-ids(4), bad=value, batch_size=[4]))
     assert list(saved.keys()) == ["x"] and place.open().to_dict()["x"].tolist() == [0, 1, 2, 3]
+
+
+def test_an_unbatched_tensor_comes_back_from_a_file(file, tmp_path):
+    model = sample(ROWS).set("scale", UnbatchedTensor(torch.arange(5.0)))
+    saved = file.save(model)
+    for td in (saved, model):
+        td[0] = td[1].to_tensordict()
+        td[2] = 7
+        td.exclude("label", inplace=True).add_(1)
+        td.split(2)[0].mul_(2)
+        td[1].set_("scale", td["scale"] + 1)
+    for opened in (file.open(auto_batch_size=True), saved.to_h5(tmp_path / "copy")):
+        assert opened.batch_size == (4, 3) and (opened == model).all()
+        for scale in (opened[1:]["scale"], opened[[0, 1, 3]].to_tensordict()["scale"]):
+            assert (type(scale), scale.batch_size) == (UnbatchedTensor, (3, 3))
+            assert scale.tolist() == model["scale"].tolist()
+
+
+def test_redis_refuses_an_unbatched_tensor(store):
+    with pytest.raises(RuntimeError, match="'scale' holds an UnbatchedTensor"):
+        store.save(TensorDict(scale=UnbatchedTensor(torch.ones(5)), batch_size=[4]))
 
 
 def test_pickles_load_only_when_allowed(place):

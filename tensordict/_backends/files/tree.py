@@ -75,6 +75,7 @@ class TreeDriver(Driver):
     """
 
     holds_back: bool = False
+    takes_unbatched: bool = True
     backend: str  # As `PersistentTensorDict` calls it.
 
     def __init__(
@@ -268,13 +269,17 @@ class TreeDriver(Driver):
             form = "native" if extra.get("native") else "text" if "shape" in extra else "foreign"
             return Leaf(shape, None, metadata, bool(shape), form)
         dtype = dtype_named(extra["dtype"], place) if "dtype" in extra else dtype
-        leaf = self.tensors[path] = Leaf(shape, dtype, partial=True)
+        leaf = self.tensors[path] = Leaf(shape, dtype, metadata, partial=True)
         return leaf
 
     def _check_rows(self, path: KeyPath, group: Group, complete: bool) -> None:
         """Check entries against a declared batch size, which only this library keeps exact."""
         for key, item in group.entries.items():
-            if isinstance(item, Group) or item.shape[: len(group.shape)] == group.shape:
+            if (
+                isinstance(item, Group)
+                or item.metadata
+                or item.shape[: len(group.shape)] == group.shape
+            ):
                 continue
             # PyPI's tensordict stores a Python number as a plain scalar.
             if not item.shape and self._is_unmarked((*path, key)):
@@ -357,7 +362,7 @@ class TreeDriver(Driver):
         shape = contents.shape
         if contents.dtype is not None:
             forms.stored_dtype(path, contents.dtype)
-            return Leaf(shape, contents.dtype, partial=True)
+            return Leaf(shape, contents.dtype, contents.metadata, partial=True)
         encoded = contents.encoded = self._encode(path, contents)
         if shape and encoded.array.ndim:
             encoded.attrs[STACK] = list(shape)
@@ -390,6 +395,8 @@ class TreeDriver(Driver):
             return
         if self.tensors.get(path) != leaf or contents.fetch is None:
             extra: dict[str, Json] = {"shape": list(leaf.shape)}
+            if leaf.metadata:
+                extra["metadata"] = True
             if leaf.dtype not in forms.NUMPY_DTYPES:
                 extra["dtype"] = str(leaf.dtype)
             dtype = forms.stored_dtype(path, leaf.dtype)

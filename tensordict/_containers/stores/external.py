@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from tensordict._backends import catalog, reading
-from tensordict._backends.catalog import Group, Leaf, follows_rows
+from tensordict._backends.catalog import Group, Leaf
 from tensordict._backends.driver import Block, Contents, Driver
+from tensordict._backends.entries import entry_of, info_of
 from tensordict._backends.session import Layouts, Session
 from tensordict._backends.staging import Stage, check_writable
 from tensordict._containers.base import TensorDictBase
-from tensordict._containers.non_tensor import MetaData, NonTensorData, NonTensorStack
 from tensordict._containers.stores import stored_rows
 from tensordict._containers.view import RowView
 from tensordict._core import build, errors, locking
 from tensordict._core.batchop import BatchOp, follow_names
-from tensordict._core.entries import non_tensor
+from tensordict._core.entries.cell_view import clone_tensor
 from tensordict._core.index import BatchIndex
 from tensordict._core.layout import as_device, as_shape
 from tensordict._core.node import Changes, Entry, EntryInfo, Node, Plan, Reason
@@ -29,8 +29,6 @@ from tensordict._transforms.restore import class_reference
 from tensordict._tree.write.coerce import same_tensor
 
 E = TypeVar("E", bound="ExternalTensorDict")
-
-_CPU = torch.device("cpu")
 
 
 class ExternalTensorDict(TensorDictBase):
@@ -94,11 +92,7 @@ class ExternalTensorDict(TensorDictBase):
         item = self._item_(group, key)
         if isinstance(item, Group):
             return self._child_(key, item)
-        if item.dtype is not None:
-            return EntryInfo(item.shape, item.dtype, self._device_ or _CPU)
-        if follows_rows(item, group.shape):
-            return EntryInfo(item.shape, None, None, NonTensorStack)
-        return EntryInfo(group.shape, None, None, MetaData if item.metadata else NonTensorData)
+        return info_of(item, group.shape, self._device_)
 
     def _item_(self, group: Group, key: str) -> Group | Leaf:
         item = group.entries.get(key)
@@ -289,7 +283,7 @@ def mapped(
     loaded: Node, fn: Callable[[Tensor], Tensor], views: bool, device: torch.device | None
 ) -> Node:
     """`_map_` of what was just read, which needs no further copy."""
-    copies = fn is non_tensor.clone_tensor or fn is same_tensor
+    copies = fn is clone_tensor or fn is same_tensor
     return loaded if copies and device is None else loaded._map_(fn, views, device)
 
 
@@ -324,21 +318,8 @@ def assembled(
             reason = Reason.SHELL if index is None else Reason.REBUILD
             entries[key] = typed(session, item, child, reason)
         else:
-            entries[key] = _entry(blocks[(*path, key)], item, shape, device)
+            entries[key] = entry_of(blocks[(*path, key)], item, shape, device)
     return build.dense(entries, shape, device, names)
-
-
-def _entry(block: Block, leaf: Leaf, batch: Shape, device: torch.device | None) -> Entry:
-    if isinstance(block, Tensor):
-        return block if device is None else block.to(device)
-    if block.shape:
-        entry = non_tensor.per_row(block.ravel().tolist(), block.shape)
-    else:
-        entry = non_tensor.single(block.item(), batch)
-    if leaf.metadata:
-        entry.__class__ = MetaData
-    entry._device_ = device
-    return entry
 
 
 @pickled_as("stored_container")
