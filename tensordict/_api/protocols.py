@@ -1,4 +1,4 @@
-"""Pickling and copying, by Python's own protocols."""
+"""How Python pickles and copies a container, and how torch's pytrees take one apart."""
 
 from __future__ import annotations
 
@@ -6,27 +6,25 @@ import contextlib
 import copy
 import json
 from collections.abc import Iterator
-from multiprocessing.reduction import ForkingPickler
 from typing import Any, ClassVar, Self, SupportsIndex, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
-from torch.multiprocessing.reductions import reduce_tensor
 
 from tensordict import _pickle
 from tensordict._core import build
-from tensordict._core.entries import non_tensor
+from tensordict._core.entries import non_tensor, stacked
 from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.node import Entry, Node, Reason, unwrapped
 from tensordict._core.types import Value
 from tensordict._io import values
 from tensordict._torch import pytree
-from tensordict._torch.tensors import ragged_dim
 from tensordict._transforms import restore, treespec
+from tensordict._transforms.carrying import portable
 from tensordict._transforms.restore import Call, Recipe, class_reference
 from tensordict._transforms.treespec import Structure
-from tensordict._tree import structure, versions, walk
+from tensordict._tree import versions
 from tensordict._tree.write import coerce
 
 Memo: TypeAlias = dict[int, Any]
@@ -39,7 +37,7 @@ _ITSELF = "data"  # The key under which a non-tensor entry lies in its own conte
 
 
 class ProtocolOps(Node):
-    """Pickling and copying, by Python's own protocols."""
+    """Pickling and copying. Each subclass also becomes a node of torch's pytrees."""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | Recipe:
         cls, version = type(self), int(protocol)
@@ -56,7 +54,7 @@ class ProtocolOps(Node):
             arguments = class_reference(cls, version), source, attributes
             stamp = versions.of_instance(self)
             return restore.instance, (*arguments, stamp) if stamp else arguments
-        recipe = _recipe(self)
+        recipe = _recipe(self, version)
         if attributes or not cls.__module__.startswith("tensordict._containers."):
             return restore.instance, (class_reference(cls, version), Call(recipe), attributes)
         return recipe
@@ -83,25 +81,11 @@ class ProtocolOps(Node):
         _register(cls)
 
 
-class _View:
-    """Part of a larger storage. torch would write all of it, once for each such tensor."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Value:
-        return self.tensor.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]  # torch has no annotations here.
-
-
-# Another process gets the view itself, so that writes to shared memory still reach both.
-ForkingPickler.register(_View, lambda view: reduce_tensor(view.tensor))  # type: ignore[no-untyped-call]  # As above.
-
-
 def _in_memory(node: Node) -> bool:
     return node._members_ is not None or type(node._entries_) is dict
 
 
-def _recipe(node: Node) -> Recipe:
+def _recipe(node: Node, protocol: int) -> Recipe:
     recipe = None if node._backing_ is None else node._backing_.reduce(node)
     if recipe is not None:
         return recipe
@@ -109,7 +93,7 @@ def _recipe(node: Node) -> Recipe:
     if node._members_ is not None:
         dim = node._stack_dim_
         return restore.lazy, (node._members_, dim, names and names[dim], shape, device, lock)
-    entries = {key: _portable(entry) for key, entry in node._read_all_().items()}
+    entries = {key: portable(entry, protocol) for key, entry in node._read_all_().items()}
     return restore.dense, (entries, shape, device, names, lock)
 
 
@@ -120,24 +104,6 @@ def _values_recipe(entry: NonTensorNode, protocol: int) -> Recipe:
     return restore.values, (class_reference(type(entry), protocol), items, *layout)
 
 
-def _portable(entry: object) -> object:
-    if not isinstance(entry, Tensor):
-        return entry
-    if entry.layout is torch.jagged:
-        jagged: Value = entry  # torch does not annotate these members.
-        data = jagged.values().detach().requires_grad_(entry.requires_grad)
-        return Call(
-            (restore.jagged, (data, jagged.offsets(), jagged.lengths(), ragged_dim(jagged)))
-        )
-    plain = type(entry) is Tensor and entry.layout is torch.strided
-    if not plain or entry.is_nested or entry.requires_grad:
-        return entry
-    return _View(entry) if entry.untyped_storage().nbytes() > entry.nbytes else entry
-
-
-_named = class_reference
-
-
 def _deep_copy(node: Node, memo: Memo) -> Node:
     if node._source_ is not None:
         return (
@@ -146,7 +112,7 @@ def _deep_copy(node: Node, memo: Memo) -> Node:
             else _deep_copy(node._source_, memo)
         )
     if node._members_:
-        return structure.each_member(node, lambda member: copy.deepcopy(member, memo))
+        return stacked.restacked(node, [copy.deepcopy(member, memo) for member in node._members_])
     if node._members_ is not None:
         return coerce.shallow_copy(node)
     entries = {key: _deep_entry(entry, memo) for key, entry in node._read_all_().items()}
@@ -188,7 +154,7 @@ def _register(cls: type[Node]) -> None:
             source = _unflatten_other(cls, children, context)
         if type(source) is cls:
             return source
-        if cls._is_non_tensor_:
+        if cls._is_leaf_:
             return source._read_(_ITSELF)  # type: ignore[return-value]  # It is a non-tensor entry.
         # The leaves may be gradients or placeholders, which __post_init__ must not take for data.
         return object.__new__(cls)._wrap_(source, Reason.EXACT)
@@ -212,8 +178,8 @@ def _flatten(node: ProtocolOps) -> tuple[list[Value], Context]:
     if source is None:
         source = node
     if source._members_:
-        return walk.members_of(node), (source._stack_dim_, walk.stack_name(source))
-    if source._is_non_tensor_:
+        return stacked.members_of(node), (source._stack_dim_, stacked.stack_name(source))
+    if source._is_leaf_:
         source = build.dense({_ITSELF: source}, source._shape_, None, None)
     if is_dynamo_compiling() and is_exporting():
         children, found = treespec.flatten(source, node._field_order_)

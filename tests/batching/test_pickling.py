@@ -20,7 +20,7 @@ from tensordict import (
 )
 from tensordict._transforms import restore
 from tests.batching.helpers import Card, hand, jagged, rows_of
-from tests.containers import check, ids, sample
+from tests.containers import KINDS, check, ids, sample
 
 
 def pickled(value):
@@ -237,3 +237,47 @@ def test_the_safe_mode_imports_nothing_and_finds_only_containers(tmp_path, monke
 def test_inconsistent_files_are_refused(recipe, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         saved(Call(*recipe))
+
+
+def out_of_band(value, change=lambda buffer: buffer):
+    buffers = []
+    data = pickle.dumps(value, 5, buffer_callback=buffers.append)
+    return data, pickle.loads(data, buffers=[change(buffer) for buffer in buffers])
+
+
+@pytest.mark.parametrize("prepare", [*KINDS.values(), TensorDict.consolidate])
+def test_protocol_5_carries_tensors_out_of_band(prepare):
+    container = prepare(sample(ids(300, 2)).set("label", "one")[None])
+    data, result = out_of_band(container)
+    assert len(data) < 4000 and type(result) is type(container)
+    leaves = [torch.utils._pytree.tree_leaves(tree) for tree in (container, result)]
+    assert all(a.data_ptr() == b.data_ptr() and a.equal(b) for a, b in zip(*leaves, strict=True))
+
+
+def test_protocol_5_keeps_layouts_and_ties():
+    block = torch.rand(8, 4, 16, 16)
+    entries = {
+        "half": block.bfloat16(),
+        "flags": block > 0.5,
+        "channels_last": block.contiguous(memory_format=torch.channels_last),
+        "part": block[2:4],
+        "gaps": block[:, :2],
+        "expanded": block[0].expand(9, -1, -1, -1),
+        "conjugate": block.cfloat().mul(1j).conj(),
+        "buffer": torch.nn.Buffer(block),
+    }
+    td = TensorDict(entries, n={"again": entries["half"]})
+    for result in (out_of_band(td)[1], pickle.loads(pickle.dumps(td, 5))):
+        torch.testing.assert_close({key: result[key] for key in entries}, entries)
+        assert result["n", "again"] is result["half"] and isinstance(
+            result["buffer"], torch.nn.Buffer
+        )
+        assert result["channels_last"].is_contiguous(memory_format=torch.channels_last)
+        assert result["part"].untyped_storage().nbytes() == block[2:4].nbytes
+    block.resize_(9, 4, 16, 16)
+
+
+def test_a_read_only_buffer_is_not_written_to():
+    td = TensorDict(x=torch.zeros(1000))
+    out_of_band(td, lambda buffer: buffer.raw().toreadonly())[1].add_(1)
+    assert not td["x"].any()
