@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -38,10 +39,18 @@ _METHODS = """
     repeat_interleave reshape roll rot90 softmax split squeeze sum swapaxes swapdims tensor_split
     tile transpose unbind unflatten unsqueeze detach
 """
-# Keywords that torch spells differently from the methods.
-_KEYWORDS = {
+# NumPy's names for parameters, which every function of torch takes too.
+_NUMPY_KEYWORDS = {
     "axis": "dim",
     "keepdims": "keepdim",
+    "a": "input",
+    "x": "input",
+    "x1": "input",
+    "x2": "other",
+}
+# The keywords that torch spells differently from the methods.
+_KEYWORDS = {
+    "size": "shape",
     "sizes": "unflattened_size",
     "split_size_or_sections": "split_size",
     "indices": "indices_or_sections",
@@ -49,22 +58,46 @@ _KEYWORDS = {
 }
 
 
-def _stack(tensors: Sequence[C], dim: int = 0, *, out: C | None = None) -> C:
+def _stack(
+    tensors: Sequence[C], dim: int = 0, *, axis: int | None = None, out: C | None = None
+) -> C:
+    dim = dim if axis is None else axis
     if LAZY_LEGACY.value:
         return lazy_stack(tensors, dim, out=out)
     return combine.stack(tensors, dim) if out is None else stack(tensors, dim, out=out)
 
 
-def _cat(tensors: Sequence[C], dim: int = 0, *, out: C | None = None) -> C:
+def _cat(tensors: Sequence[C], dim: int = 0, *, axis: int | None = None, out: C | None = None) -> C:
+    dim = dim if axis is None else axis
     return combine.cat(tensors, dim) if out is None else cat(tensors, dim, out=out)
+
+
+def _in_any_spelling(handler: Handler) -> Handler:
+    """Let a handler take NumPy's keywords, and `out`. torch has checked that its function does."""
+
+    def spelt(*args: Value, out: Value = None, **kwargs: Value) -> Value:
+        result = handler(*args, **{_NUMPY_KEYWORDS.get(k, k): v for k, v in kwargs.items()})
+        return result if out is None else _into(out, result)
+
+    return spelt
+
+
+def _into(out: Value, result: Value) -> Value:
+    if isinstance(out, Node):
+        return pairwise.into(out, result)
+    raise TypeError(f"For containers, out must be one container, but got a {type(out).__name__}.")
 
 
 def _pointwise(func: Handler) -> Handler:
     """The first container, wherever it stands, gives the result its structure."""
 
     def handler(*args: Value, out: Node | None = None, **kwargs: Value) -> Node:
-        if len(args) == 2 and isinstance(args[0], Node) and is_operand(args[1]) and not kwargs:
-            return pairwise.into(out, pairwise.binary(args[0], func, args[1]))
+        if not kwargs and isinstance(args[0], Node):
+            # Given torch's own function, `pairwise` makes one call for all leaves.
+            if all([isinstance(arg, Node) or type(arg) in (int, float) for arg in args[1:]]):
+                return pairwise.into(out, pairwise.pointwise(args[0], func, args[1:]))
+            if len(args) == 2 and is_operand(args[1]):
+                return pairwise.into(out, pairwise.binary(args[0], func, args[1]))
         given: dict[int | str, Value] = dict([*enumerate(args), *kwargs.items()])
         places = [place for place, value in given.items() if isinstance(value, Node)]
         places += [place for place, value in given.items() if isinstance(value, Tensor)]
@@ -150,7 +183,8 @@ def _loss(func: Handler) -> Handler:
             raise TypeError('For containers, take reduction="none" and multiply by the weight.')
         if reduction not in ("none", "mean", "sum"):
             raise ValueError(f'reduction must be "none", "mean" or "sum", but got {reduction!r}.')
-        losses = _pointwise(func)(input, target, reduction="none", **options)
+        each = functools.partial(func, reduction="none", **options)
+        losses = _pointwise(each)(input, target)
         if reduction == "none":
             return losses
         return reduce.run(losses, torch.mean if reduction == "mean" else torch.sum, None)
@@ -178,15 +212,16 @@ def _clone(input: Node, *, memory_format: torch.memory_format | None = None) -> 
 
 def _gather(
     input: TensorCollection,
-    dim: int,
-    index: Tensor,
+    dim: Value = None,
+    index: Value = None,
     *,
+    axis: int | None = None,
     sparse_grad: bool = False,
     out: Value = None,
 ) -> Node:
     if sparse_grad:
         raise NotImplementedError("Gathering from a container gives dense gradients only.")
-    return TensorCollection.gather(input, dim, index, out)
+    return TensorCollection.gather(input, dim if axis is None else axis, index, out)
 
 
 def _equality(equal: bool) -> Handler:
@@ -200,7 +235,6 @@ def _equality(equal: bool) -> Handler:
 def register() -> None:
     """Fill the table that `__torch_function__` reads."""
     named: dict[str, Handler] = {
-        **{name: _pointwise(getattr(torch, name)) for name in _POINTWISE.split()},
         **{name: _like(getattr(torch, name)) for name in _LIKE.split()},
         **{name: _method(name) for name in _METHODS.split()},
         **{name: _each(name) for name in ("atleast_1d", "atleast_2d", "atleast_3d")},
@@ -209,13 +243,12 @@ def register() -> None:
         "min": _extreme("min", torch.minimum),
         "eq": _equality(True),
         "ne": _equality(False),
-        "stack": _stack,
-        "cat": _cat,
-        "concat": _cat,
-        "where": _where,
         "clone": _clone,
-        "gather": _gather,
     }
+    named = {name: _in_any_spelling(handler) for name, handler in named.items()}
+    named |= {name: _pointwise(getattr(torch, name)) for name in _POINTWISE.split()}
+    named |= dict.fromkeys(("cat", "concat", "concatenate"), _cat)
+    named |= {"stack": _stack, "where": _where, "gather": _gather}
     TORCH_FUNCTIONS.update({getattr(torch, name): handler for name, handler in named.items()})
     losses = (
         functional.mse_loss,
