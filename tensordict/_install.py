@@ -22,8 +22,8 @@ def install() -> None:
         to_save=checkpoints.to_save,
         loading=checkpoints.loading,
     )
-    methods.install()
     pickles.install()
+    methods.install()  # After all other methods are added, since it exempts them from type checks.
     _pickle.install()
     for module in ("tensordict", "tensordict.nn", "tensordict.utils"):
         _pickle.publish(sys.modules[module], keep=Node)

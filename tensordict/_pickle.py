@@ -56,7 +56,9 @@ FORMER_HOMES = {
     "_backends.hdf5_driver": "_reopened=hdf5_driver",
     "_backends.lazy_store": "LazyStackedTensorDictStore _reopened=stored_stack",
     "_backends.persistent": "PersistentTensorDict",
-    "_backends.redis_driver": "Address=RedisAddress IsStackError NoStoreError RedisDriver",
+    "_backends.redis_driver": (
+        "Address=RedisAddress IsStackError=StoreKindError NoStoreError RedisDriver"
+    ),
     "_backends.redis_link": "Link=RedisLink",
     "_backends.redis_stack": "StackDriver=RedisStackDriver",
     "_backends.session": "ClosedError",

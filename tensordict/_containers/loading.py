@@ -7,6 +7,7 @@ from types import NoneType
 from typing import Any, TypeVar, overload
 
 from tensordict._api.collection import TensorCollection
+from tensordict._core.entries.stacked import members_of
 from tensordict._core.keys import NestedKey, as_path
 from tensordict._core.node import Node
 from tensordict._core.types import Value
@@ -59,7 +60,7 @@ def collate(
         [as_path(key) for key in jagged],
         None if mask_key is None else as_path(mask_key),
     )
-    if isinstance(batch, Node) and batch._members_ and (pad_keys or jagged):
+    if isinstance(batch, Node) and members_of(batch) and (pad_keys or jagged):
         return collator.rows(batch)
     return collator.samples(batch) if isinstance(batch, list) and batch else batch
 

@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from tensordict._core.layout import as_dim
-from tensordict._core.node import Node
-from tensordict._torch.functorch import vmap_size
+from tensordict._core.node import Node, kind_of
+from tensordict._torch.functorch import all_rows, each_row, varies_in_vmap, vmap_size
 from tensordict._torch.patches import is_jacfwd_step, plain_vmap, vmap_name_of
 from tensordict._torch.pytree import TreeSpec, spread_over_leaves, tree_flatten
-from tensordict._transforms.crossing import Crossing
+from tensordict._transforms.crossing import Crossing, Unlike
 from tensordict._tree import walk
 
 # Arguments, results and their dimensions, nested in any way that torch knows.
@@ -29,37 +29,60 @@ Tree: TypeAlias = Any
 class Side:
     """The arguments or the results of a mapped function, where some are containers.
 
-    Attributes:
-        leaves: Their leaves, with a list of tensors in place of each container.
+    Args:
+        leaves: Their leaves. It puts what torch is to map in place of each container.
+        spec: How those are nested.
         dims: The dimension of each leaf.
+        outward: Whether they are the results.
+        call: The call of `vmap` that they belong to.
     """
 
-    def __init__(self, leaves: list[Tree], spec: TreeSpec, dims: list[Tree], outward: bool) -> None:
-        self.leaves, self.spec, self.dims, self.outward = leaves, spec, dims, outward
+    def __init__(
+        self, leaves: list[Tree], spec: TreeSpec, dims: list[Tree], outward: bool, call: Call
+    ) -> None:
+        self.leaves, self.spec, self.dims = leaves, spec, dims
+        self.outward, self.call = outward, call
         self.crossings: dict[int, tuple[Crossing, int | None]] = {}
+        self.bypassing: set[int] = set()  # The places whose tensors are not given to torch.
+        self.whole: dict[int, Tensor] = {}
+        has_rows = [
+            d is not None and not _is_unbatched(x) for x, d in zip(leaves, dims, strict=True)
+        ]
         for place, leaf in enumerate(leaves):
             if isinstance(leaf, Node):
                 self._take_apart(place, leaf)
+            elif _is_unbatched(leaf) and (not varies_in_vmap(leaf) if outward else any(has_rows)):
+                self.whole[place], leaves[place] = leaf, []
 
     def _take_apart(self, place: int, node: Node) -> None:
         dim, shape = self.dims[place], node._shape_
         # A container without a batch size is mapped over its tensors, as a dict would be.
-        if dim is not None and (shape or self.outward or dim < 0):
+        has_dim = dim is not None and (len(shape) > 0 or self.outward or dim < 0)
+        if has_dim:
             dim = as_dim(dim, shape, int(self.outward))
-        crossing = Crossing(node, dim, self.outward)
+        crossing = Crossing(node, dim, self.outward, self.call.left_behind)
         self.crossings[place] = crossing, dim
-        self.leaves[place] = crossing.tensors
+        given = crossing.tensors
+        if has_dim and self.call.may_bypass:
+            # torch takes longer to sort and check the tensors than to map them, and the batch
+            # size vouches for them. It gets only one argument, to learn the size from.
+            self.bypassing.add(place)
+            if self.outward:
+                crossing.tensors = all_rows(given, dim)
+            given = [] if self.outward else given[:1]
         if not self.outward:
             self.dims[place] = dim
-            if dim is not None and shape and not crossing.tensors:
-                crossing.tensors.append(torch.empty(()).expand(shape))  # It tells torch the size.
+            given = given or ([torch.empty(()).expand(shape)] if has_dim else [])
+        self.leaves[place] = given
 
     def assemble(self, crossed: Sequence[Tree], size: int = 0) -> Tree:
         """Put the tree together from what torch made of `leaves`. Results need the mapped size."""
-        leaves = list(crossed)
+        leaves = [self.whole.get(place, leaf) for place, leaf in enumerate(crossed)]
         for place, (crossing, dim) in self.crossings.items():
             tensors, given = leaves[place], self.dims[place]
-            if dim is not None and given < 0:  # torch has counted from the last feature.
+            if dim is not None and place in self.bypassing:
+                tensors = crossing.tensors if self.outward else each_row(crossing.tensors, dim)
+            elif dim is not None and given < 0:  # torch has counted from the last feature.
                 tensors = [tensor.movedim(given, dim) for tensor in tensors]
             leaves[place] = crossing.build(tensors, size)
         return self.spec.unflatten(leaves)
@@ -71,17 +94,33 @@ class Side:
                 pool.active = False
 
 
-def _side_of(tree: Tree, dims: Tree, outward: bool) -> Side | None:
-    """None leaves the tree to torch, which also reports dimensions that do not suit it."""
-    if isinstance(tree, Tensor) or (type(tree) is tuple and all([type(t) is Tensor for t in tree])):
-        return None
-    leaves, spec = tree_flatten(tree, walk.is_node)
-    if not any([isinstance(leaf, Node) for leaf in leaves]):
-        return None
-    flat = [dims] * len(leaves) if type(dims) is int else spread_over_leaves(dims, spec)
-    if flat is None or not all([dim is None or isinstance(dim, int) for dim in flat]):
-        return None
-    return Side(leaves, spec, flat, outward)
+class Call:
+    """What the two sides of one call of `vmap` share."""
+
+    def __init__(self, chunk_size: int | None) -> None:
+        # torch cuts and joins the chunks, and a trace has to record each step.
+        self.may_bypass = chunk_size is None and not is_compiling()
+        self.left_behind: list[tuple[Node, Unlike]] = []
+
+    def side_of(self, tree: Tree, dims: Tree, outward: bool) -> Side | None:
+        """None leaves the tree to torch, which also reports dimensions that do not suit it."""
+        if type(tree) is Tensor or (type(tree) is tuple and all([type(t) is Tensor for t in tree])):
+            return None
+        leaves, spec = tree_flatten(tree, walk.is_node)
+        if not any([_is_ours(leaf) for leaf in leaves]):
+            return None
+        flat = [dims] * len(leaves) if type(dims) is int else spread_over_leaves(dims, spec)
+        if flat is None or not all([dim is None or isinstance(dim, int) for dim in flat]):
+            return None
+        return Side(leaves, spec, flat, outward, self)
+
+
+def _is_unbatched(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and type(leaf) is not Tensor and not kind_of(leaf).has_rows
+
+
+def _is_ours(leaf: object) -> bool:
+    return isinstance(leaf, Node) or _is_unbatched(leaf)
 
 
 def with_containers(
@@ -95,7 +134,8 @@ def with_containers(
     **kwargs: Tree,
 ) -> Tree:
     """What `torch.vmap` runs in place of its own implementation."""
-    inputs = _side_of(args, in_dims, False) if isinstance(in_dims, (int, tuple)) else None
+    call = Call(chunk_size)
+    inputs = call.side_of(args, in_dims, False) if isinstance(in_dims, (int, tuple)) else None
     outputs: list[tuple[Side, bool]] = []
     chunk_sizes: list[int] = []
     # jacfwd moves the mapped dimension behind the features afterwards, so it joins no batch size.
@@ -104,8 +144,8 @@ def with_containers(
     def mapped(*leaves: Tree, **keywords: Tree) -> Tree:
         result = func(*(leaves if inputs is None else inputs.assemble(leaves)), **keywords)
         # As for a tensor, one container may be given its dimension in a tuple.
-        boxed = isinstance(result, Node) and isinstance(out_dims, tuple)
-        side = _side_of((result,) if boxed else result, dims, True)
+        boxed = isinstance(out_dims, tuple) and _is_ours(result)
+        side = call.side_of((result,) if boxed else result, dims, True)
         if side is None:
             return result
         outputs[:] = [(side, boxed)]  # Each chunk gives the same structure.

@@ -12,17 +12,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from tensordict._core.node import Node, unwrapped
+from tensordict._core.node import Node, as_child, unwrapped
 from tensordict._core.types import Value
 from tensordict._torch.checkpoints import State, StoredNames
 from tensordict._transforms.state_records import PER_ROW, SINGLE, VALUES_ITEM, Record
-from tensordict._tree import walk
 from tensordict._tree.write import assign
 
 
 def to_save(state: Value) -> Value:
     """A state in the form that is saved. What holds no container is returned as it is."""
-    if (node := walk.as_child(state)) is not None:
+    if (node := as_child(state)) is not None:
         return {key: to_save(entry) for key, entry in _entries(node).items()}
     parts = {key: to_save(part) for key, part in _parts(state)}
     values = {name: _values_item(record) for name, record in _records(state).items()}
@@ -60,7 +59,7 @@ class _StandIns:
     def put_into(self, state: Value, prefix: str) -> None:
         """Replace the containers in a dict or list, and ask for the values of a state dict."""
         for key, part in _parts(state):
-            node = walk.as_child(part)
+            node = as_child(part)
             # Earlier releases let torch pickle a tensorclass whole.
             if node is not None and f"{prefix}{key}" not in (self.stored_names() or ()):
                 before = _entries(node)

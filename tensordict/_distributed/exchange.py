@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from tensordict._core.entries import non_tensor
-from tensordict._core.node import Node, Plan
+from tensordict._core.node import Node, Plan, kind_of
 from tensordict._core.types import Shape, Value
 from tensordict._distributed import parcels, wire
 from tensordict._distributed.wire import Attempt, Contents, Outline, Transfer
@@ -229,11 +229,16 @@ def _packed(node: Node, device: torch.device, consolidated: bool) -> tuple[Offer
     offsets, buffer = _block(node, contents) if consolidated else ([], None)
     if buffer is None:
         offsets, buffer = _copied(contents, device)
-    values = {
-        place: (None, entry._first_()) if entry._is_single_() else (entry._shape_, entry._flat_())
-        for place, (_, _, entry) in contents.values.items()
-    }
+    values = {place: _as_lists(entry) for place, (_, _, entry) in contents.values.items()}
     return Offer(contents.outline, offsets, len(buffer), pickle.dumps(values)), buffer.to(device)
+
+
+def _as_lists(entry: Node) -> tuple[Shape | None, Value]:
+    """None and the one value, or the shape and the value of each element."""
+    kind = kind_of(entry)
+    if kind.is_constant(entry):
+        return None, kind.plain(entry)
+    return entry._shape_, kind.elements(entry)
 
 
 def _copied(contents: Contents, device: torch.device) -> tuple[list[int], Tensor]:

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
-from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.errors import show_key
-from tensordict._core.node import Node
+from tensordict._core.node import Described, Entry, EntryInfo, Node, entry_shape, kind_of
 from tensordict._core.types import KeyPath, Value
 from tensordict._torch.streams import devices_of_group
-from tensordict._tree import walk
+from tensordict._tree.rebuild import fold
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -25,6 +24,9 @@ T = TypeVar("T")
 
 Outline: TypeAlias = dict[str, str]
 """What each leaf is, by its place, in words that an error message can quote."""
+
+Stored: TypeAlias = list[tuple[str, Node, str, Entry]]
+"""Leaves, each with its place in words, its holder and its key."""
 
 _MAX_LISTED_DIFFERENCES = 5
 
@@ -51,15 +53,16 @@ class Contents:
 
     def __init__(self, node: Node) -> None:
         self.tensors: dict[str, Leaf] = {}
-        self.values: dict[str, tuple[Node, str, NonTensorNode]] = {}
+        self.values: dict[str, tuple[Node, str, Node]] = {}
         self.outline: Outline = {}
-        for place, holder, key, entry in _stored(node, (), ""):
-            if isinstance(entry, NonTensorNode):
+        for place, holder, key, entry in fold(node, _one_leaf, _by_key, _by_member, read=False):
+            if isinstance(entry, Node):
                 self.values[place] = holder, key, entry
                 self.outline[place] = "a non-tensor value"
             else:
-                plain = entry.values() if entry.is_nested else entry
-                self.tensors[place] = Leaf(holder, key, plain.detach(), entry.is_nested)
+                ragged = not kind_of(entry).is_regular
+                plain = entry.values() if ragged else entry
+                self.tensors[place] = Leaf(holder, key, plain.detach(), ragged)
                 self.outline[place] = _described(entry)
 
     def check_writable(self) -> None:
@@ -74,25 +77,26 @@ class Contents:
                 )
 
 
-def _stored(
-    node: Node, prefix: KeyPath, member: str
-) -> Iterator[tuple[str, Node, str, Tensor | NonTensorNode]]:
-    if node._members_ is not None:
-        for position, inner in enumerate(node._members_):
-            yield from _stored(inner, prefix, f"{member} in member {position}")
-        return
-    for key in sorted(node._keys_()):
-        child = walk.child_of(node, key)  # A child that is read from a file would be a copy.
-        entry = node._read_(key) if child is None else child
-        if isinstance(entry, (Tensor, NonTensorNode)):
-            yield show_key((*prefix, key)) + member, node, key, entry
-        else:
-            yield from _stored(entry, (*prefix, key), member)
+def _one_leaf(path: KeyPath, holder: Node, entry: Described) -> Stored:
+    read = holder._read_(path[-1]) if isinstance(entry, EntryInfo) else entry
+    return [(show_key(path), holder, path[-1], read)]
+
+
+def _by_key(path: KeyPath, node: Node, below: dict[str, Stored]) -> Stored:
+    return [leaf for key in sorted(below) for leaf in below[key]]
+
+
+def _by_member(path: KeyPath, stack: Node, members: list[Stored]) -> Stored:
+    return [
+        (f"{place} in member {position}", holder, key, entry)
+        for position, member in enumerate(members)
+        for place, holder, key, entry in member
+    ]
 
 
 def _described(tensor: Tensor) -> str:
-    text = f"{str(tensor.dtype).removeprefix('torch.')}{list(walk.entry_shape(tensor))}"
-    if tensor.is_nested:
+    text = f"{str(tensor.dtype).removeprefix('torch.')}{list(entry_shape(tensor))}"
+    if not kind_of(tensor).is_regular:
         return f"{text} with rows {[list(row.shape) for row in tensor.unbind()]}"
     return text if tensor.layout is torch.strided else f"{text} in {tensor.layout}"
 

@@ -12,7 +12,7 @@ from tensordict._core.errors import DimensionError
 from tensordict._core.index import BatchIndex, along
 from tensordict._core.keys import key_tree
 from tensordict._core.layout import as_dim
-from tensordict._core.node import N, Node, unwrapped
+from tensordict._core.node import N, Node, as_child, unwrapped
 from tensordict._core.types import Value
 from tensordict._parallel.workers import Workers
 from tensordict._tree import combine, split, structure, walk
@@ -134,8 +134,8 @@ def _write_result(fn: Callable[[Node], Value], task: tuple[Node, Node]) -> Node 
     rows.write(target, None, result, rows.Missing.SKIP)
     written = [
         path
-        for path, holder in walk.walk(target, leaves_only=True, is_leaf=walk.is_leaf_nontensor)
-        if not walk.is_tensor(holder._describe_(path[-1]))
+        for path, _, entry in walk.entries(target)
+        if not (walk.is_tensor(entry) or as_child(entry) is not None)
         and (not isinstance(result, Node) or walk.has(result, path))
     ]
     return structure.select(unwrapped(target), key_tree(written), strict=True) if written else None

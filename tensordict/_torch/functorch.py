@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,10 +27,29 @@ outside_transforms: Callable[[], contextlib.AbstractContextManager[object]] = (
 """A block that runs as if no transform were active."""
 
 
+def as_it_is(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
+    """A block in which no transform takes hold of a tensor that none has wrapped."""
+    if torch.compiler.is_compiling() or _native.is_functorch_wrapped_tensor(tensor):
+        return contextlib.nullcontext()
+    return torch._C._DisableFuncTorch()
+
+
 def as_row_like(rows: Tensor, like: Tensor) -> Tensor:
     """Map `rows` along its first dimension, in the `vmap` that `like` belongs to."""
     row: Tensor = _native._add_batch_dim(rows, 0, _native.maybe_get_level(like))
     return row
+
+
+def each_row(tensors: Sequence[Tensor], dim: int) -> list[Tensor]:
+    """Map tensors along a dimension in the innermost `vmap`, as it does with its arguments."""
+    level, wrap = _native.current_level(), _native._add_batch_dim
+    return [wrap(tensor, dim, level) for tensor in tensors]
+
+
+def all_rows(tensors: Sequence[Tensor], dim: int) -> list[Tensor]:
+    """Undo `each_row`, as `vmap` does with its results."""
+    level, size, unwrap = _native.current_level(), vmap_size(), _native._remove_batch_dim
+    return [unwrap(tensor, level, size, dim) for tensor in tensors]
 
 
 def varies_in_vmap(tensor: Tensor) -> bool:

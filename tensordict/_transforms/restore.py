@@ -18,12 +18,13 @@ from torch import Tensor
 from tensordict import _pickle
 from tensordict._core import build, errors, locking
 from tensordict._core.entries import non_tensor
+from tensordict._core.entries.stacked import is_stack
 from tensordict._core.entries.unbatched import UnbatchedTensor
 from tensordict._core.layout import as_device, as_dim, as_names, numel
-from tensordict._core.node import Entry, Node
+from tensordict._core.node import Entry, Node, entry_shape, kind_of
 from tensordict._core.types import KeyPath, Names, Shape, Value
 from tensordict._pickle import pickled_as
-from tensordict._tree import combine, nesting, versions, walk
+from tensordict._tree import combine, nesting, versions
 
 # Any: a function, and whatever it takes.
 Recipe: TypeAlias = tuple[Any, ...]
@@ -45,11 +46,8 @@ def dense(
     for key, entry in entries.items():
         if not isinstance(key, str) or not isinstance(entry, (Tensor, Node)):
             raise TypeError(f"A pickled container holds a {type(entry).__name__} at {key!r}.")
-        if (
-            not isinstance(entry, UnbatchedTensor)
-            and walk.entry_shape(entry)[: len(known)] != known
-        ):
-            raise errors.batch_mismatch(key, shape, walk.entry_shape(entry))
+        if kind_of(entry).has_rows and entry_shape(entry)[: len(known)] != known:
+            raise errors.batch_mismatch(key, shape, entry_shape(entry))
         if isinstance(entry, Node):
             nesting.check_nesting(node, key, entry)
     node._entries_.update(entries)
@@ -113,7 +111,7 @@ def instance(
     """
     if not (isinstance(source, Node) and isinstance(kind, type) and issubclass(kind, Node)):
         raise TypeError(f"Expected a container and its class, but got {type(source)} and {kind}.")
-    if source._members_ is not None and issubclass(kind, type(source)):
+    if is_stack(source) and issubclass(kind, type(source)):
         source.__class__ = kind
     node = source if type(source) is kind else versions.unpickled(kind, source, stamp)
     vars(node).update(own_attributes(attributes))
@@ -211,7 +209,7 @@ def _shared_device(node: Node, saved: torch.device | None) -> torch.device | Non
     children = [
         entry
         for entry in node._entries_.values()
-        if not isinstance(entry, non_tensor.NonTensorNode)
+        if isinstance(entry, Tensor) or not entry._is_leaf_
     ]
     devices = {entry.device if isinstance(entry, Tensor) else entry._device_ for entry in children}
     return saved if not devices else devices.pop() if len(devices) == 1 else None

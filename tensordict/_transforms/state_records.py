@@ -11,8 +11,11 @@ Record: TypeAlias = dict[str, Any]  # Any: sizes, devices and the user's values.
 SINGLE = "_non_tensor"
 """In a record, the values that hold for a whole batch. An unset field has None."""
 
+UNSET = "_unset"
+"""In a record, the names among those that are unset fields, and so no entries."""
+
 PER_ROW = "_per_row"
 """In a record, the shape and the flat list of each entry with a value for each row."""
 
 VALUES_ITEM = "__non_tensor"
-"""The item that holds those two where `_metadata` is lost: in a distributed checkpoint."""
+"""The item that holds the values where `_metadata` is lost: in a distributed checkpoint."""

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
-from tensordict._core import build
+from tensordict._core import build, shapes
 from tensordict._core.entries import non_tensor
 from tensordict._core.entries.cells import Cells, Pool, same_value
 from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.entries.unbatched import UnbatchedTensor
 from tensordict._core.errors import DimensionError
-from tensordict._core.leaves import shape_of
-from tensordict._core.node import Entry, Node, Reason
+from tensordict._core.index import normalize
+from tensordict._core.node import Entry, Node, Reason, as_child, entry_shape, kind_of
 from tensordict._core.types import Names, Shape, Value
-from tensordict._tree import shapes, walk
+from tensordict._torch.functorch import as_it_is
+from tensordict._torch.pytree import mapped_function, watch_tree_map
+from tensordict._tree import walk
 
 # The shape of each child, or None for one that need not start with the batch size. A size that is
 # jagged or symbolic reads -1.
@@ -108,18 +111,22 @@ def flatten(node: Node, order: tuple[str, ...]) -> tuple[list[Value], Structure]
 def _describe(entries: Mapping[str, Entry], found: Structure) -> list[Value]:
     """Record what is special about the entries, and return those that are children."""
     children: list[Value] = []
-    found.values = {}
+    found.values, found.unbatched = {}, (unbatched := [])
     for key, entry in entries.items():
-        if not isinstance(entry, NonTensorNode):
+        if type(entry) is Tensor or not isinstance(entry, NonTensorNode):
             children.append(entry)
+            if type(entry) is not Tensor and not kind_of(entry).has_rows:
+                unbatched.append(key)
         elif type(entry._cells_.pool) is LeafPool:
             children.append(entry._first_())
         else:
             found.values[key] = entry
             if is_dynamo_compiling():  # The body of a loop or branch may not mark it later.
                 entry._cells_.pool.lent = True
-    found.sizes, found.shape = [_size(child) for child in children], _static(found.shape)
-    found.unbatched = [key for key, entry in entries.items() if isinstance(entry, UnbatchedTensor)]
+            elif not entry._cells_.uniform:
+                watch_tree_map()
+    found.sizes = _plain_sizes(children) or [_size(child) for child in children]
+    found.shape = _static(found.shape)
     return children
 
 
@@ -127,16 +134,56 @@ def unflatten(children: Sequence[Value], old: Structure) -> Node:
     """Build a dense container around new children, with the batch size that suits them."""
     shape, device, names, values = old.shape, old.device, old.names, old.values
     entries: dict[str, Value] = dict(zip(old.child_keys() if values else old.keys, children))  # noqa: B905  torch has counted them.
-    if _plain_sizes(children) != old.sizes:
+    rows = _mapped_rows(old, children) if values else None
+    if rows or _plain_sizes(children) != old.sizes:
         shape = _batch_size(old, entries)
-        entries = {key: _fitted(key, child, old, shape) for key, child in entries.items()}
+        if rows and not any([_has_tensors(child) for child in children]):
+            shape = next(iter(rows.values()))._shape_
+        entries = {
+            key: _fitted(key, child, before, old, shape)
+            for (key, child), before in zip(entries.items(), old.sizes, strict=True)
+        }
         names = names if _same_dimensions(old.shape, shape) else None
     if values:
-        entries.update({key: followed(e, old.shape, shape, key) for key, e in values.items()})
+        for key, entry in values.items():
+            mapped = _without_stand_ins(rows[key], shape) if rows and key in rows else None
+            entries[key] = followed(entry, old.shape, shape, key) if mapped is None else mapped
         entries = {key: entries[key] for key in old.keys}
     if device is not None and not all([_lies_on(child, device) for child in children]):
         device = None
     return build.dense(entries, shape, device, names)
+
+
+def _mapped_rows(old: Structure, children: Sequence[Value]) -> dict[str, NonTensorNode]:
+    """What the function of a `tree_map` makes of each entry with per-row values.
+
+    They are no leaves, as most functions take only tensors. So an entry is left out where the
+    function does not take it, and its rows then stay where they were.
+    """
+    function = None if is_compiling() else mapped_function()
+    if function is None or not all([isinstance(child, (Tensor, Node)) for child in children]):
+        return {}
+    # Dimensions of size 1 stand in for the features, so that -1 means what it does for a tensor.
+    rank = max([len(size) for size in old.sizes if size is not None], default=0)
+    found: dict[str, NonTensorNode] = {}
+    for key, entry in (old.values or {}).items():
+        if entry._cells_.uniform or entry._is_mapped_() or entry._shape_ != old.shape:
+            continue
+        probe = entry._copy_()
+        while len(probe._shape_) < rank:
+            probe = probe._transform_(shapes.unsqueeze(probe._shape_, len(probe._shape_)))
+        with contextlib.suppress(Exception):
+            if isinstance(result := function(probe), NonTensorNode) and result is not probe:
+                found[key] = result
+    return found
+
+
+def _without_stand_ins(mapped: NonTensorNode, shape: Shape) -> NonTensorNode | None:
+    """One of `_mapped_rows` with the batch size that the tensors have. None if it has another."""
+    features = mapped._shape_[len(shape) :]
+    if mapped._shape_[: len(shape)] != shape or any([size != 1 for size in features]):
+        return None
+    return mapped._index_(normalize((..., *[0] * len(features)), mapped._shape_))._copy_()
 
 
 def _plain_sizes(children: Sequence[Value]) -> Sizes:
@@ -148,7 +195,7 @@ def _plain_sizes(children: Sequence[Value]) -> Sizes:
         for child in children:
             if type(child) is Tensor:
                 sizes.append(child.shape)
-            elif isinstance(child, Node) and not child._is_non_tensor_:
+            elif isinstance(child, Node) and not child._is_leaf_:
                 for size in child._shape_:
                     if type(size) is not int:
                         return []
@@ -168,9 +215,10 @@ def _same_dimensions(old: Shape, new: Shape) -> bool:
 
 def _size(child: object) -> Shape | None:
     if isinstance(child, Node):
-        return None if child._is_non_tensor_ else _static(child._shape_)
-    batched = isinstance(child, Tensor) and not isinstance(child, UnbatchedTensor)
-    return _static(shape_of(child)) if batched else None  # type: ignore[arg-type]  # It is a tensor.
+        return None if child._is_leaf_ else _static(child._shape_)
+    if isinstance(child, Tensor) and kind_of(child).has_rows:
+        return _static(entry_shape(child))
+    return None
 
 
 def _static(shape: Shape) -> Shape:
@@ -191,7 +239,7 @@ def _batch_size(old: Structure, entries: Mapping[str, Value]) -> Shape:
     """The old batch size if it fits, else what lies before the unchanged feature dimensions."""
     ndim = len(old.shape)
     pairs = [
-        (before, walk.entry_shape(child))
+        (before, entry_shape(child))
         for (key, child), before in zip(entries.items(), old.sizes, strict=True)
         if key not in old.unbatched and _size(child) is not None and _has_tensors(child)
     ]
@@ -220,17 +268,19 @@ def _head(before: Shape | None, new: Shape, ndim: int) -> Shape | None:
 
 
 def _has_tensors(child: Value) -> bool:
-    return not isinstance(child, Node) or any(
-        [type(t) is not UnbatchedTensor for t in walk.tensors(child)]
-    )
+    return not isinstance(child, Node) or any([kind_of(t).has_rows for t in walk.tensors(child)])
 
 
-def _fitted(key: str, child: Value, old: Structure, shape: Shape) -> Entry:
+def _fitted(key: str, child: Value, before: Shape | None, old: Structure, shape: Shape) -> Entry:
     if isinstance(child, Tensor):
-        unbatched = key in old.unbatched or isinstance(child, UnbatchedTensor)
-        return UnbatchedTensor(child, shape) if unbatched else child
-    if isinstance(child, Node) and not child._is_non_tensor_:
-        return child if _has_tensors(child) else followed(child, old.shape, shape, key)
+        unbatched = key in old.unbatched or not kind_of(child).has_rows
+        if not unbatched:
+            return child
+        with as_it_is(child):  # `grad` builds its result before it has ended.
+            return UnbatchedTensor(child, shape)
+    if (node := as_child(child)) is not None:
+        has_followed = before is not None and _static(node._shape_) != before
+        return node if has_followed or _has_tensors(node) else followed(node, old.shape, shape, key)
     return non_tensor.make(build.non_tensor_data, Cells(LeafPool([child], 1), shape, True), shape)
 
 

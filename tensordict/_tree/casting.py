@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tensordict._core import build
 from tensordict._core.node import Entry, N, Node, Reason, unwrapped
 from tensordict._core.types import CastFilter, KeyPath
 from tensordict._torch.streams import is_accelerator, on_callers_stream
 from tensordict._tree import walk
-from tensordict._tree.structure import each_member
+from tensordict._tree.rebuild import rebuild
 from tensordict._tree.write.coerce import same_tensor
 
 Convert: TypeAlias = Callable[[KeyPath, Tensor], Tensor]
@@ -24,27 +23,16 @@ _HOST = ("cpu", "meta")
 
 
 def map_with_path(
-    node: N,
-    fn: Convert,
-    device: torch.device | None = None,
-    reason: Reason = Reason.REBUILD,
-    prefix: KeyPath = (),
+    node: N, fn: Convert, device: torch.device | None = None, reason: Reason = Reason.REBUILD
 ) -> N:
     """`Node._map_`, for a function that needs to know where the tensor is."""
-    if node._is_non_tensor_:
-        return node._map_(same_tensor, False, device)
-    if node._members_ is not None:
-        stack = each_member(node, lambda m: map_with_path(m, fn, device, reason, prefix))
-        return node._wrap_(stack, reason)
-    entries: dict[str, Entry] = {
-        key: map_with_path(entry, fn, device, reason, (*prefix, key))
-        if isinstance(entry, Node)
-        else fn((*prefix, key), entry)
-        for key, entry in node._read_all_().items()
-    }
-    return node._wrap_(
-        build.dense(entries, node._shape_, device or node._device_, node._names_), reason
-    )
+
+    def change(path: KeyPath, leaf: Entry) -> Entry:
+        return (
+            fn(path, leaf) if isinstance(leaf, Tensor) else leaf._map_(same_tensor, False, device)
+        )
+
+    return rebuild(node, change, device, reason)
 
 
 def to_dtype(node: N, dtype: torch.dtype, cast_filter: CastFilter | None) -> N:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from tensordict._core import deprecations
 from tensordict._core.entries.non_tensor import clone_tensor
+from tensordict._core.entries.stacked import is_stack, member_at
 from tensordict._core.errors import show_place
 from tensordict._core.keys import NestedKey, key_tree
-from tensordict._core.node import Node
+from tensordict._core.node import Node, as_child, kind_of
 from tensordict._core.types import KeyPath, Value
 from tensordict._torch import pytree
 from tensordict._torch.tensors import copy_each, version_of
@@ -77,8 +78,8 @@ class Buffers:
         after = _arguments(self.call)
         if before.keys() != after.keys() or any(after[at] is not before[at] for at in before):
             raise RuntimeError(
-                "The function changed a list, a dict or the members of a lazy stack among its "
-                "arguments, which a graph cannot repeat. Pass a TensorDict, or return the values."
+                "The function changed a list or a dict among its arguments, which a graph cannot "
+                "repeat. Pass a TensorDict, or return the new values."
             )
         left = _leaves(self.call)
         self.mutated = [
@@ -114,12 +115,10 @@ class Buffers:
         if self.mutated:
             leaves = self._needed_leaves(call)
             _copy([leaves[p] for p in self.mutated], [self.tensors[p] for p in self.mutated])
-        for argument, *path in self.removed:
-            assign.delete(given[argument], tuple(path))
-        for argument, node in given.items():
-            written = {p[1:]: _copied(leaf) for p, leaf in self.bound.items() if p[0] == argument}
-            if written:
-                assign.Update().run(node, written)
+        for place in self.removed:
+            assign.delete(*_reached(given, place))
+        for place, leaf in self.bound.items():
+            assign.set_entry(*_reached(given, place), _copied(leaf))
         own = {
             id(recorded): given[argument]
             for argument, recorded in _arguments(self.call).items()
@@ -129,42 +128,33 @@ class Buffers:
 
 
 def _arguments(call: Call) -> dict[str, Value]:
-    """Each container, tensor or other value among the arguments, by a name for messages.
-
-    The members of a lazy stack count as arguments too, since reading the stack gives copies.
-    """
+    """Each container, tensor or other value among the arguments, by a name for messages."""
     named = dict([*enumerate(call[0]), *call[1].items()])
     found = pytree.tree_flatten_with_path(named, walk.is_node)[0]
-    waiting = [(pytree.keystr(route), argument) for route, argument in found]
-    for name, argument in waiting:
-        for path, entry in _entries(argument).items():
-            for position, member in enumerate(_members(entry)):
-                waiting.append((f"{name}{list(path) or ''}[{position}]", member))
-    return dict(waiting)
-
-
-def _entries(value: Value, path: KeyPath = ()) -> Leaves:
-    """What lies in a container, down to tensors, non-tensor entries and lazy stacks."""
-    node = walk.as_child(value)
-    if node is None or _members(node):
-        return {path: value}
-    found: Leaves = {}
-    for key, entry in node._read_all_().items():
-        found.update(_entries(entry, (*path, key)))
-    return found
-
-
-def _members(value: Value) -> list[Node]:
-    return (isinstance(value, Node) and value._members_) or []
+    return {pytree.keystr(route): argument for route, argument in found}
 
 
 def _leaves(call: Call) -> Leaves:
-    return {
-        (name, *path): entry
-        for name, argument in _arguments(call).items()
-        for path, entry in _entries(argument).items()
-        if not _members(entry)
-    }
+    """For a lazy stack, those of its members, since reading the stack gives copies."""
+    leaves: Leaves = {}
+    for name, argument in _arguments(call).items():
+        if as_child(argument) is None:
+            leaves[name,] = argument
+            continue
+        found = walk.entries(argument, read=True, by_member=True, numbered=True, prefix=(name,))
+        leaves.update({path: entry for path, _, entry in found if as_child(entry) is None})
+    return leaves
+
+
+def _reached(arguments: dict[str, Value], place: KeyPath) -> tuple[Node, KeyPath]:
+    """The deepest container on the way to a place, and the rest of the way."""
+    node, path = arguments[place[0]], place[1:]
+    while len(path) > 1:
+        below = member_at(node, int(path[0])) if is_stack(node) else walk.child_of(node, path[0])
+        if below is None:
+            break
+        node, path = below, path[1:]
+    return node, path
 
 
 def _map(function: Callable[[Value], Value], tree: Value) -> Value:
@@ -187,7 +177,7 @@ def _signature(value: Value) -> object:
     """What must stay the same about an argument."""
     if isinstance(value, Tensor):
         return list(value.shape), value.dtype
-    return value._plain_() if isinstance(value, Node) else value  # type: ignore[attr-defined]  # A leaf that is a node holds values.
+    return kind_of(value).plain(value) if isinstance(value, Node) else value
 
 
 def _name(place: KeyPath) -> str:

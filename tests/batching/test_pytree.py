@@ -7,7 +7,7 @@ from torch.utils import _pytree as pytree
 from tensordict import NonTensorData, TensorDict, UnbatchedTensor, lazy_stack
 from tensordict._api.protocols import containers_as_leaves
 from tests.batching.helpers import LINE_CLASSES, Card, hand, jagged, rows_of
-from tests.containers import KINDS, check, ids, sample
+from tests.containers import KINDS, check, ids, labels, sample
 
 
 def grid():
@@ -72,13 +72,50 @@ def test_containers_of_different_sizes_map_together():
 
 
 def test_per_row_strings_are_never_put_beside_other_rows():
+    leaves, spec = pytree.tree_flatten(hand(1, 2, 3))
     with pytest.raises(RuntimeError, match="per-row values at key 'label'"):
-        pytree.tree_map(lambda t: t[1:], hand(1, 2, 3))
+        spec.unflatten([leaf[1:] for leaf in leaves])
+    with pytest.raises(RuntimeError, match="per-row values at key 'label'"):
+        pytree.tree_map(lambda t: t.topk(2).values, hand(1, 2, 3))
     with pytest.raises(ValueError, match="context mismatch"):
         pytree.tree_map(torch.add, hand(1, 2), hand(2, 1))
     assert pytree.tree_map(torch.add, hand(1, 2), hand(1, 2)).label == ["c1", "c2"]
     assert pytree.tree_map(lambda t: t[None], hand(1, 2)).label == [["c1", "c2"]]
     assert pytree.tree_map(lambda t: t[None], hand(1, 2)[0]).label == "c1"
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda t: t[0],
+        lambda t: t[1:],
+        lambda t: t[torch.tensor([2, 0, 1])],
+        lambda t: t[:, [1, 1, 0]] * 1,
+        lambda t: t.flip(0),
+        lambda t: t.flatten(0, 1),
+        lambda t: t.transpose(0, 1),
+        lambda t: torch.cat([t, t[:1]]),
+        lambda t: torch.stack([t, t.flip(1)]),
+        lambda t: t.clone().mul_(1),
+    ],
+)
+def test_tree_map_moves_per_row_values_with_their_rows(function):
+    rows = ids(3, 2)
+    td = sample(rows).set("only", TensorDict(label=labels(rows), batch_size=[3, 2]))
+    result = pytree.tree_map(function, {"td": td})["td"]
+    check(result, function(rows))
+    assert result["only"].get("label").tolist() == labels(function(rows))
+    assert pytree.tree_map(function, td.get("label")).tolist() == labels(function(rows))
+
+
+def test_tree_map_over_features_leaves_per_row_values_alone():
+    cards = Card(rank=torch.ones(2, 2), label=["a", "b"], batch_size=[2])
+    for function in (lambda t: t.flip(-1), lambda t: t[..., [1, 0]], lambda t: t[..., 0]):
+        assert pytree.tree_map(function, cards).label == ["a", "b"]
+    assert pytree.tree_map(lambda *ts: torch.cat(ts), cards, cards).label == ["a", "b"] * 2
+    seen = []
+    pytree.tree_map(seen.append, cards)
+    assert len(seen) == 1
 
 
 def test_the_result_has_strings_of_its_own():

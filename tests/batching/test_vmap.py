@@ -125,6 +125,39 @@ def test_an_unbatched_tensor_is_whole_in_each_row():
     assert (result["table"].shape, result["table"].batch_size) == ((5,), (3,))
 
 
+def test_an_unbatched_argument_or_result_gains_no_dimension():
+    td = TensorDict(x=torch.ones(2, 3), table=UnbatchedTensor(torch.ones(5)), batch_size=[2, 3])
+    table, x = vmap(lambda row: (row["table"] * 2, row["x"]), out_dims=1)(td)
+    assert (type(table), table.tolist(), x.shape) == (UnbatchedTensor, [2] * 5, (3, 2))
+    assert vmap(vmap(lambda row: row["table"]))(td).shape == (5,)
+    assert vmap(lambda x, table: x.sum() * table)(td["x"], td["table"]).tolist() == [[3] * 5] * 2
+    slopes = grad(lambda td: td["x"].sum() + td["table"].sum())(td)
+    assert slopes["table"].untyped_storage().nbytes() > 0 and slopes["table"].sum() == 5
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_unlike_members_are_mapped_by_what_they_share(dim, chunk_size):
+    members = [
+        TensorDict(own=torch.ones(4, n), x=torch.ones(4) * n, batch_size=[4]) for n in (2, 5)
+    ]
+    members[0]["only"] = torch.ones(4)
+    agents = lazy_stack(members, dim)
+    result = vmap(lambda row: row.set("y", row["x"] + 1), dim, dim, chunk_size=chunk_size)(agents)
+    first, second = result.unbind(dim)
+    assert (first["y"][0], second["y"][0], second["own"].shape) == (3, 6, (4, 5))
+    assert "only" in first and "only" not in second and "y" not in agents
+    with pytest.raises(KeyError, match="own"):
+        vmap(lambda row: row["own"], dim)(agents)
+
+
+def test_the_name_of_a_function_does_not_matter():
+    def push_jvp(row):
+        return row
+
+    assert vmap(push_jvp)(sample(ids(3, 2))).batch_size == (3, 2)
+
+
 def test_members_of_different_shapes_stay_lazy():
     members = [TensorDict(x=torch.ones(3, n), batch_size=[3]) for n in (1, 2)]
     result = vmap(lambda row: row * 2)(lazy_stack(members, 1))

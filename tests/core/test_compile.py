@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from tensordict import (
     NonTensorData,
@@ -206,3 +207,69 @@ def test_inductor():
 
     box = KINDS["tensorclass"](sample(ids(3)))
     check(compiled(step, "inductor")(box), torch.tensor([[1, 2], [1, 0]]))
+
+
+def squash(container):
+    return container.apply(torch.tanh)
+
+
+region = torch.compiler.nested_compile_region(lambda container: squash(container))
+
+# Each gives the same as two calls of `squash`.
+HIGHER_ORDER = {
+    "checkpoint": lambda c: checkpoint(squash, squash(c), use_reentrant=False),
+    "region": lambda c: region(region(c)),
+    "cond": lambda c: torch.cond(c.get("x").sum() > 0, squash, torch.neg, (squash(c),)),
+    "while_loop": lambda c: torch.while_loop(
+        lambda turn, _: turn < 2, lambda turn, c: (turn + 1, squash(c)), (torch.tensor(0), c)
+    )[1],
+}
+
+
+class Signal(TensorClass):
+    x: Tensor
+    unit: str
+
+
+@pytest.mark.parametrize("name", HIGHER_ORDER)
+def test_containers_pass_through_higher_order_operators(name):
+    def signals(size):
+        x = torch.rand(size, 3)
+        return TensorDict(x=x, inner=Signal(x + 1, "m", batch_size=[size]), batch_size=[size])
+
+    torch.compiler.reset()
+    compiled = torch.compile(HIGHER_ORDER[name], backend="eager", fullgraph=True)
+    labelled = signals(2).set("label", ["a", "b"])
+    for td in (labelled, signals(4), signals(5)):
+        result = compiled(td)
+        assert (result == squash(squash(td))).all() and result.batch_size == td.batch_size
+        assert type(result["inner"]) is Signal
+
+
+def graphs_of(function, arguments):
+    torch.compiler.reset()
+    graphs = []
+    compiled = torch.compile(function, backend=lambda g, _: graphs.append(g) or g, fullgraph=True)
+    return [compiled(argument) for argument in arguments], len(graphs)
+
+
+def test_a_batch_size_given_as_one_int_stays_dynamic():
+    sizes = range(2, 6)
+    results, count = graphs_of(
+        lambda x: TensorDict(x=x * 2, batch_size=x.shape[0]), map(torch.ones, sizes)
+    )
+    assert [len(result) for result in results] == list(sizes) and count == 2
+
+
+def test_keys_that_are_not_read_cause_no_recompile():
+    def step(td):
+        td.set_("x", td["x"] + td.get(("n", "y")))
+        return td.select("x").get("x")
+
+    def holding(extra):
+        return TensorDict(
+            {"x": torch.ones(2), "n": {"y": torch.ones(2)}, extra: torch.ones(2)}, [2]
+        )
+
+    results, count = graphs_of(step, map(holding, "abc"))
+    assert [result.tolist() for result in results] == [[2, 2]] * 3 and count == 1

@@ -16,7 +16,7 @@ from tensordict.nn import CudaGraphModule, ProbabilisticTensorDictModule, Tensor
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-SIZE = 1 << 20
+SIZE = 1 << 22  # Enough for threads to be used.
 
 
 def hold_back():

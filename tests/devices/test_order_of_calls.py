@@ -42,13 +42,13 @@ def calls(monkeypatch):
     ],
 )
 def test_threads_take_the_callers_stream(calls, job, tmp_path):
-    job(TensorDict(a=torch.ones(1 << 20), b=torch.ones(1 << 20)), tmp_path)
+    job(TensorDict(a=torch.empty(1 << 22), b=torch.empty(1 << 22)), tmp_path)
     assert calls[0] == f"stream of {threading.current_thread().name}"
 
 
 def test_threads_do_not_start_the_device(calls, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
-    TensorDict(a=torch.ones(1 << 20), b=torch.ones(1 << 20)).consolidate(num_threads=2)
+    TensorDict(a=torch.empty(1 << 22), b=torch.empty(1 << 22)).consolidate(num_threads=2)
     assert calls == []
 
 

@@ -87,7 +87,7 @@ def test_buffers_reach_the_members_of_a_lazy_stack():
 
 
 def test_buffers_say_what_a_graph_cannot_repeat():
-    with pytest.raises(RuntimeError, match="changed a list, a dict"):
+    with pytest.raises(RuntimeError, match="changed a list or a dict"):
         Buffers((({"x": X},), {}), None).run(lambda entries: entries.update(y=X))
     buffers = Buffers(((TensorDict(x=X),), {}), None)
     with pytest.warns(UserWarning, match="lacked.*'new'"):

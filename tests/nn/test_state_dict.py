@@ -54,6 +54,18 @@ def test_fields_that_are_none():
     assert torch.equal(without.load_state_dict(full).extra, X)
 
 
+def test_an_unset_field_passes_through_a_plain_container():
+    def holder():
+        return TensorDict(record=Sample.from_tensordict(sample(ids(3))), nothing=None)
+
+    plain = TensorDict().load_state_dict(holder().state_dict(), strict=False)
+    assert "extra" not in plain["record"] and plain["nothing"] is None
+    plain["record", "extra"] = None
+    assert (
+        holder().lock_().load_state_dict(plain.state_dict(), strict=False)["record"].extra is None
+    )
+
+
 def test_assigning_and_adding():
     assert TensorDict(a=-X).load_state_dict({"a": X}, assign=True)["a"] is X
     check(TensorDict().load_state_dict(sample(ids(3)).state_dict(), strict=False), ids(3))

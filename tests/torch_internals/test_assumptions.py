@@ -90,6 +90,7 @@ def test_vmap_shows_its_rows_and_their_number():
         assert functorch.is_vmap_row(row) and not functorch.is_vmap_row(constant)
         assert functorch.varies_in_vmap(row) and not functorch.varies_in_vmap(constant)
         assert functorch.behind(row) is ROWS
+        assert functorch.all_rows(functorch.each_row([ROWS], 0), 1)[0].equal(ROWS.T)
         with functorch.outside_transforms():
             assert not functorch.transforms_active()
             doubled = ROWS * 2
