@@ -46,7 +46,7 @@ def unless_ignored(problem: Problem, message: str, subject: Subject) -> list[Fin
     places = problem.stack or (subject.place,)
     if any(is_ignored(place, problem.code) for place in places):
         return []
-    if len(places) > 1:
+    if len(set(places)) > 1:
         message = f"{message.removesuffix('.')}, in the dry run of `{subject.name}`"
     return [Finding(*places[0], problem.code, message, subject.name)]
 

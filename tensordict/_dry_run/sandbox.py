@@ -12,9 +12,12 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
+from types import FrameType
 
 import numpy as np
 import torch
+
+_FRAGILE = ("torch", "contextlib", "tensordict._dry_run")
 
 
 class TimeLimit(BaseException):
@@ -45,12 +48,14 @@ class Clock:
             yield
             return
 
-        def interrupt(number: int, frame: object) -> None:
-            raise TimeLimit
+        def interrupt(number: int, frame: FrameType | None) -> None:
+            # Where modes are entered and left, an exception would leave one active for good.
+            if frame is None or not frame.f_globals.get("__name__", "").startswith(_FRAGILE):
+                raise TimeLimit
 
         handler = signal.signal(signal.SIGALRM, interrupt)
-        # It repeats, in case a bare `except:` swallows the first.
-        timer = signal.setitimer(signal.ITIMER_REAL, max(self.left, 0.001), 0.5)
+        # It repeats, in case the first comes at a bad moment or a bare `except:` swallows it.
+        timer = signal.setitimer(signal.ITIMER_REAL, max(self.left, 0.001), 0.05)
         try:
             yield
         finally:

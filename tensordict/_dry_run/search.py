@@ -24,6 +24,7 @@ TIMEOUT = 20.0
 """The seconds that one dry run may take, unless the user says otherwise."""
 
 _MAX_CASES = 6
+_MAX_WORK = 2**25  # Elements that a further attempt may compute, however small the first was.
 
 
 def run(subject: Subject, timeout: float = TIMEOUT) -> list[Finding]:
@@ -55,7 +56,7 @@ def run(subject: Subject, timeout: float = TIMEOUT) -> list[Finding]:
 def _best_trial(subject: Subject, start: Recipe, case: int, clock: Clock) -> Trial:
     """A trial that passes if there is one, or else the one that came furthest."""
     best = attempt(subject, start, case, clock)
-    tried = {_inputs(subject, start)}
+    tried, budget = {_inputs(subject, start)}, _MAX_WORK + 10 * best.work
     while best.failures and not best.is_final:
         for recipe in _alternatives(subject.survey, best):
             if clock.left < clock.seconds / 2:
@@ -63,7 +64,7 @@ def _best_trial(subject: Subject, start: Recipe, case: int, clock: Clock) -> Tri
             if (inputs := _inputs(subject, recipe)) in tried:
                 continue
             tried.add(inputs)
-            trial = attempt(subject, recipe, case, Clock(clock.left / 2))
+            trial = attempt(subject, recipe, case, Clock(clock.left / 2), budget)
             if not trial.is_final and (not trial.failures or trial.progress > best.progress):
                 best = trial
                 break  # One obstacle is passed. The next may need any of the alternatives.
@@ -97,7 +98,7 @@ def _alternatives(survey: Survey, failed: Trial) -> Iterator[Recipe]:
     if survey.has_integers:
         yield from (recipe._replace(span=name) for name in dimensions)
     yield recipe._replace(ordered=True)
-    if _confuses_dimensions(failed):
+    if _confuses_dimensions(survey, failed):
         return
     given = [n for n in (survey.defaults | survey.given).values() if type(n) is int and 1 < n < 64]
     base = Recipe(loose=recipe.loose, span=recipe.span, ordered=recipe.ordered, counts="by name")
@@ -109,19 +110,26 @@ def _alternatives(survey: Survey, failed: Trial) -> Iterator[Recipe]:
         yield base._replace(unit=unit, scaled="all" if unit < 32 else "inner")
     yield base._replace(unit=32)
     yield base._replace(unit=32, scaled="inner")
-    # These are slow, and of no use to a layer that is given the wrong width.
-    if not any(
-        "layer" in str(problem.parts[-1]) for problem in failed.failures if problem.mixes_up
-    ):
+    if _may_need_far_more(survey, failed):
         yield base._replace(unit=1280, scaled="wave")
         yield base._replace(unit=128)
         yield base._replace(unit=12800, scaled="wave")
 
 
-def _confuses_dimensions(trial: Trial) -> bool:
+def _may_need_far_more(survey: Survey, trial: Trial) -> bool:
+    """Say whether the slow attempts, with large images and long waves, stand a chance."""
+    words = str([problem.parts for problem in trial.failures])
+    if trial.returned:
+        return "//" in words or any(trial.sizes.get(name, 0) > 32 for name in survey.fixed)
+    return "layer's sizes" not in words
+
+
+def _confuses_dimensions(survey: Survey, trial: Trial) -> bool:
     """Say whether one dimension stands where another must, which no larger size mends."""
     named = {1, *trial.sizes.values()}
-    return any(p.mixes_up and named.issuperset(p.sizes) for p in trial.failures)
+    # A slice to a given length, such as `x[:, :size]`, comes out short if the input is.
+    is_cut = trial.returned and any(name in trial.sizes for name in survey.fixed)
+    return not is_cut and any(p.mixes_up and named.issuperset(p.sizes) for p in trial.failures)
 
 
 def _findings(
@@ -136,7 +144,7 @@ def _findings(
     twin = None
     if not trial.is_final and any(p.sizes for p in problems) and clock.left > 0:
         recipe = trial.recipe._replace(shift=trial.recipe.shift + 1)
-        twin = attempt(subject, recipe, case, Clock(clock.left))
+        twin = attempt(subject, recipe, case, Clock(clock.left), _MAX_WORK + 30 * trial.work)
     findings = []
     for problem in problems:
         others = [*twin.silent, *twin.failures] if twin else []
@@ -160,8 +168,8 @@ def _is_chance(problem: Problem, other: Problem | None, trial: Trial, twin: Tria
     """Say whether a rule only fired because two sizes happened to be equal."""
     if other is not None:
         return problem.suspect is not None and problem.suspect == other.suspect
-    came_as_far = twin is not None and twin.progress[0] >= trial.progress[0] and not twin.failures
-    return came_as_far or problem.suspect is not None or bool(twin and trial.failures)
+    came_as_far = twin is not None and (twin.returned or twin.progress >= trial.progress)
+    return came_as_far or problem.suspect is not None
 
 
 def _naming_advice(survey: Survey, trial: Trial, problem: Problem) -> list[str]:
@@ -191,6 +199,7 @@ def _context(subject: Subject, trial: Trial, problem: Problem, case: int) -> str
     if case % 2 and subject.survey.has_optional:
         notes.append("with optional values unset")
     notes += _naming_advice(subject.survey, trial, problem)
-    if not problem.firm or problem.code == "wiring":
+    wrong_rank = problem.firm and problem.code == "shape"
+    if wrong_rank if trial.returned else not problem.firm or problem.code == "wiring":
         notes += dict.fromkeys(trial.guesses[:2])
     return f" ({'; '.join(notes)})" if notes else ""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import linecache
+import math
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -34,6 +35,7 @@ class Trial:
         progress: How far it came. Of two failed trials, the further is nearer the real mistake.
         guesses: Where an annotation said too little.
         refused: Whether the user's own `raise` or `assert` ended it.
+        work: Roughly how many elements it computed.
     """
 
     recipe: Recipe
@@ -43,6 +45,12 @@ class Trial:
     progress: tuple[int, int] = (-1, 0)
     guesses: list[str] = field(default_factory=list)
     refused: bool = False
+    work: int = 0
+
+    @property
+    def returned(self) -> bool:
+        """Whether the call came to its end."""
+        return self.progress[0] > 0
 
     @property
     def is_final(self) -> bool:
@@ -50,13 +58,15 @@ class Trial:
         return any(problem.code in ("timeout", "argument") for problem in self.failures)
 
 
-def attempt(subject: Subject, recipe: Recipe, case: int, clock: Clock) -> Trial:
+def attempt(
+    subject: Subject, recipe: Recipe, case: int, clock: Clock, budget: float = math.inf
+) -> Trial:
     """Build the arguments, make the call and judge it."""
     survey = subject.survey
     sizes = sizing.choose(survey, recipe, subject.literals)
     filler = Filler(span=sizes.of(recipe.span) if recipe.span else 2, ordered=recipe.ordered)
     builder, rules = Builder(survey, sizes, filler, case, recipe.loose), Rules(survey, sizes)
-    watch = Watch(rules, subject.place.path, clock, frugal=recipe != Recipe())
+    watch = Watch(rules, subject.place.path, clock, budget)
     trial = Trial(recipe, guesses=builder.guesses)
     try:
         with sandbox.isolated(), clock.enforced():
@@ -91,7 +101,7 @@ def attempt(subject: Subject, recipe: Recipe, case: int, clock: Clock) -> Trial:
     trial.sizes = {
         name: size for name, size in sizes.known.items() if name in sizes.used | survey.fixed
     }
-    trial.silent = list(watch.problems.values())
+    trial.silent, trial.work = list(watch.problems.values()), watch.work
     return trial
 
 

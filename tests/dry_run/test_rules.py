@@ -30,6 +30,8 @@ F = lambda shape: Float[Tensor, shape]
         ("s: Shaped[Step, 'b t']", "Step", "s.reshape(*s.shape[::-1])", "reshape", "transpose"),
         ("x: F('b t 2*d')", "Tensor", "x.view(len(x), 2, x.shape[1], -1)", "reshape",
          "from `[b, t, 2*d]` to `[b, 2, t, d]`"),
+        ("x: F('b t'), y: F('t b')", "Tensor", "x.flatten() * y.flatten()", "reshape",
+         "flattened from `[b, t]` and `[t, b]`"),
         ("s: Step", "Tensor", "s.ids[:, 1:].bfloat16()", "lossy-cast", "above 256"),
         ("s: Step", "Tensor", "s.to(torch.float16).obs", "lossy-cast", "`ids`"),
         ("s: Step", "Tensor", "torch.cat([s.obs.half(), s.ids], 1)", "lossy-cast", "`ids`"),

@@ -118,8 +118,7 @@ class Matcher:
 
     def _items(self, place: str, value: Any, kind: type, items: tuple[Annotation, ...]) -> None:
         if isinstance(value, Mapping) and issubclass(kind, Mapping):
-            for key in itertools.islice(value, _MAX_ITEMS) if len(items) == 2 else ():
-                self._match(f"{place}[{key!r}]", value[key], items[1])
+            self._alike(place, value.items(), items[1] if len(items) == 2 else Any)
         elif kind is tuple and ... not in items:
             if len(value) != len(items):
                 self._report(
@@ -129,14 +128,16 @@ class Matcher:
             for at, (item, annotation) in enumerate(zip(value, items, strict=True)):
                 self._match(f"{place}[{at}]", item, annotation)
         elif isinstance(value, collections.abc.Collection):
-            self._alike(place, value, items[0])
+            self._alike(place, enumerate(value), items[0])
 
-    def _alike(self, place: str, values: Iterable[object], annotation: Annotation) -> None:
-        """Check the items of a list. A free dimension may differ between them, as chunks do."""
+    def _alike(
+        self, place: str, items: Iterable[tuple[object, object]], annotation: Annotation
+    ) -> None:
+        """Check the items of a list or dict. A free dimension may differ between them."""
         bound, before = self.bound, len(self.problems)
-        for at, item in enumerate(itertools.islice(values, _MAX_ITEMS)):
+        for key, item in itertools.islice(items, _MAX_ITEMS):
             self.bound = dict(bound)
-            self._match(f"{place}[{at}]", item, annotation)
+            self._match(f"{place}[{key!r}]", item, annotation)
             if len(self.problems) > before:
                 break
         self.bound = bound
@@ -207,7 +208,7 @@ class Matcher:
             for option in field.hint.options:
                 if hints.class_of(option) is PerRow:
                     item = (*typing.get_args(option), Any)[0]
-                    self._alike(place, value.flatten().tolist(), item)
+                    self._alike(place, enumerate(value.flatten().tolist()), item)
         elif field.hint.batched or node._schema_.options.strict:
             self._match(place, value, field.hint.annotation)
         elif isinstance(value, (Tensor, Node)) and any(map(hints.is_shaped, field.hint.options)):
@@ -319,7 +320,8 @@ def _dtype_advice(found: object, allowed: tuple[torch.dtype, ...]) -> str:
     if allowed[0].is_complex:
         advice = "an operation such as abs() has dropped the imaginary part"
     elif getattr(found, "is_floating_point", False) and not floats:
-        advice = "divide with //, and cast only the floating-point tensors"
+        divides = found is torch.float32 and allowed[0] is not torch.bool
+        advice = "divide with //, and " * divides + "cast only the floating-point tensors"
     elif found is torch.float64:
         advice = "an operand is float64, as NumPy's arrays are, so cast that one"
     else:

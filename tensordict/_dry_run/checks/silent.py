@@ -22,6 +22,7 @@ from tensordict._dry_run.inputs.survey import Survey
 _FLAGS = re.compile(r"mask|done|terminat|truncat|valid|flag|(^|_)(is|has)_")
 _MAKES_IDS = {"argmax", "argmin", "argsort", "multinomial"}
 _MAKES_FLAGS = {"one_hot", "sign", "zeros_like", "ones_like", "new_zeros", "new_ones"}
+_POSITIONS = object()  # The origin of every range, as in `rows[:, None] - columns`.
 _WIDE_INTEGERS = (torch.int64, torch.int32, torch.int16)
 
 
@@ -55,13 +56,18 @@ class Rules:
 
     def judge(self, call: Operation, results: list[Tensor]) -> Problem | None:
         """Learn from an operation that has run, and say what is wrong with it, if anything."""
+        if call.name in ("arange", "linspace") and results:
+            self._remember(results[0], History(_POSITIONS))
+            return None
         if any(tensor.is_nested for tensor in (*call.tensors, *results)) or not call.tensors:
             return None
         problem = None
         if call.name in operations.WRITING:
             problem = self._write(call)
         elif results and call.name in operations.BROADCASTING:
-            problem = self._broadcast(call)
+            problem = self._broadcast(call) or self._misaligned(call)
+        elif call.name.endswith(("entropy", "_loss", "_logits")) or call.name == "gather":
+            problem = self._misaligned(call)
         elif results and call.name in operations.RESHAPING:
             problem = self._reshape(call.tensors[0], tuple(results[0].shape))
         elif results and call.name in operations.CASTING:
@@ -143,8 +149,10 @@ class Rules:
         pasts = [self._history(tensor) for tensor in tensors]
         if not any(past.new_axis for past in pasts):
             return False
+        is_vectors = min(tensor.ndim for tensor in tensors) == 2 and "loss" not in call.name
         return (
             call.name in operations.COMPARISONS
+            or (is_vectors and len({tensor.shape[-1] for tensor in tensors}) == 1)
             or all(past.origin is pasts[0].origin for past in pasts)
             or not any(tensor.is_floating_point() for tensor in tensors)
             or any(name in self.survey.repeated for name in self._names(size))
@@ -173,6 +181,18 @@ class Rules:
         suspect = None if reorders and named else (free or named or moved)[0]
         parts = ("a reshape from ", old, " to ", new, " does not swap dimensions", advice)
         return Problem("reshape", parts, suspect=suspect)
+
+    def _misaligned(self, call: Operation) -> Problem | None:
+        """Operands that were flattened from the same dimensions, each in its own order."""
+        orders: dict[int, Shape] = {}
+        for tensor in call.tensors:
+            for size, parts in self._history(tensor).merged.items():
+                other = orders.setdefault(size, parts)
+                if other != parts and sorted(other) == sorted(parts):
+                    start = f"`{call.name}` pairs up values that were flattened from "
+                    advice = "; transpose one of them before flattening it"
+                    return Problem("reshape", (start, other, " and ", parts, advice), suspect=size)
+        return None
 
     def _cast(self, sources: list[Tensor], dtype: torch.dtype) -> Problem | None:
         """Integers that become floats of 16 bits or fewer."""

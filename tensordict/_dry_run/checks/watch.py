@@ -35,7 +35,6 @@ _INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "pl
 # What these do with the user's tensors is the user's doing. Other libraries mean what they do.
 _TRANSPARENT = ("torch", "tensordict", "einops", "contextlib", "functools")
 _FACTORIES = ("empty", "zeros", "ones", "rand", "randn")
-_MAX_ELEMENTS = 2**26
 
 
 class TooLarge(BaseException):
@@ -49,16 +48,18 @@ class Watch(TorchFunctionMode):
         rules: The rules.
         home: The file of the marked code, which is the user's even if it is installed.
         clock: The time limit.
-        frugal: Whether to give up, with `TooLarge`, rather than make a very large tensor.
+        budget: The work beyond which to give up, with `TooLarge`.
 
     Attributes:
+        work: Roughly how many elements were computed.
         problems: What the rules found.
         sites: The places in the user's code that were reached, as a measure of progress.
     """
 
-    def __init__(self, rules: Rules, home: str, clock: Clock, frugal: bool) -> None:
+    def __init__(self, rules: Rules, home: str, clock: Clock, budget: float) -> None:
         super().__init__()
-        self.rules, self.home, self.clock, self.frugal = rules, home, clock, frugal
+        self.rules, self.home, self.clock, self.budget = rules, home, clock, budget
+        self.work = 0
         self.problems: dict[object, Problem] = {}
         self.sites: set[tuple[object, int]] = set()
         self._failure: tuple[BaseException, Operation] | None = None
@@ -83,10 +84,11 @@ class Watch(TorchFunctionMode):
         call = operations.operation(func, args, kwargs)
         if call.name == "cuda" and call.tensors:
             return call.tensors[0]
+        if call.name == "backward" and not any(tensor.requires_grad for tensor in call.tensors):
+            return None  # The loss came from arguments, which a real caller's model would compute.
         if call.name == "to" or "device" in kwargs:
             args, kwargs = [*map(_on_cpu, args)], {k: _on_cpu(v) for k, v in kwargs.items()}
-        if self.frugal and _elements(call) > _MAX_ELEMENTS:
-            raise TooLarge
+        self._spend(_elements(call))
         try:
             result = func(*args, **kwargs)
         except Exception as error:
@@ -95,9 +97,13 @@ class Watch(TorchFunctionMode):
         self._after(call, operations.tensors_in([result]))
         return result
 
-    def _after(self, call: Operation, results: list[Tensor]) -> None:
-        if self.frugal and any(not t.is_nested and t.numel() > _MAX_ELEMENTS for t in results):
+    def _spend(self, elements: int) -> None:
+        self.work += elements
+        if self.work > self.budget:
             raise TooLarge
+
+    def _after(self, call: Operation, results: list[Tensor]) -> None:
+        self._spend(sum(tensor.numel() for tensor in results if not tensor.is_nested) // 2)
         problem = self.rules.judge(call, results)
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and not self.is_own(frame.f_code.co_filename):
@@ -180,4 +186,8 @@ def _elements(call: Operation) -> int:
         return math.prod(size for size in sizes if isinstance(size, int))
     if call.name in ("matmul", "bmm") and min(map(len, call.shapes), default=0) > 1:
         return math.prod(call.shapes[0][:-1]) * call.shapes[-1][-1]
+    if "attention" in call.name or call.name in ("cdist", "outer"):
+        # Each of the rows meets each along the longest dimension.
+        rows = call.shapes[0][:-1] or call.shapes[0] if call.shapes else ()
+        return math.prod(rows) * max(rows, default=0)
     return 0

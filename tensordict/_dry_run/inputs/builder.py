@@ -260,8 +260,8 @@ class Builder:
         if rule.shape is not None:
             shape = self._shape(name, rule.shape)
         elif self._batch is not None:
-            features = self.survey.given.get(name)
-            is_width = type(features) is int and name not in self.survey.dimensions
+            is_sized = type(self.survey.given.get(name)) is int or name in self.survey.parameters
+            is_width = is_sized and name not in self.survey.dimensions
             shape = (*self._batch, self.sizes.of(name)) if is_width else self._batch
         else:
             shape = self._loose_shape()

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from tensordict._dry_run.inputs.survey import Survey
 
-MAX_ELEMENTS = 2**21
+MAX_ELEMENTS = 2**22
 """No dimension is scaled up if an argument would then have more elements than this."""
 
 # What a name says about its size. A wrong guess costs one attempt, never a report.
@@ -100,7 +100,7 @@ def choose(survey: Survey, recipe: Recipe, literals: Collection[int] = ()) -> Si
     for name in order:
         if name in scaled:
             # A large unit is for images and waves. The width of a layer needs only a few factors.
-            is_width = name in counts and recipe.unit >= 32
+            is_width = name in counts and recipe.unit > 32
             sizes.known[name] = sizes.next_prime(first, 8 if is_width else recipe.unit)
     for name in order:
         if name not in sizes.known:
@@ -133,7 +133,9 @@ def _scaled(survey: Survey, recipe: Recipe, free: list[str], fixed: dict[str, in
     def estimate(word: str | int, scaled: list[str]) -> int:
         if isinstance(word, int):
             return word
-        return fixed.get(word, 3 * recipe.unit if word in scaled else 9)
+        return fixed.get(
+            word, (3 if recipe.unit < 32 else 2) * recipe.unit if word in scaled else 7
+        )
 
     scaled: list[str] = []
     for name in dict.fromkeys(wanted):

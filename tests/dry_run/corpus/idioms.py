@@ -388,3 +388,35 @@ class Normaliser:
     def __call__(self, x: Float[Tensor, "... d"]) -> Float[Tensor, "... d"]:
         self.mean.lerp_(x.reshape(-1, x.shape[-1]).mean(0), self.rate)
         return x - self.mean
+
+
+@checked
+def contrast(a: Float[Tensor, "b d"], c: Float[Tensor, "b d"]) -> Float[Tensor, ""]:
+    return F.cross_entropy(-(a[:, None] - c).norm(dim=-1), torch.arange(len(a)))
+
+
+@checked
+def decayed(x: Float[Tensor, "b t"]) -> Float[Tensor, "b t"]:
+    rows, columns = torch.arange(x.shape[1]).float(), torch.arange(x.shape[1]).float()
+    return x @ (0.9 ** (rows[:, None] - columns)).tril()
+
+
+@checked
+def cropped(x: Float[Tensor, "c h w"], size: int = 224) -> Float[Tensor, "c size size"]:
+    return x[:, :size, :size]
+
+
+@checked
+def sorted_out(x: Float[Tensor, "b"]) -> dict[str, Float[Tensor, "n"]]:
+    x.sum().backward()
+    return {"high": x[x > 0.5], "low": x[x <= 0.5]}
+
+
+@checked
+class GroupNormed(nn.Module):
+    def __init__(self, c: int, width: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv2d(c, width, 1), nn.GroupNorm(32, width))
+
+    def forward(self, x: Float[Tensor, "b c h w"]) -> Float[Tensor, "b width h w"]:
+        return self.layers(x)
