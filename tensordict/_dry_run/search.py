@@ -24,6 +24,11 @@ TIMEOUT = 20.0
 """The seconds that one dry run may take, unless the user says otherwise."""
 
 _MAX_CASES = 6
+_TOO_SMALL = re.compile(
+    r"small|larger|greater|exceed|less than|at least|out of|divisi|multiple|invalid for|padding|"
+    r"zero|empty|expected 0|maximum|more than|multiply up|even|//",
+    re.IGNORECASE,
+)
 _MAX_WORK = 2**25  # Elements that a further attempt may compute, however small the first was.
 
 
@@ -56,7 +61,7 @@ def run(subject: Subject, timeout: float = TIMEOUT) -> list[Finding]:
 def _best_trial(subject: Subject, start: Recipe, case: int, clock: Clock) -> Trial:
     """A trial that passes if there is one, or else the one that came furthest."""
     best = attempt(subject, start, case, clock)
-    tried, budget = {_inputs(subject, start)}, _MAX_WORK + 10 * best.work
+    tried, least = {_inputs(subject, start)}, best.work
     while best.failures and not best.is_final:
         for recipe in _alternatives(subject.survey, best):
             if clock.left < clock.seconds / 2:
@@ -64,6 +69,7 @@ def _best_trial(subject: Subject, start: Recipe, case: int, clock: Clock) -> Tri
             if (inputs := _inputs(subject, recipe)) in tried:
                 continue
             tried.add(inputs)
+            budget = 10 * least + _MAX_WORK / (4 if best.returned else 1)
             trial = attempt(subject, recipe, case, Clock(clock.left / 2), budget)
             if not trial.is_final and (not trial.failures or trial.progress > best.progress):
                 best = trial
@@ -93,35 +99,35 @@ def _alternatives(survey: Survey, failed: Trial) -> Iterator[Recipe]:
     yield recipe._replace(shift=1)
     yield recipe._replace(counts="large")
     # An index into the wrong dimension fits if that one is the larger, so it gets no such chance.
-    if not any("index" in str(problem.parts).lower() for problem in failed.failures):
+    if "index" not in _text(failed).lower():
         yield recipe._replace(reverse=True)
     if survey.has_integers:
         yield from (recipe._replace(span=name) for name in dimensions)
     yield recipe._replace(ordered=True)
-    if _confuses_dimensions(survey, failed):
-        return
-    given = [n for n in (survey.defaults | survey.given).values() if type(n) is int and 1 < n < 64]
-    base = Recipe(loose=recipe.loose, span=recipe.span, ordered=recipe.ordered, counts="by name")
-    yield base._replace(unit=8)
+    if not _confuses_dimensions(survey, failed):
+        yield from _larger(survey, failed)
+
+
+def _larger(survey: Survey, failed: Trial) -> Iterator[Recipe]:
+    """Sizes that are larger and have more factors."""
+    base = failed.recipe._replace(counts="by name", reverse=False, shift=0)
+    yield base._replace(unit=8, scaled="last")
     yield base._replace(unit=8, scaled="all")
-    yield base._replace(unit=16, counts="halving")
-    for unit in (min(math.lcm(*given), 256), 24, 20):
-        yield base._replace(unit=unit)
+    if not _may_need_more(survey, failed):
+        return
+    yield base._replace(unit=16, scaled="last", counts="halving")
+    given = [n for n in (survey.defaults | survey.given).values() if type(n) is int and 1 < n < 64]
+    for unit in (min(math.lcm(*given), 256), 32, 24, 20):
+        yield base._replace(unit=unit, scaled="last")
         yield base._replace(unit=unit, scaled="all" if unit < 32 else "inner")
-    yield base._replace(unit=32)
-    yield base._replace(unit=32, scaled="inner")
-    if _may_need_far_more(survey, failed):
+    if "layer's sizes" not in _text(failed):  # No length of the input changes a layer's width.
         yield base._replace(unit=1280, scaled="wave")
-        yield base._replace(unit=128)
+        yield base._replace(unit=128, scaled="last")
         yield base._replace(unit=12800, scaled="wave")
 
 
-def _may_need_far_more(survey: Survey, trial: Trial) -> bool:
-    """Say whether the slow attempts, with large images and long waves, stand a chance."""
-    words = str([problem.parts for problem in trial.failures])
-    if trial.returned:
-        return "//" in words or any(trial.sizes.get(name, 0) > 32 for name in survey.fixed)
-    return "layer's sizes" not in words
+def _text(trial: Trial) -> str:
+    return " ".join(part for p in trial.failures for part in p.parts if isinstance(part, str))
 
 
 def _confuses_dimensions(survey: Survey, trial: Trial) -> bool:
@@ -130,6 +136,18 @@ def _confuses_dimensions(survey: Survey, trial: Trial) -> bool:
     # A slice to a given length, such as `x[:, :size]`, comes out short if the input is.
     is_cut = trial.returned and any(name in trial.sizes for name in survey.fixed)
     return not is_cut and any(p.mixes_up and named.issuperset(p.sizes) for p in trial.failures)
+
+
+def _may_need_more(survey: Survey, trial: Trial) -> bool:
+    """Say whether a failure looks like one of a size that is too small or does not divide."""
+    if any(problem.code == "broadcast" for problem in trial.silent):
+        return False  # It most likely follows from that.
+    if trial.refused or _TOO_SMALL.search(_text(trial)):
+        return True
+    # A size that is no dimension was computed by the code, and may have been rounded on the way.
+    named = {1, *trial.sizes.values()}
+    is_computed = not all(named.issuperset(problem.sizes) for problem in trial.failures)
+    return is_computed or (trial.returned and any(name in trial.sizes for name in survey.fixed))
 
 
 def _findings(

@@ -1,5 +1,6 @@
 import dataclasses
 import enum
+import threading
 from typing import Any, Literal, NotRequired, Optional
 
 import pytest
@@ -129,7 +130,7 @@ def test_batch_dimensions_may_be_named():
 @pytest.mark.parametrize("make", [example, allocate])
 def test_bad_arguments(make):
     class Odd(TensorClass):
-        lock: type(iter(()))
+        lock: threading.Thread
 
     with pytest.raises(TypeError, match=r"no dimension, field or parameter 'osb'.*'obs'"):
         make(Step, [2], osb=3)
@@ -151,7 +152,7 @@ def test_allocate_gives_zeros_whose_rows_can_be_written(on_disk, tmp_path):
     assert not any(leaf.any() for leaf in (buffer.obs, buffer.next.done, buffer.hidden))
     rows = example(Step, [2], phase="train", **sizes)
     buffer[2:4] = rows
-    stored = Step.load_memmap(tmp_path / "buffer") if on_disk else buffer
+    stored = Step.load_memmap(tmp_path / "buffer", allow_pickle=True) if on_disk else buffer
     assert torch.equal(stored.obs[2:4], rows.obs) and not stored.obs[4:].any()
     assert stored.source.tolist()[1:3] == ["", "source 0"]
 
@@ -174,10 +175,10 @@ def test_allocate_warns_of_a_size_that_it_made_up():
 
 def test_only_example_calls_post_init():
     class Scale(TensorClass):
-        std: Tensor
+        spread: Tensor
 
         def __post_init__(self):
-            assert (self.std > 0).all()
-            self.std = self.std + 1
+            assert (self.spread > 0).all()
+            self.spread = self.spread + 1
 
-    assert (example(Scale, [2]).std > 1).all() and not allocate(Scale, [2]).std.any()
+    assert (example(Scale, [2]).spread > 1).all() and not allocate(Scale, [2]).spread.any()

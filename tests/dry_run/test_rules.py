@@ -56,7 +56,7 @@ F = lambda shape: Float[Tensor, shape]
         ("s: Step", "Tensor", "s.bonus.sum()", "exception", "with optional values unset"),
         ("x: F('b t'), m: F('b') | None = None", "Tensor", "x if m is None else x * m", "shape",
          "keepdim=True"),
-        ("x: F('b t')", "Tensor", "x.view(32, -1)", "shape", "`view` fails on `[b, t]`"),
+        ("x: F('b t')", "F('b n')", "x.view(32, -1)", "shape", "has shape `[32, "),
         ("x: F('b t')", "list", "[x[i] for i in range(x.shape[1])]", "shape", "out of bounds"),
         ("x: Tensor", "Tensor", "x.permute(2, 0, 1)", "shape", "`x` states no shape"),
         ("x: F('b')", "object", "TensorDictModule(nn.Identity(), ['y'], ['z'])(TensorDict(x=x))",

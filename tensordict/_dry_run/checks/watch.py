@@ -29,11 +29,13 @@ from tensordict._dry_run.checks.operations import Operation
 from tensordict._dry_run.checks.problems import Place, Problem
 from tensordict._dry_run.checks.silent import Rules
 from tensordict._dry_run.sandbox import Clock
+from tensordict._torch.tensors import base_of
 
 _PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 _INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib")})
 # What these do with the user's tensors is the user's doing. Other libraries mean what they do.
 _TRANSPARENT = ("torch", "tensordict", "einops", "contextlib", "functools")
+_CALL_COST = 2000  # Any call takes about as long as computing this many elements.
 _FACTORIES = ("empty", "zeros", "ones", "rand", "randn")
 
 
@@ -88,7 +90,8 @@ class Watch(TorchFunctionMode):
             return None  # The loss came from arguments, which a real caller's model would compute.
         if call.name == "to" or "device" in kwargs:
             args, kwargs = [*map(_on_cpu, args)], {k: _on_cpu(v) for k, v in kwargs.items()}
-        self._spend(_elements(call))
+        if self.work + _elements(call) > self.budget:
+            raise TooLarge
         try:
             result = func(*args, **kwargs)
         except Exception as error:
@@ -97,13 +100,9 @@ class Watch(TorchFunctionMode):
         self._after(call, operations.tensors_in([result]))
         return result
 
-    def _spend(self, elements: int) -> None:
-        self.work += elements
-        if self.work > self.budget:
-            raise TooLarge
-
     def _after(self, call: Operation, results: list[Tensor]) -> None:
-        self._spend(sum(tensor.numel() for tensor in results if not tensor.is_nested) // 2)
+        made = [t.numel() for t in results if not t.is_nested and base_of(t) is None]
+        self.work += _CALL_COST + max(sum(made), _elements(call))
         problem = self.rules.judge(call, results)
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and not self.is_own(frame.f_code.co_filename):

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from tensordict._containers.dense import TensorDict
+from tensordict._containers.non_tensor import NonTensorData
 from tensordict._core.entries.cells import nest
 from tensordict._core.errors import listing, suggestion
 from tensordict._core.node import Node
@@ -334,6 +335,11 @@ class Builder:
     def container(self, cls: type[Typed], batch_size: Shape) -> Typed:
         """An instance of a typed class."""
         values = self.fields(cls, batch_size)
+        for name, field in cls._schema_.fields.items():
+            value = values.get(name, field.initial(own_copy=False))
+            is_list = isinstance(value, (list, tuple)) and field.hint.uniform
+            if is_list and batch_size and field.declared.init and not cls._schema_.options.strict:
+                values[name] = NonTensorData(value, batch_size=batch_size)  # It is no list of rows.
         if cls._schema_.has_custom_init:  # Its parameters need not be the fields.
             return cls._take_in_(cls._staged_(values, TensorDict(batch_size=batch_size)), True)
         make: Any = cls  # Any: the constructor is generated.

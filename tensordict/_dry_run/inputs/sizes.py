@@ -94,7 +94,7 @@ def choose(survey: Survey, recipe: Recipe, literals: Collection[int] = ()) -> Si
         scaled += [name for name in counts if name not in sizes.known and not _SMALL.search(name)]
     shapes = shapes[::-1] if recipe.reverse else shapes
     order = shapes + counts if recipe.counts == "large" else counts + shapes
-    first = 2 if recipe.unit >= 32 else 3
+    first = _first_multiplier(recipe)
     for _ in range(recipe.shift):
         sizes.next_prime(first if scaled else 5)
     for name in order:
@@ -108,6 +108,10 @@ def choose(survey: Survey, recipe: Recipe, literals: Collection[int] = ()) -> Si
     for name in limits:
         sizes.known[name] = sizes.next_prime(max([5, *sizes.known.values()]))
     return sizes
+
+
+def _first_multiplier(recipe: Recipe) -> int:
+    return 2 if recipe.unit >= 32 else 3
 
 
 def _by_name(counts: list[str]) -> dict[str, int]:
@@ -124,7 +128,8 @@ def _scaled(survey: Survey, recipe: Recipe, free: list[str], fixed: dict[str, in
     if recipe.unit == 1:
         return []
     if recipe.scaled == "wave":
-        wanted: list[str | int] = [name for name in free if name in survey.waves][:1]
+        leading = survey.batches | {shape[0] for shape in survey.shapes if len(shape) > 1}
+        wanted: list[str | int] = [name for name in free if name in survey.waves - leading][:1]
     else:
         depth = 2 if recipe.scaled == "last" else max(map(len, survey.shapes), default=0)
         inner = [s if recipe.scaled == "all" or len(s) == 1 else s[1:] for s in survey.shapes]
@@ -133,9 +138,9 @@ def _scaled(survey: Survey, recipe: Recipe, free: list[str], fixed: dict[str, in
     def estimate(word: str | int, scaled: list[str]) -> int:
         if isinstance(word, int):
             return word
-        return fixed.get(
-            word, (3 if recipe.unit < 32 else 2) * recipe.unit if word in scaled else 7
-        )
+        multipliers = _primes(_first_multiplier(recipe))
+        sizes = {name: next(multipliers) * recipe.unit for name in scaled}
+        return (sizes | fixed).get(word, 7)
 
     scaled: list[str] = []
     for name in dict.fromkeys(wanted):

@@ -31,6 +31,7 @@ class Survey:
     Attributes:
         shapes: The shape of each tensor, as names and literal sizes.
         waves: The last dimensions of the floating-point tensors that have at most three.
+        batches: The batch dimensions of the containers.
         parameters: The `int` parameters without a default, each a dimension.
         defaults: The `int` parameters with a default.
         given: The keywords, with those of the marked classes that have to be built.
@@ -51,6 +52,7 @@ class Survey:
     def __init__(self, given: Mapping[str, object]) -> None:
         self.shapes: list[list[str | int]] = []
         self.waves: set[str] = set()
+        self.batches: set[str | int] = set()
         self.parameters: list[str] = []
         self.defaults: dict[str, int] = {}
         self.given = dict(given)
@@ -138,6 +140,7 @@ class Survey:
                 self.cases = max(self.cases, len(kind) if issubclass(kind, enum.Enum) else 2)
             elif kind is not None and issubclass(kind, Node):
                 self._add_shape(slots.shape_of(option), in_field, False)
+                self.batches.update(self.shapes[-1])
                 self._add_fields(kind, depth)
             elif kind is not None and slots.is_collection(kind):
                 for item in typing.get_args(option):
