@@ -1,21 +1,21 @@
 """Classify synthetic tones: nested strict classes, a loader, a compiled step, a save and a load."""
 
 # The strings in jaxtyping annotations are shapes, not forward references.
-# ruff: noqa: F722
 
 import math
 import tempfile
 from typing import cast
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 import tensordict
-from tensordict import PerRow, TensorClass, TensorClassModuleBase
+from tensordict import PerRow, TensorClass, TensorClassModuleBase, dry_run
 
 RATE = 800
+SAMPLES = 64
 NOTES = {"low": 100.0, "middle": 200.0, "high": 300.0}
 
 
@@ -25,7 +25,8 @@ class Audio(TensorClass, strict=True):
     wave: Float[Tensor, "*batch samples"]
     rate: int = RATE
 
-    def spectrum(self) -> Tensor:
+    @dry_run
+    def spectrum(self) -> Float[Tensor, "*batch samples//2+1"]:
         """The magnitude of each frequency."""
         return torch.abs(torch.fft.rfft(self.wave))
 
@@ -45,12 +46,13 @@ class Guess(TensorClass, strict=True):
     path: PerRow[str]
 
 
+@dry_run
 class Listener(TensorClassModuleBase[Clip, Guess]):
     """A linear classifier of spectra."""
 
-    def __init__(self) -> None:
+    def __init__(self, samples: int, notes: int) -> None:
         super().__init__()
-        self.head = nn.Linear(33, len(NOTES))
+        self.head = nn.Linear(samples // 2 + 1, notes)
 
     def forward(self, clip: Clip) -> Guess:
         """Score one clip or a batch."""
@@ -58,18 +60,20 @@ class Listener(TensorClassModuleBase[Clip, Guess]):
         return Guess(logits=logits, path=clip.path, batch_size=clip.batch_size)
 
 
-def record(number: int) -> Clip:
+@dry_run
+def record(number: int, samples: int = SAMPLES) -> Shaped[Clip, ""]:
     """Make up a noisy recording of one note."""
     label = number % len(NOTES)
     note, pitch = list(NOTES.items())[label]
-    wave = torch.sin(2 * math.pi * pitch * torch.arange(64) / RATE) + 0.3 * torch.randn(64)
-    return Clip(Audio(wave), torch.tensor(label), f"{note}/{number}.wav")
+    wave = torch.sin(2 * math.pi * pitch * torch.arange(samples) / RATE)
+    audio = Audio(wave + 0.3 * torch.randn(samples))
+    return Clip(audio, torch.tensor(label), f"{note}/{number}.wav")
 
 
 def main() -> None:
     """Train for one pass over memory-mapped clips, and name those that are misheard."""
     torch.manual_seed(0)
-    model = Listener()
+    model = Listener(SAMPLES, len(NOTES))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
 
     @torch.compile(fullgraph=True, backend="aot_eager")

@@ -4,7 +4,7 @@ The steps go into a nested TensorClass, are saved, and are read back memory-mapp
 time. The policy is trained offline: it learns how long the pole stays up after each action.
 """
 
-from __future__ import annotations
+# The strings in jaxtyping annotations are shapes, not forward references.
 
 import copy
 import tempfile
@@ -13,11 +13,12 @@ from typing import TypeAlias
 
 import gymnasium as gym
 import torch
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor, nn
 from tqdm import tqdm
 
 import tensordict
-from tensordict import TensorClass
+from tensordict import TensorClass, dry_run
 
 EPISODES = 400
 UPDATES = 1500
@@ -28,46 +29,55 @@ DISCOUNT = 0.95
 class Outcome(TensorClass):
     """What came of an action."""
 
-    obs: Tensor
-    reward: Tensor
-    fell: Tensor
+    obs: Float[Tensor, "*batch 4"]
+    reward: Float[Tensor, "*batch"]
+    fell: Bool[Tensor, "*batch"]
 
 
 class Step(TensorClass):
     """One step of an episode, or a batch of them."""
 
-    obs: Tensor
-    action: Tensor
+    obs: Float[Tensor, "*batch 4"]
+    action: Int[Tensor, "*batch"]
     next: Outcome
 
 
 Actor: TypeAlias = Callable[[Tensor], Tensor]
 
 
+@dry_run
 class Policy(nn.Module):
     """Estimates the worth of each action, and takes the better one."""
 
     scale: Tensor
 
-    def __init__(self, scale: Tensor) -> None:
+    def __init__(self, scale: Float[Tensor, "4"]) -> None:
         super().__init__()
         self.register_buffer("scale", scale)
         self.layers = nn.Sequential(
             nn.Linear(4, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 2)
         )
 
-    def forward(self, obs: Tensor) -> Tensor:
+    def forward(self, obs: Float[Tensor, "*batch 4"]) -> Float[Tensor, "*batch 2"]:
         """The worth of pushing left and of pushing right."""
         worth: Tensor = self.layers(obs / self.scale)
         return worth
 
-    def act(self, obs: Tensor) -> Tensor:
+    @dry_run
+    def act(self, obs: Float[Tensor, "*batch 4"]) -> Int[Tensor, "*batch"]:
         """The better action."""
         with torch.no_grad():
             return self.forward(obs).argmax(-1)
 
 
-def play(actor: Actor, seed: int) -> Step:
+@dry_run
+def at_random(obs: Float[Tensor, "4"]) -> Int[Tensor, ""]:
+    """Either action, whatever the pole does."""
+    return torch.randint(2, ())
+
+
+@dry_run(actor=at_random)
+def play(actor: Actor, seed: int) -> Shaped[Step, "steps"]:
     """Play one episode, and return its steps as a batch."""
     steps: list[Step] = []
     with gym.make("CartPole-v1") as env:
@@ -84,18 +94,20 @@ def play(actor: Actor, seed: int) -> Step:
     return tensordict.stack(steps)
 
 
+@dry_run(episodes=2)
 def mean_return(policy: Policy, episodes: int = 10) -> float:
     """The mean reward of whole episodes, from starts that were not recorded."""
     played = [play(policy.act, EPISODES + number) for number in range(episodes)]
     return float(tensordict.cat(played).next.reward.sum()) / episodes
 
 
-def train(policy: Policy, data: Step) -> None:
+@dry_run(updates=2)
+def train(policy: Policy, data: Shaped[Step, "n"], updates: int, batch_size: int) -> None:
     """Learn what each action is worth if play goes on at random, from a lagging copy."""
     optimizer = torch.optim.Adam(policy.parameters(), lr=2e-3)
     lagging = copy.deepcopy(policy)
-    for update in tqdm(range(UPDATES), desc="training", unit="batch"):
-        batch = data[torch.randint(len(data), (BATCH_SIZE,))]  # Reads these rows only.
+    for update in tqdm(range(updates), desc="training", unit="batch"):
+        batch = data[torch.randint(len(data), (batch_size,))]  # Reads these rows only.
         with torch.no_grad():
             future = lagging.forward(batch.next.obs).mean(-1) * ~batch.next.fell
             target = (1 - DISCOUNT) * batch.next.reward + DISCOUNT * future
@@ -111,7 +123,7 @@ def main() -> None:
     """Record, save, open, train and compare."""
     torch.manual_seed(0)
     torch.set_num_threads(1)  # The network is too small to gain from more.
-    episodes = [play(lambda obs: torch.randint(2, ()), seed) for seed in range(EPISODES)]
+    episodes = [play(at_random, seed) for seed in range(EPISODES)]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         tensordict.cat(episodes).memmap(folder)
         data = Step.load_memmap(folder)
@@ -119,7 +131,7 @@ def main() -> None:
 
         policy = Policy(scale=data.obs.std(0))
         print(f"Mean return before training: {mean_return(policy):.1f}", flush=True)
-        train(policy, data)
+        train(policy, data, UPDATES, BATCH_SIZE)
         print(f"Mean return after training: {mean_return(policy):.1f} (the most possible is 500)")
 
 

@@ -3,12 +3,15 @@
 The members agree where they have seen data, and disagree beyond it.
 """
 
+# The strings in jaxtyping annotations are shapes, not forward references.
+
 from typing import assert_type
 
 import torch
+from jaxtyping import Float, Shaped
 from torch import Tensor, nn
 
-from tensordict import TensorClass, TensorClassModuleBase, TensorDictBase, from_modules
+from tensordict import TensorClass, TensorClassModuleBase, TensorDictBase, dry_run, from_modules
 
 MEMBERS = 8
 STEPS = 200
@@ -17,15 +20,16 @@ STEPS = 200
 class Query(TensorClass):
     """Where to predict."""
 
-    position: Tensor
+    position: Float[Tensor, "*batch"]
 
 
 class Prediction(TensorClass):
     """What one member expects there."""
 
-    height: Tensor
+    height: Float[Tensor, "*batch"]
 
 
+@dry_run
 class Regressor(TensorClassModuleBase[Query, Prediction]):
     """One member of the ensemble."""
 
@@ -33,12 +37,13 @@ class Regressor(TensorClassModuleBase[Query, Prediction]):
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(1, width), nn.Tanh(), nn.Linear(width, 1))
 
-    def forward(self, query: Query) -> Prediction:
+    def forward(self, query: Shaped[Query, "n"]) -> Shaped[Prediction, "n"]:
         """Predict one height for each position."""
         height = self.layers(query.position.unsqueeze(-1)).squeeze(-1)
         return Prediction(height=height, batch_size=query.batch_size)
 
 
+@dry_run
 class Ensemble(TensorClassModuleBase[Query, Prediction]):
     """Holds the stacked weights of all members, and runs them through one template."""
 
@@ -47,7 +52,7 @@ class Ensemble(TensorClassModuleBase[Query, Prediction]):
         self.weights = from_modules(*[Regressor() for _ in range(members)], as_module=True)
         self.template = Regressor().requires_grad_(False)
 
-    def forward(self, query: Query) -> Prediction:
+    def forward(self, query: Shaped[Query, "n"]) -> Shaped[Prediction, "members n"]:
         """Predict with every member. The batch size gains a first dimension for them."""
 
         def run_member(weights: TensorDictBase) -> Prediction:
@@ -57,7 +62,8 @@ class Ensemble(TensorClassModuleBase[Query, Prediction]):
         return torch.vmap(run_member)(self.weights)
 
 
-def between(start: float, end: float, count: int = 64) -> Query:
+@dry_run
+def between(start: float, end: float, count: int = 64) -> Shaped[Query, "count"]:
     """Evenly spaced positions."""
     return Query(position=torch.linspace(start, end, count), batch_size=[count])
 

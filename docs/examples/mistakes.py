@@ -33,6 +33,7 @@ class Memory(TypedTensorDict):
     hidden: Tensor
 
 
+@tensordict.dry_run
 def total(outcome: Outcome) -> Tensor:
     """Add up the rewards."""
     return outcome.reward.sum()

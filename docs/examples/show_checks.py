@@ -1,6 +1,6 @@
-"""Run mypy and pyright on cartpole.py and mistakes.py, and show each mistake being caught.
+"""Show each mistake being caught: of names and types by mypy and pyright, of shapes by dry runs.
 
-The exit status is 1 unless both checkers report every marked line and nothing else.
+The exit status is 1 unless they report every marked line, and nothing in cartpole.py.
 """
 
 from __future__ import annotations
@@ -51,6 +51,12 @@ def pyright(files: Sequence[Path]) -> Findings:
     }
 
 
+def dry_runs(files: Sequence[Path]) -> Findings:
+    """The first error that `python -m tensordict check` reports on each line."""
+    errors = json.loads(run("tensordict", "check", "--format=json", *files))
+    return {(Path(error["path"]).name, error["line"]): error["message"] for error in errors[::-1]}
+
+
 def marked_lines(file: Path) -> dict[Place, str]:
     """The lines that a comment marks as mistakes."""
     lines = enumerate(file.read_text(encoding="utf-8").splitlines(), 1)
@@ -74,15 +80,20 @@ def compare(marked: dict[Place, str], reports: dict[str, Findings]) -> int:
 
 
 def main() -> int:
-    """Check both files."""
+    """Check the clean file and the two faulty ones."""
     clean, faulty = HERE / "cartpole.py", HERE / "mistakes.py"
     print(f"Running mypy --strict and pyright on {clean.name} and {faulty.name}...", flush=True)
     marked = marked_lines(faulty)
     wrong = compare(marked, {"mypy": mypy([clean, faulty]), "pyright": pyright([clean, faulty])})
+    shapes = HERE / "wrong_shapes.py"
+    print(f"\nRunning python -m tensordict check on {clean.name} and {shapes.name}...", flush=True)
+    hidden = marked_lines(shapes)
+    wrong += compare(hidden, {"dry run": dry_runs([clean, shapes])})
     if wrong:
         print(f"\nFAILED: {wrong} missed or unexpected.")
         return 1
     print(f"\n{clean.name} is clean, and both checkers caught all {len(marked)} mistakes.")
+    print(f"The dry runs caught {len(hidden)} more, which no type checker sees.")
     return 0
 
 

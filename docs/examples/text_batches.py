@@ -4,17 +4,18 @@
 step compiles once, whatever they say and however long they are.
 """
 
-from __future__ import annotations
+# The strings in jaxtyping annotations are shapes, not forward references.
 
 import argparse
 from functools import partial
 
 import torch
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 import tensordict
-from tensordict import PerRow, TensorClass, TensorDict
+from tensordict import PerRow, TensorClass, dry_run
 
 SENTENCES = [
     "the cat sat",
@@ -29,13 +30,20 @@ SENTENCES = [
 WORDS = ["<pad>", *sorted({word for sentence in SENTENCES for word in sentence.split()})]
 
 
+class Masks(TensorClass):
+    """Where a padded batch has real words."""
+
+    words: Bool[Tensor, "*batch length"]
+    following: Bool[Tensor, "*batch length"]
+
+
 class Text(TensorClass):
     """One sentence, or a padded batch of them."""
 
-    words: Tensor
-    following: Tensor
+    words: Int[Tensor, "*batch length"]
+    following: Int[Tensor, "*batch length"]
     source: PerRow[str]
-    masks: TensorDict | None = None
+    masks: Masks | None = None
 
 
 class Corpus(Dataset[Text]):
@@ -44,12 +52,14 @@ class Corpus(Dataset[Text]):
     def __len__(self) -> int:
         return len(SENTENCES)
 
-    def __getitem__(self, index: int) -> Text:
+    @dry_run(index=0)
+    def __getitem__(self, index: int) -> Shaped[Text, ""]:
         sentence = SENTENCES[index]
         ids = torch.tensor([WORDS.index(word) for word in sentence.split()])
         return Text(words=ids[:-1], following=ids[1:], source=sentence)
 
 
+@dry_run
 class Model(nn.Module):
     """Guesses each word from the one before it."""
 
@@ -57,10 +67,10 @@ class Model(nn.Module):
         super().__init__()
         self.layers = nn.Sequential(nn.Embedding(len(WORDS), 32), nn.Linear(32, len(WORDS)))
 
-    def forward(self, batch: Text) -> Tensor:
+    def forward(self, batch: Shaped[Text, "b"]) -> Float[Tensor, "b"]:
         """The mean loss of each sentence, without its padding."""
         assert batch.masks is not None
-        real: Tensor = batch.masks["following"]
+        real = batch.masks.following
         scores = self.layers(batch.words).log_softmax(-1)
         losses: Tensor = -scores.gather(-1, batch.following.unsqueeze(-1)).squeeze(-1)
         return (losses * real).sum(-1) / real.sum(-1)

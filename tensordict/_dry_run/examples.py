@@ -7,8 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
-import torch
-
+from tensordict._api.collection import TensorCollection
 from tensordict._containers.dense import TensorDict
 from tensordict._core.deprecations import warn
 from tensordict._core.types import PathLike, Shape, ShapeLike
@@ -57,7 +56,7 @@ def allocate(
     """Make a buffer of zeros for a typed class, in memory or memory-mapped.
 
     Shapes and dtypes come from the annotations, as in `example`. Text is empty, a `Literal` or an
-    enum has its first value, and `__post_init__` is not called.
+    enum has its first value, and a `__post_init__` runs only on a buffer on disk, as on any load.
 
     Args:
         cls: A tensorclass or a `TypedTensorDict`.
@@ -75,9 +74,9 @@ def allocate(
             f"allocate() makes a new buffer, but {os.fspath(path)!r} already holds data. Open it "
             f"with {typed.__name__}.load_memmap(), or give another path."
         )
-    builder = _Blank(survey, sizing.choose(survey, Recipe(), shape), Zeros())
+    builder = _Blank(survey, sizing.choose(survey, Recipe(), shape), Zeros(path is not None))
     try:
-        template = builder.container(typed, shape)
+        zeros: Any = builder.container(typed, shape)  # Any: `Typed` has no public methods.
     except UnbuildableError as error:
         raise _needs_value("allocate", typed, error) from None
     guessed = {
@@ -89,10 +88,8 @@ def allocate(
     if guessed:
         keywords = ", ".join(f"{name}={size}" for name, size in guessed.items())
         warn(UserWarning, f"allocate() made up {keywords}. Give each dimension as a keyword.")
-    zeros: Any = template  # Any: `Typed` lies below the public methods.
-    if path is not None:
-        return cast("T", type(zeros._source_).memmap_like(zeros, path))
-    return cast("T", template._map_(lambda t: t.clone(memory_format=torch.contiguous_format)))
+    # Through the class, since a field may hide the method.
+    return cast("T", zeros if path is None else TensorCollection.memmap_like(zeros, path))
 
 
 class _Example(Builder):

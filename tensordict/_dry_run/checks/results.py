@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tensordict._core.node import Node
+from tensordict._core.node import Node, entry_shape
 from tensordict._core.types import Shape
 from tensordict._dry_run.checks.problems import Code, Part, Problem
 from tensordict._dry_run.inputs import slots
@@ -225,7 +225,7 @@ class Matcher:
                 "dtype", f"{_said(place)} has dtype {_dtype_advice(value.dtype, rule.dtypes)}"
             )
         if rule.shape is not None:
-            shape = walk.entry_shape(value) if isinstance(value, Tensor) else value.shape
+            shape = entry_shape(value) if isinstance(value, Tensor) else value.shape
             self._shape(place, "shape", tuple(shape), rule.shape)
 
     def _shape(self, place: str, what: str, shape: Shape, words: tuple[dims.Dim, ...]) -> None:

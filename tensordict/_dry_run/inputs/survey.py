@@ -9,11 +9,10 @@ from typing import Literal
 
 from torch import Tensor, nn
 
-from tensordict._core.node import Node
+from tensordict._core.node import Node, entry_shape
 from tensordict._dry_run import marks
 from tensordict._dry_run.inputs import slots
 from tensordict._dry_run.inputs.slots import EMPTY, Slot
-from tensordict._tree import walk
 from tensordict._typed import hints
 from tensordict._typed.base import Typed
 from tensordict._typed.check import dims
@@ -105,7 +104,7 @@ class Survey:
         value = self.given.get(slot.name)
         if isinstance(value, (Tensor, Node)):
             for words in filter(None, map(slots.shape_of, slot.options)):
-                pairs = dims.align(words, walk.entry_shape(value)) or ()
+                pairs = dims.align(words, entry_shape(value)) or ()
                 self.defaults |= {d.name: n for d, n in pairs if d.name and isinstance(n, int)}
 
     def add_values(self, holder: object) -> None:

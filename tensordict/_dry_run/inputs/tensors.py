@@ -76,12 +76,17 @@ class Filler:
 
 
 class Zeros(Filler):
-    """Gives zeros, which take no memory until they are copied."""
+    """Gives zeros. Those of a `template` take no memory, and cannot be written to."""
+
+    def __init__(self, template: bool) -> None:
+        super().__init__()
+        self.template = template
 
     def pick(self, count: int) -> int:
         """The first position."""
         return 0
 
     def tensor(self, name: str, shape: Shape, dtype: torch.dtype, square: bool = False) -> Tensor:
-        """One zero, expanded."""
-        return torch.zeros((), dtype=dtype).expand(shape)
+        """Zeros."""
+        zeros = torch.zeros(() if self.template else shape, dtype=dtype)
+        return zeros.expand(shape) if self.template else zeros

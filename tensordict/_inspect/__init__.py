@@ -1,0 +1,1 @@
+"""Seeing the data: summaries of values, the search for NaNs, and the differences of two trees."""
