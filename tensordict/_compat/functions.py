@@ -11,9 +11,9 @@ from tensordict._api.collection import TensorCollection
 from tensordict._core.index import normalize
 from tensordict._core.keys import unravel_key_to_tuple
 from tensordict._core.layout import as_dim
-from tensordict._core.node import Entry, Node
+from tensordict._core.node import Entry, Node, entry_shape
 from tensordict._core.types import Index
-from tensordict._tree.walk import MemberLeaves, entry_shape, is_leaf_nontensor
+from tensordict._tree.walk import MemberLeaves, is_leaf_nontensor
 
 
 class _EveryMemberLeaf(MemberLeaves):
@@ -34,7 +34,7 @@ def _getitem_batch_size(batch_size: Sequence[int], index: Index) -> torch.Size:
 
 
 def _is_non_tensor(cls: type) -> bool:
-    return issubclass(cls, Node) and cls._is_non_tensor_
+    return issubclass(cls, Node) and cls._is_leaf_
 
 
 def _maybe_correct_neg_dim(dim: int, shape: Sequence[int]) -> int:

@@ -15,13 +15,15 @@ from tensordict._compat import deprecated, module_pickles, nn
 from tensordict._containers.dense import TensorDict
 from tensordict._containers.lazy import LazyStackedTensorDict
 from tensordict._containers.view import view_of
-from tensordict._core import context
+from tensordict._core import build, context
 from tensordict._core.entries import non_tensor
-from tensordict._core.index import along, normalize
-from tensordict._core.node import Node, Plan
+from tensordict._core.entries.stacked import is_stack
+from tensordict._core.index import normalize
+from tensordict._core.layout import as_device, as_shape
+from tensordict._core.node import Node
 from tensordict._core.types import NO_DEFAULT, DeviceLike, Index, NamesLike, ShapeLike, Value
 from tensordict._printing import summary
-from tensordict._tree import walk
+from tensordict._tree import combine, walk
 from tensordict._tree.write import assign, rows
 from tensordict._typed import tensorclass
 from tensordict._typed.base import Typed
@@ -33,7 +35,9 @@ _define_tensorclass = vars(tensorclass.TensorClass)["_define_"].__func__
 
 def _get_str(self: TensorCollection, key: str, default: Value = NO_DEFAULT) -> Value:
     entry = self._entries_.get(key)
-    return TensorCollection.get(self, key, default) if entry is None else entry
+    if entry is not None:
+        return entry
+    return TensorCollection.get(self, key, default) if default is NO_DEFAULT else default
 
 
 def _set_str(
@@ -46,11 +50,18 @@ def _set_str(
     ignore_lock: bool = False,
     non_blocking: bool = False,
 ) -> TensorCollection:
-    if validated and not inplace and type(self) is TensorDict and isinstance(value, (Tensor, Node)):
-        plan: Plan = []
-        assign.plan_changes(plan, self, {key: value}, not ignore_lock)
-        self._commit_(plan)
-        return self
+    if (
+        validated
+        and not inplace
+        and type(self) is TensorDict
+        and (ignore_lock or not self._locked_)
+    ):
+        if type(value) is Tensor:
+            self._entries_[key] = value
+            return self
+        if isinstance(value, (Node, Tensor)):
+            self._bind_(key, value)
+            return self
     if ignore_lock:
         return TensorCollection.update(self, {key: value}, inplace=inplace, ignore_lock=True)
     return TensorCollection.set(self, key, value, bool(inplace), non_blocking=non_blocking)
@@ -97,10 +108,7 @@ def _get_sub_tensordict(self: Node, idx: Index) -> Node:
 
 
 def _stack_onto_(self: Node, list_item: Sequence[Node], dim: int) -> Node:
-    writer = rows.RowWriter([], rows.Missing.CREATE)
-    for position, item in enumerate(list_item):
-        writer.container(self, along(dim, position, self._shape_), item, ())
-    self._commit_(writer.plan)
+    rows.write(self, None, combine.lazy_stack(list_item, dim), rows.Missing.CREATE)
     return self
 
 
@@ -115,6 +123,12 @@ def _new_unsafe(
     lock: bool = False,
     **entries: Value,
 ) -> TensorDict:
+    if cls is TensorDict and type(source) is dict and names is None and not (lock or entries):
+        for key, value in source.items():
+            if type(value) is not Tensor or type(key) is not str:
+                break
+        else:  # The caller vouches for the shapes and the device.
+            return build.dense(source.copy(), as_shape(batch_size), as_device(device), None)  # type: ignore[return-value]  # It is that class.
     return cls(source, batch_size, device, names, non_blocking, lock, **entries)
 
 
@@ -149,7 +163,7 @@ MEMBERS: dict[object, dict[str, object]] = {
         "_consolidated": property(_consolidated),
         "_has_names": _has_names,
         "_stack_onto_": _stack_onto_,
-        "_lazy": property(lambda self: self._members_ is not None),
+        "_lazy": property(is_stack),
     },
     TensorDict: {"_new_unsafe": classmethod(_new_unsafe)},
     LazyStackedTensorDict: {

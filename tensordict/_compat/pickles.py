@@ -216,7 +216,7 @@ def _set_state(self: Node, state: Value) -> None:
     node = _equivalent(type(self), attributes) if isinstance(attributes, dict) else None
     if node is not None:
         _assign(self, _attributes(object.__getstate__(node)))
-        if attributes.get("_is_locked") and not self._is_non_tensor_:
+        if attributes.get("_is_locked") and not self._is_leaf_:
             locking.lock(self)
     elif (inherited := getattr(super(TensorCollection, self), "__setstate__", None)) is not None:
         inherited(state)

@@ -18,10 +18,10 @@ from tensordict._containers.dense import TensorDict
 from tensordict._containers.wrapper import Wrapper
 from tensordict._core import locking
 from tensordict._core.errors import show_key
-from tensordict._core.node import Entry, Node, Plan, Reason, unwrapped
+from tensordict._core.node import Entry, Node, Plan, Reason, as_child, unwrapped
 from tensordict._core.types import KeyPath, Value
 from tensordict._modules import state_dicts
-from tensordict._modules.registry import Registry
+from tensordict._modules.registry import Registry, is_parameter
 from tensordict._pickle import pickled_as
 from tensordict._transforms.restore import class_reference
 from tensordict._tree import resize, walk
@@ -31,6 +31,8 @@ P = TypeVar("P", bound="TensorDictParams")
 ReadHook: TypeAlias = "Callable[[TensorDictParams, Tensor], Tensor | None]"
 
 _TRAINED_DTYPES = (torch.float16, torch.float32, torch.float64)
+# What the metadata of a module's state dict holds beside non-tensor values.
+_NOT_LOADED = ("assign_to_params_buffers", "batch_size", "device", "version")
 
 
 def _in_place(method: Callable[..., Value]) -> Callable[..., Value]:
@@ -38,8 +40,9 @@ def _in_place(method: Callable[..., Value]) -> Callable[..., Value]:
 
     @functools.wraps(method)
     def write(self: TensorDictParams, *args: Value, **kwargs: Value) -> Value:
-        with torch.no_grad():
-            return method(self, *args, **kwargs)
+        with torch.no_grad():  # On the source, as no tensor is added that would need converting.
+            method(self._source_, *args, **kwargs)
+        return self
 
     return write
 
@@ -124,7 +127,7 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
                 f"Pass parameters or entries, not both. Got the entries {list(kwargs)}."
             )
         source = parameters if isinstance(parameters, Node) else TensorDict(kwargs or parameters)
-        _check_in_memory(source, ())
+        _check_in_memory(source)
         self._attach_(
             unwrapped(source) if isinstance(source, TensorDictParams) else source, no_convert
         )
@@ -165,6 +168,9 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
 
     def _wrap_(self, source: Node, reason: Reason = Reason.REBUILD) -> Self:
         return source  # type: ignore[return-value]  # A result is no leaf, so it has no parameters.
+
+    def _transact_(self, make_plan: Callable[[Plan], object]) -> None:
+        Node._transact_(self, make_plan)  # Through `_commit_` here, and not that of the source.
 
     def _commit_(self, plan: Plan) -> None:
         former = walk.leaves(self)
@@ -281,9 +287,12 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         nn.Module._apply(self, fn, recurse)  # type: ignore[no-untyped-call]  # In torch.
-        for name, buffer in self._buffers.items():
-            self._buffers[name] = buffer if buffer is None else _as_buffer(buffer)
-        devices = {tensor.device for tensor in walk.tensors(self)}
+        devices = set()
+        for path, holder, entry in walk.entries(self):
+            if isinstance(entry, Tensor):
+                devices.add(entry.device)
+                if (marked := _as_buffer(entry)) is not entry:
+                    holder._bind_(path[-1], marked)
         if self._device_ is not None and len(devices) == 1:
             resize.record_device(self, devices.pop())
         return self
@@ -303,12 +312,14 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
         nn.Module._load_from_state_dict(
             self, state_dict, prefix, local_metadata, strict, missing_keys, doubted, error_msgs
         )
-        known = {prefix + name for name in (*self._parameters, *self._buffers)}
+        known = {prefix + ".".join(path) for path, _, e in walk.entries(self) if walk.is_tensor(e)}
         layout = ("__batch_size", "__device")  # PyPI's tensordict 0.10 saved these as entries.
         unexpected_keys += [n for n in doubted if n not in known and not n.endswith(layout)]
-        loader = state_dicts.Loader(self, None)
-        loader.read_record({k: v for k, v in local_metadata.items() if k != "batch_size"}, ())
-        loader.write(in_place=True)
+        record = {name: v for name, v in local_metadata.items() if name not in _NOT_LOADED}
+        if record:
+            loader = state_dicts.Loader(self, None)
+            loader.read_record(record, ())
+            loader.write(in_place=True)
 
 
 @pickled_as("params", safe=True)
@@ -322,9 +333,9 @@ def _restore(cls: type[P], state: dict[str, Value]) -> P:
 
 def _is_plain(tensor: Tensor) -> bool:
     """Whether a tensor is neither a parameter nor a buffer, and can be made one."""
-    if is_compiling() or nn.parameter.is_lazy(tensor):
+    if is_parameter(tensor) or is_compiling() or nn.parameter.is_lazy(tensor):
         return False
-    return not isinstance(tensor, (nn.Parameter, nn.Buffer))
+    return not isinstance(tensor, nn.Buffer)
 
 
 def _in_role_of(model: Entry, tensor: Tensor) -> Tensor:
@@ -339,17 +350,15 @@ def _as_buffer(tensor: Tensor) -> Tensor:
     return nn.Buffer(tensor) if _is_plain(tensor) and not tensor.requires_grad else tensor
 
 
-def _check_in_memory(node: Node, path: KeyPath) -> None:
-    if not isinstance(unwrapped(node), TensorDict):
-        place = f" at {show_key(path)}" if path else ""
-        raise RuntimeError(
-            f"Parameters must be in a dense container in memory, but found a "
-            f"{type(unwrapped(node)).__name__}{place}. Convert it with to_tensordict()."
-        )
-    for key in node._keys_():
-        child = walk.child_of(node, key)
-        if child is not None:
-            _check_in_memory(child, (*path, key))
+def _check_in_memory(node: Node) -> None:
+    below = [(path, as_child(entry)) for path, _, entry in walk.entries(node)]
+    for path, container in [((), node), *below]:
+        if container is not None and not isinstance(unwrapped(container), TensorDict):
+            place = f" at {show_key(path)}" if path else ""
+            raise RuntimeError(
+                f"Parameters must be in a dense container in memory, but found a "
+                f"{type(unwrapped(container)).__name__}{place}. Convert it with to_tensordict()."
+            )
 
 
 modules.Later.params = TensorDictParams

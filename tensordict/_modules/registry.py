@@ -8,9 +8,9 @@ from typing import TypeGuard
 from torch import Tensor, nn
 
 from tensordict._core import errors
+from tensordict._core.layout import starts_with
 from tensordict._core.node import Node
 from tensordict._tree import walk
-from tensordict._tree.write import coerce
 
 
 class Registry(MutableMapping[str, Tensor]):
@@ -25,7 +25,7 @@ class Registry(MutableMapping[str, Tensor]):
         self.parameters = parameters
 
     def _holds(self, entry: object) -> TypeGuard[Tensor]:
-        return isinstance(entry, Tensor) and isinstance(entry, nn.Parameter) is self.parameters
+        return isinstance(entry, Tensor) and is_parameter(entry) is self.parameters
 
     def _locate(self, name: str) -> tuple[Node, str]:
         found = locate(self.node, name)
@@ -41,7 +41,7 @@ class Registry(MutableMapping[str, Tensor]):
 
     def __setitem__(self, name: str, tensor: Tensor | None) -> None:
         holder, key = locate(self.node, name) or (self.node, name)
-        if tensor is not None and not coerce.starts_with(tensor, holder._shape_):
+        if tensor is not None and not starts_with(tensor, holder._shape_):
             raise errors.batch_mismatch(name, holder._shape_, tensor.shape)
         holder._change_({key: tensor})
 
@@ -50,8 +50,8 @@ class Registry(MutableMapping[str, Tensor]):
         holder._delete_(key)
 
     def _tensors(self) -> dict[str, Tensor]:
-        leaves = walk.leaves(self.node).items()
-        return {".".join(path): leaf for path, leaf in leaves if self._holds(leaf)}
+        found = walk.entries(self.node)
+        return {".".join(path): entry for path, _, entry in found if self._holds(entry)}
 
     def items(self) -> ItemsView[str, Tensor]:
         """The tensors in one walk. The inherited method would search the tree for each name."""
@@ -64,11 +64,19 @@ class Registry(MutableMapping[str, Tensor]):
         return len(self._tensors())
 
 
+def is_parameter(tensor: Tensor) -> bool:
+    """`isinstance(tensor, nn.Parameter)`, which runs slow Python code for a plain tensor."""
+    kind = type(tensor)
+    return kind is nn.Parameter or (kind is not Tensor and isinstance(tensor, nn.Parameter))
+
+
 def locate(node: Node, name: str) -> tuple[Node, str] | None:
     """The holder and key of the entry with a dotted name. A key may have dots of its own."""
-    if name in node._keys_():
+    if node._has_(name):
         return node, name
-    parts = name.split(".")
+    parts = tuple(name.split("."))
+    if (holder := walk.owner_of(node, parts)) is not None and holder._has_(parts[-1]):
+        return holder, parts[-1]
     for cut in range(1, len(parts)):
         child = walk.child_of(node, ".".join(parts[:cut]))
         found = None if child is None else locate(child, ".".join(parts[cut:]))

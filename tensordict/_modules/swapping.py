@@ -13,11 +13,11 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from tensordict._core import build
 from tensordict._core.context import Finish
 from tensordict._core.entries import non_tensor
-from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.errors import DimensionError, listing, show_key, suggestion
-from tensordict._core.node import Entry, Node, unwrapped
+from tensordict._core.node import Entry, Node, kind_of, unwrapped
 from tensordict._core.types import KeyPath
 from tensordict._modules import lazy_modules, parameters
+from tensordict._modules.registry import is_parameter
 from tensordict._torch.functorch import transforms_active
 from tensordict._torch.modules import (
     buffers_of,
@@ -65,7 +65,7 @@ class Swap:
         for name, entry in node._read_all_().items():
             if type(entry) is nn.Parameter or not isinstance(entry, Node):
                 old = self._attribute(node, module, name, entry, path)
-            elif walk.as_child(entry) is not None:
+            elif not entry._is_leaf_:
                 former[name] = self.plan(entry, _submodule(module, name, path), (*path, name))
                 continue
             elif _is_none(entry):
@@ -108,21 +108,21 @@ class Swap:
             return store if role == "buffer" else parameters_of(module), new
         if self.preserve and role != "attribute":
             return store, self._in_role(role, old, new)
-        if _is_parameter(new):
+        if is_parameter(new):
             return parameters_of(module), new
         return module.__dict__ if role == "parameter" else store, new
 
     def _in_role(self, role: Role, old: Tensor | None, new: Tensor) -> Tensor:
         """A parameter as trainable as `old`, or a buffer, but never cut off from its graph."""
-        is_parameter = _is_parameter(new)
+        was_parameter = is_parameter(new)
         if role == "buffer":
-            if not is_parameter or nn.parameter.is_lazy(new):
+            if not was_parameter or nn.parameter.is_lazy(new):
                 return new
             return mark_as_buffer(new.view_as(new) if new.requires_grad else new.detach())
-        if old is None or (new.requires_grad and (old.requires_grad or not is_parameter)):
+        if old is None or (new.requires_grad and (old.requires_grad or not was_parameter)):
             return new
         trainable = old.requires_grad and (new.is_floating_point() or new.is_complex())
-        if is_parameter and new.requires_grad == trainable:
+        if was_parameter and new.requires_grad == trainable:
             return new
         if _is_transformed(new) or nn.parameter.is_lazy(new):
             return new
@@ -208,7 +208,8 @@ def through_load_hooks(node: Node, module: nn.Module) -> Node:
 
 
 def _is_none(entry: Entry) -> bool:
-    return isinstance(entry, NonTensorNode) and entry._is_single_() and entry._first_() is None
+    kind = kind_of(entry)
+    return kind.is_constant(entry) and kind.plain(entry) is None
 
 
 def _is_transformed(tensor: Tensor) -> bool:
@@ -221,11 +222,6 @@ def _is_transformed(tensor: Tensor) -> bool:
 def _expanded_dims(tensor: Tensor) -> list[int]:
     strides = tensor.stride() if tensor.layout is torch.strided else ()
     return [dim for dim, stride in enumerate(strides) if stride == 0 and tensor.shape[dim] > 1]
-
-
-def _is_parameter(tensor: Tensor) -> bool:
-    kind = type(tensor)  # `isinstance` runs Python code of a metaclass for any other class.
-    return kind is nn.Parameter or (kind is not Tensor and isinstance(tensor, nn.Parameter))
 
 
 def _submodule(module: nn.Module | Node, name: str, path: KeyPath) -> nn.Module | Node:

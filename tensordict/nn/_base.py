@@ -33,6 +33,20 @@ class OutKeyError(ValueError, RuntimeError):
     """A key was selected that the module does not write."""
 
 
+class _DeclaredKeys:
+    """A list of keys in the body of a subclass. It hides the property that would shorten them."""
+
+    def __init__(self, name: str, keys: Iterable[NestedKey]) -> None:
+        self.name = name
+        self.keys = _shortest_keys(keys)
+
+    def __get__(self, module: nn.Module | None, owner: type | None = None) -> object:
+        return self.keys if module is None else module.__dict__.get(self.name, self.keys)
+
+    def __set__(self, module: nn.Module, keys: Iterable[NestedKey] | None) -> None:
+        module.__dict__[self.name] = _shortest_keys(keys)
+
+
 class TensorDictModuleBase(HoldsFunctions):
     """A module that reads `in_keys` from a container and writes `out_keys`.
 
@@ -92,17 +106,11 @@ class TensorDictModuleBase(HoldsFunctions):
             """torch.vmap names a function in every call, and falls back on a costly repr."""
             return type(self).__name__
 
-        def __setattr__(self, name, value):
-            # A list in the body of a subclass hides the property that would do this.
-            if name in _KEY_LISTS and isinstance(getattr(type(self), name, None), list):
-                value = _shortest_keys(value)
-            super().__setattr__(name, value)
-
     def __init_subclass__(cls, **kwargs: Value) -> None:
         super().__init_subclass__(**kwargs)
         for name in _KEY_LISTS:
             if isinstance(vars(cls).get(name), list):
-                setattr(cls, name, _shortest_keys(vars(cls)[name]))
+                setattr(cls, name, _DeclaredKeys(name, vars(cls)[name]))
 
     def _visible_out_keys_(self) -> list[NestedKey]:
         keys: list[NestedKey] = self._selected_keys_ or self._out_keys

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tensordict._core import build, deprecations
 from tensordict._core.keys import NestedKey, as_path
-from tensordict._core.node import Node
+from tensordict._core.node import Node, kind_of
 from tensordict._core.types import KeyPath, Shape, Value
 from tensordict._tree import resize
 from tensordict._tree.write import coerce
@@ -171,7 +171,7 @@ def _of_tensors(inputs: dict[KeyPath, Value], auto_batch_size: bool) -> Node | N
     """The shortcut for plain tensors, which need no conversion. Other inputs give None."""
     root = None
     for path, tensor in inputs.items():
-        if type(tensor) is not Tensor or tensor.is_nested:
+        if type(tensor) is not Tensor or not kind_of(tensor).is_regular:
             return None
         shape = tuple(tensor.shape) if auto_batch_size else ()
         if root is None:

@@ -76,13 +76,20 @@ def read_all(node: Node, keys: Iterable[NestedKey], default: Value = NO_DEFAULT)
 
 def write(node: Node, keys: Sequence[NestedKey], values: Sequence[Value]) -> None:
     """Set one value at each key. If any of them is refused, none is written."""
-    if len(keys) == 1 and type(node) is TensorDict:
-        key, value = keys[0], values[0]
-        plain = type(value) is Tensor and key != IGNORED
-        if plain and type(key) is str and node._takes_(key, value):
-            node._entries_[key] = value
-            return
-    _write_checked(node, keys, values)
+    # The short path: plain tensors that fit dense containers which are there already.
+    stores = []
+    for key, value in zip(keys, values, strict=True):
+        holder: Value = node
+        last: Value = key
+        if type(key) is tuple and type(node) is TensorDict:
+            holder, last = walk.owner_of(node, key), key[-1]
+        plain = type(value) is Tensor and type(holder) is TensorDict and type(last) is str
+        if not plain or key == IGNORED or not holder._takes_(last, value):
+            return _write_checked(node, keys, values)
+        stores.append((holder._entries_, last, value))
+    for entries, last, value in stores:
+        entries[last] = value
+    return None
 
 
 def _write_checked(node: Node, keys: Sequence[NestedKey], values: Sequence[Value]) -> None:
@@ -129,7 +136,7 @@ def absent(node: Node, keys: Iterable[NestedKey]) -> list[NestedKey]:
 
 def missing_inputs(module: str, node: Node, missing: Sequence[NestedKey]) -> str:
     """Say which inputs a module lacks, and which keys it was given."""
-    paths = [path for path, _ in walk.walk(node, True, True, walk.is_leaf_nontensor)]
+    paths = [path for path, _, _ in walk.listed(node, True, True, walk.is_leaf_nontensor)]
     wanted = [as_path(key) for key in missing]
     present = listing(".".join(path) for path in paths)
     first = wanted[0]

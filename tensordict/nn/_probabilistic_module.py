@@ -12,13 +12,13 @@ from torch.compiler import is_compiling
 from torch.distributions import Distribution
 
 from tensordict._api.collection import TensorCollection
-from tensordict._core import deprecations
+from tensordict._core import deprecations, shapes
 from tensordict._core.entries import non_tensor
 from tensordict._core.errors import show_key
 from tensordict._core.keys import NestedKey, as_path, key_tree
 from tensordict._core.node import Node
 from tensordict._core.types import ShapeLike, Value
-from tensordict._tree import shapes, structure, walk
+from tensordict._tree import structure, walk
 from tensordict._tree.write import assign
 from tensordict.nn import _entries, _sampling
 from tensordict.nn._base import TensorDictModuleBase

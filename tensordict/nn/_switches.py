@@ -95,7 +95,7 @@ class ThreadSwitch(Generic[T]):
     def set(self) -> Self:
         """Change the setting until `unset()` is called."""
         setting = self._setting
-        if self.thread_local or setting.is_overridden():
+        if self.thread_local or (setting.ever_overridden and setting.is_overridden()):
             setting.overrides().append(self.mode)
         else:
             self._previous.append(setting.shared)
@@ -104,7 +104,7 @@ class ThreadSwitch(Generic[T]):
 
     def unset(self) -> None:
         """Restore the value from before `set()`."""
-        if self._setting.is_overridden():
+        if self._setting.ever_overridden and self._setting.is_overridden():
             self._setting.overrides().pop()
         else:
             self._setting.shared = self._previous.pop()

@@ -314,6 +314,7 @@ class as_tensordict_module:
         def call(*inputs: Value, _owner_: tuple[object, ...], **kwargs: Value) -> Value:
             return func(*_owner_, *inputs, **kwargs)
 
+        # Built now, as Dynamo could not build it during a first call.
         module = TensorDictModule(call, self.in_keys, self.out_keys)
 
         @functools.wraps(func)

@@ -13,7 +13,7 @@ from tensordict._api.collection import TensorCollection
 from tensordict._containers.base import TensorDictBase
 from tensordict._containers.params import TensorDictParams
 from tensordict._core.layout import numel
-from tensordict._core.node import Node
+from tensordict._core.node import Node, entry_shape
 from tensordict._core.types import Shape, Value
 from tensordict._modules import parameters, swapping
 from tensordict._torch import pytree
@@ -111,7 +111,7 @@ def _rows_first(inputs: dict[str, Value], name: str, dim: int, shape: Shape) -> 
     if name not in inputs:
         raise KeyError(f"in_dims names {name!r}, but kwargs has only {list(inputs)}.")
     value = inputs[name]
-    found = walk.entry_shape(value)
+    found = entry_shape(value)
     start = dim + len(found) if dim < 0 else dim
     if not shape or found[start : start + len(shape)] != shape:
         raise ValueError(

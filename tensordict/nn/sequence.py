@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias, overload
 
 from torch import nn
 
+from tensordict._core.entries.stacked import members_of
 from tensordict._core.keys import NestedKey, key_tree, unravel_key_list
 from tensordict._core.node import Node
 from tensordict._core.types import Value
 from tensordict._torch.modules import children_of
-from tensordict._tree import walk
 from tensordict._tree.write import assign, coerce
 from tensordict.nn import _entries
 from tensordict.nn._base import TensorDictModuleBase
@@ -104,7 +105,7 @@ class TensorDictSequential(TensorDictModule):
                 name = _entries.describe(module, module.in_keys, module.out_keys)
                 raise TypeError(f"{name} returned None. A step must return its container.")
             return result
-        for member in walk.members_of(tensordict):
+        for member in members_of(tensordict):
             result = self._run_step_(module, member, kwargs)
             if result is not member:
                 assign.Update().run(member, result, key_tree(module.out_keys))
@@ -162,16 +163,12 @@ class TensorDictSequential(TensorDictModule):
 
     def _class_for_(self, named: NamedSteps) -> type[TensorDictSequential]:
         """The nearest class whose constructor takes any number of modules."""
-        for cls in type(self).__mro__:
-            parameters = list(inspect.signature(cls).parameters.values())
-            takes_modules = parameters and parameters[0].kind is inspect.Parameter.VAR_POSITIONAL
-            if takes_modules and issubclass(cls, TensorDictSequential):
-                return cls
-        raise AssertionError("TensorDictSequential itself takes modules.")
+        return _class_for_parts(type(self))
 
     def _part_(self, named: NamedSteps) -> TensorDictSequential:
         part = self._class_for_(named)(*[module for _, module in named])
-        part.module = self._like_modules_(named)
+        if isinstance(self.module, nn.ModuleDict):
+            part.module = self._like_modules_(named)
         part.partial_tolerant, part.inplace = self.partial_tolerant, self.inplace
         return part
 
@@ -239,6 +236,16 @@ class TensorDictSequential(TensorDictModule):
         for module in list(modules):
             self.append(module)
         return self
+
+
+@functools.lru_cache  # Reading a signature takes longer than building the part.
+def _class_for_parts(sequence: type[TensorDictSequential]) -> type[TensorDictSequential]:
+    for cls in sequence.__mro__:
+        parameters = list(inspect.signature(cls).parameters.values())
+        takes_modules = parameters and parameters[0].kind is inspect.Parameter.VAR_POSITIONAL
+        if takes_modules and issubclass(cls, TensorDictSequential):
+            return cls
+    raise AssertionError("TensorDictSequential itself takes modules.")
 
 
 def as_container(arguments: Sequence[Value]) -> nn.ModuleList | nn.ModuleDict:

@@ -9,7 +9,9 @@ from tensordict.nn import (
     ProbabilisticTensorDictModule,
     ProbabilisticTensorDictSequential,
     TensorDictModule,
+    TensorDictModuleBase,
     TensorDictSequential,
+    as_tensordict_module,
     dispatch,
     set_interaction_type,
 )
@@ -140,3 +142,20 @@ def test_export_sees_held_parameters():
     program = torch.export.export(Scaled(), (X,))
     assert set(program.graph_signature.parameters) == {"p.w", "p.n.b"}
     assert_close(program.module()(X + 1), 2 * X + 3)
+
+
+def test_keys_from_the_body_of_a_class_and_a_function_that_was_never_called():
+    class Declared(TensorDictModuleBase):
+        in_keys = ["x"]
+        out_keys = ["y"]
+
+        def forward(self, td):
+            return td.set(self.out_keys[0], td[self.in_keys[0]] + 1)
+
+    @as_tensordict_module(in_keys=["y"], out_keys=["z"])
+    def double(y):
+        return y * 2
+
+    first = Declared()
+    both = torch.compile(lambda td: double(first(td)), backend="eager", fullgraph=True)
+    assert both(TensorDict(x=torch.ones(())))["z"] == 4

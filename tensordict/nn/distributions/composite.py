@@ -11,13 +11,12 @@ from torch.distributions import Distribution, constraints
 
 from tensordict._api.collection import TensorCollection
 from tensordict._containers.dense import TensorDict
-from tensordict._core import build, deprecations
+from tensordict._core import deprecations
 from tensordict._core.errors import show_key
 from tensordict._core.keys import NestedKey, as_path, unravel_key
-from tensordict._core.node import Node
+from tensordict._core.node import Node, as_child
 from tensordict._core.types import Shape, Value
 from tensordict._tree import walk
-from tensordict._tree.write import coerce
 from tensordict.nn import _sampling
 from tensordict.nn._base import C
 from tensordict.nn._entries import read, suffixed, write
@@ -293,7 +292,7 @@ def _by_shortest_key(by_key: ByKey[V] | None) -> dict[NestedKey, V]:
 
 
 def _arguments(params: Node, name: NestedKey) -> dict[str, Value]:
-    group = walk.as_child(read(params, name))
+    group = as_child(read(params, name))
     if group is None:
         raise TypeError(
             f"Expected a container of distribution arguments at {show_key(as_path(name))}, such "
@@ -303,6 +302,4 @@ def _arguments(params: Node, name: NestedKey) -> dict[str, Value]:
 
 
 def _container(values: dict[NestedKey, Value], shape: Shape) -> TensorDict:
-    result = build.dense({}, shape, None, None)
-    coerce.fill(result, values)
-    return result
+    return TensorDict(values, shape)
