@@ -52,15 +52,17 @@ def _writing(method: Callable[..., Value]) -> Callable[..., Value]:
 
     @functools.wraps(method)
     def write(self: TensorDictParams, *args: Value, **kwargs: Value) -> Value:
-        guarded = self._guards_source_ and self._locked_
+        guarded, former = self._guards_source_ and self._locked_, walk.leaves(self)
         if guarded:
             locking.unlock(self)
         try:
             with torch.no_grad():
-                return method(self, *args, **kwargs)
+                result = method(self._source_, *args, **kwargs)
         finally:
             if guarded:
                 locking.lock(self)
+        self._convert_(former)
+        return self if result is self._source_ else result
 
     return write
 
