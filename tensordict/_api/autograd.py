@@ -11,7 +11,7 @@ from torch import Tensor
 from tensordict._core.locking import lock
 from tensordict._core.node import Node
 from tensordict._core.types import Value
-from tensordict._math import gradients
+from tensordict._math import gradients, search
 from tensordict._math.pairwise import unary
 from tensordict._tree import walk
 
@@ -59,7 +59,7 @@ class AutogradOps(Node):
     @property
     def requires_grad(self) -> bool:
         """Whether any tensor requires a gradient."""
-        return any([leaf.requires_grad for leaf in walk.live_tensors(self)])
+        return search.any_tensor(self, lambda leaf: leaf.requires_grad)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Set the flag of every tensor. If one cannot take it, none is changed."""
@@ -74,7 +74,7 @@ class AutogradOps(Node):
             if set_to_none:
                 leaf.grad = None
             else:
-                grad.detach().zero_()
+                (grad.detach() if grad.requires_grad else grad).zero_()
         return self
 
     def backward(

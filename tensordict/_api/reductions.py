@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import builtins
+from collections.abc import Callable
 from functools import partial
 from typing import Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar, overload
 
@@ -13,11 +13,10 @@ from tensordict._core.layout import as_dim
 from tensordict._core.locking import locked_like
 from tensordict._core.node import Node
 from tensordict._core.types import Shape, ShapeLike, Value
-from tensordict._math import extremes, pairwise
+from tensordict._math import extremes, pairwise, search
 from tensordict._math import reduce as reduction
 from tensordict._math.extremes import OneDim
 from tensordict._math.reduce import Dim, Rename, over_one_dim
-from tensordict._tree import walk
 
 DType: TypeAlias = torch.dtype | None
 Interpolation: TypeAlias = Literal["linear", "lower", "higher", "midpoint", "nearest"]
@@ -65,7 +64,7 @@ class ReductionOps(Node):
                 leaves are concatenated along it first.
             key_transform: Renames each key of a resulting container, which is then untyped.
         """
-        fn = partial(torch.sum, dtype=dtype)
+        fn = _in_dtype(torch.sum, dtype)
         return reduction.run(self, fn, dim, keepdim, reduce, key_transform)
 
     @overload
@@ -80,7 +79,7 @@ class ReductionOps(Node):
     def nansum(self, dim: Dim = None, keepdim: bool = False, *, dtype: DType = None,
                reduce: bool | None = None) -> Value:
         """Like `sum`, but count NaN as zero."""
-        fn = partial(torch.nansum, dtype=dtype)
+        fn = _in_dtype(torch.nansum, dtype)
         return reduction.run(self, fn, dim, keepdim, reduce)
 
     @overload
@@ -95,7 +94,7 @@ class ReductionOps(Node):
     def mean(self, dim: Dim = None, keepdim: bool = False, *, dtype: DType = None,
              reduce: bool | None = None, key_transform: Rename | None = None) -> Value:
         """Average the elements of each leaf. The arguments are those of `sum`."""
-        fn = partial(torch.mean, dtype=dtype)
+        fn = _in_dtype(torch.mean, dtype)
         return reduction.run(self, fn, dim, keepdim, reduce, key_transform)
 
     @overload
@@ -110,7 +109,7 @@ class ReductionOps(Node):
     def nanmean(self, dim: Dim = None, keepdim: bool = False, *, dtype: DType = None,
                 reduce: bool | None = None) -> Value:
         """Like `mean`, but leave NaN out."""
-        fn = partial(torch.nanmean, dtype=dtype)
+        fn = _in_dtype(torch.nanmean, dtype)
         return reduction.run(self, fn, dim, keepdim, reduce)
 
     @overload
@@ -125,7 +124,7 @@ class ReductionOps(Node):
     def prod(self, dim: Dim = None, keepdim: bool = False, *, dtype: DType = None,
              reduce: bool | None = None) -> Value:
         """Multiply the elements of each leaf. The arguments are those of `sum`."""
-        fn = over_one_dim(partial(torch.prod, dtype=dtype))
+        fn = over_one_dim(_in_dtype(torch.prod, dtype))
         return reduction.run(self, fn, dim, keepdim, reduce)
 
     @overload
@@ -192,7 +191,7 @@ class ReductionOps(Node):
              key_transform: Rename | None = None) -> Value:
         """Return the 2-norm of each whole leaf. `out` takes a copy; the rest is as in `sum`."""
         fn = partial(_norm, dtype=dtype)
-        result: Node = reduction.Norm(fn).run(self)
+        result: Node = reduction.Norm(fn).along(self)
         return pairwise.into(out, locked_like(reduction.renamed(result, key_transform), self))
 
     # fmt: on
@@ -203,12 +202,12 @@ class ReductionOps(Node):
         """Return `log(sum(exp(x)))` along batch dimensions, by default all of them, stably."""
         asked = tuple(range(len(self._shape_))) if dim is None else reduction.as_tuple(dim)
         dims = reduction.batch_dims(self, asked or (0,))
-        return pairwise.into(out, reduction.Along(torch.logsumexp, (), keepdim).run(self, dims))
+        return pairwise.into(out, reduction.Along(torch.logsumexp, (), keepdim).along(self, dims))
 
     def softmax(self, dim: int, dtype: DType = None) -> Self:
         """Apply the softmax along a batch dimension, computing in `dtype` if there is one."""
-        fn = over_one_dim(partial(torch.softmax, dtype=dtype))
-        return reduction.Normalization(fn).run(self, (as_dim(dim, self._shape_),))
+        fn = over_one_dim(_in_dtype(torch.softmax, dtype))
+        return reduction.Normalization(fn).along(self, (as_dim(dim, self._shape_),))
 
     # With one parameter on a line, these signatures would take 300 more of them.
     # fmt: off
@@ -232,7 +231,7 @@ class ReductionOps(Node):
             return_indices: bool = True) -> Value:
         """Return the largest element of each leaf, or `(values, indices)` along one `dim`."""
         if dim is None:
-            return reduction.run(self, torch.amax, None, keepdim, reduce)
+            return reduction.run(self, extremes.largest, None, keepdim, reduce)
         found = extremes.search(self, torch.max, dim, keepdim, reduce, return_indices)
         return torch.return_types.max(found) if return_indices else found[0]
 
@@ -245,7 +244,7 @@ class ReductionOps(Node):
     def amax(self, dim: Dim = ..., keepdim: bool = ..., *, reduce: bool | None = ...) -> Value: ...
     def amax(self, dim: Dim = None, keepdim: bool = False, *, reduce: bool | None = None) -> Value:
         """Return the largest elements along any dimensions, without their indices."""
-        return reduction.run(self, torch.amax, dim, keepdim, reduce)
+        return reduction.run(self, extremes.largest, dim, keepdim, reduce)
 
     @overload
     def cummax(self, dim: int, *, reduce: Apart = ...,
@@ -279,7 +278,7 @@ class ReductionOps(Node):
             return_indices: bool = True) -> Value:
         """Return the smallest element of each leaf, or `(values, indices)` along one `dim`."""
         if dim is None:
-            return reduction.run(self, torch.amin, None, keepdim, reduce)
+            return reduction.run(self, extremes.smallest, None, keepdim, reduce)
         found = extremes.search(self, torch.min, dim, keepdim, reduce, return_indices)
         return torch.return_types.min(found) if return_indices else found[0]
 
@@ -292,7 +291,7 @@ class ReductionOps(Node):
     def amin(self, dim: Dim = ..., keepdim: bool = ..., *, reduce: bool | None = ...) -> Value: ...
     def amin(self, dim: Dim = None, keepdim: bool = False, *, reduce: bool | None = None) -> Value:
         """Return the smallest elements along any dimensions, without their indices."""
-        return reduction.run(self, torch.amin, dim, keepdim, reduce)
+        return reduction.run(self, extremes.smallest, dim, keepdim, reduce)
 
     @overload
     def cummin(self, dim: int, *, reduce: Apart = ...,
@@ -316,9 +315,9 @@ class ReductionOps(Node):
     def all(self, dim: ShapeLike | None = None) -> bool | Self:
         """Say whether every element of every tensor is true, or test that along `dim`."""
         if dim is None:
-            return builtins.all(reduction.flat(leaf).all() for leaf in walk.tensors(self))
+            return not search.any_tensor(self, lambda leaf: not reduction.flat(leaf).all(), True)
         dims = reduction.batch_dims(self, reduction.as_tuple(dim))
-        return reduction.Along(torch.all).run(self, dims)
+        return reduction.Along(torch.all).along(self, dims)
 
     @overload
     def any(self, dim: None = None) -> bool: ...
@@ -327,11 +326,16 @@ class ReductionOps(Node):
     def any(self, dim: ShapeLike | None = None) -> bool | Self:
         """Say whether any element of any tensor is true, or test that along `dim`."""
         if dim is None:
-            return builtins.any(reduction.flat(leaf).any() for leaf in walk.tensors(self))
+            return search.any_tensor(self, lambda leaf: reduction.flat(leaf).any(), True)
         dims = reduction.batch_dims(self, reduction.as_tuple(dim))
-        return reduction.Along(torch.any).run(self, dims)
+        return reduction.Along(torch.any).along(self, dims)
 
 
-def _norm(leaf: Tensor, dims: Shape, dtype: DType) -> Tensor:
+def _in_dtype(fn: Callable[..., Tensor], dtype: DType) -> Callable[..., Tensor]:
+    """A keyword costs torch a fifth of the time of a small reduction, even if it is None."""
+    return fn if dtype is None else partial(fn, dtype=dtype)
+
+
+def _norm(leaf: Tensor, dims: Shape | None, dtype: DType) -> Tensor:
     norm: Tensor = torch.linalg.vector_norm(leaf, dim=dims, dtype=dtype)
     return norm

@@ -11,11 +11,10 @@ import numpy as np
 from torch import Tensor
 
 from tensordict._convert import frames, records
-from tensordict._core import deprecations, errors
+from tensordict._core import deprecations, errors, numbers
 from tensordict._core.entries import non_tensor
 from tensordict._core.entries.cells import unnest
-from tensordict._core.entries.non_tensor import NonTensorNode
-from tensordict._core.node import Entry, N, Node, Reason
+from tensordict._core.node import Entry, N, Node, Reason, kind_of
 from tensordict._core.types import Value
 from tensordict._tree import combine, walk
 from tensordict._tree.ingest import Wanted
@@ -85,7 +84,8 @@ def from_rows(rows: Sequence[Value], wanted: Wanted, lazy: bool | None, make: Ma
 def with_classes_of(model: N, node: Node) -> N:
     """Give a new tree the classes that `model` has at the same keys."""
     for key in list(node._keys_()):
-        inner, child = walk.child_of(model, key), walk.child_of(node, key)
+        child = walk.child_of(node, key)
+        inner = None if child is None else walk.child_of(model, key)
         if inner is not None and child is not None and child._source_ is None:
             node._bind_(key, with_classes_of(inner, coerce.shallow_copy(child)))
         elif model._is_tensorclass_ and _is_none(node._read_(key)):
@@ -132,7 +132,16 @@ def is_instance(obj: object, module: str, name: str) -> bool:
 
 
 def _is_none(entry: Entry) -> bool:
-    return isinstance(entry, NonTensorNode) and entry._is_single_() and entry._first_() is None
+    kind = kind_of(entry)
+    return kind.is_constant(entry) and kind.plain(entry) is None
+
+
+def _values_at(model: Node, key: Value) -> Node | None:
+    """The non-tensor entry under `key`, if there is one. No tensor is read."""
+    if not model._has_(key) or walk.is_tensor(model._describe_(key)):
+        return None
+    entry = model._read_(key)
+    return entry if isinstance(entry, Node) and entry._is_leaf_ else None
 
 
 def _prepared(
@@ -152,9 +161,9 @@ def _value(key: Value, value: Value, wanted: Wanted, model: Node | None, depth: 
         return value
     if isinstance(value, list):
         return _from_list(value) if model is None else _like(model, key, value)
-    if model is not None and isinstance(walk.find(model, (key,)), NonTensorNode):
+    if model is not None and _values_at(model, key) is not None:
         return non_tensor.single(value, ())
-    if isinstance(value, coerce.NUMBERS):
+    if isinstance(value, numbers.NUMBERS):
         # It has no batch dimension, and `to_dict` gives such a number for a non-tensor entry.
         return non_tensor.single(value, ()) if wanted.shape else value
     items = _items_of(value)
@@ -166,10 +175,10 @@ def _value(key: Value, value: Value, wanted: Wanted, model: Node | None, depth: 
 
 
 def _like(model: Node, key: Value, values: list[Value]) -> Entry:
-    entry = walk.find(model, (key,))
-    if not isinstance(entry, NonTensorNode):
+    entry = _values_at(model, key)
+    if entry is None:
         return _from_list(values)
-    if entry._is_single_():
+    if kind_of(entry).is_constant(entry):
         return non_tensor.single(values, ())
     return non_tensor.per_row(*unnest(values, len(entry._shape_)))
 
@@ -195,6 +204,6 @@ def _items_of(obj: Value) -> Mapping[Any, Value] | None:
 def _from_list(rows: list[Value]) -> Entry:
     """A tensor for a regular list of numbers, and a row for each item otherwise."""
     values, shape = unnest(rows)
-    numeric = not values or isinstance(values[0], coerce.NUMBERS)
-    tensor = coerce.as_numbers(rows) if numeric else None
+    numeric = not values or isinstance(values[0], numbers.NUMBERS)
+    tensor = numbers.as_numbers(rows) if numeric else None
     return non_tensor.per_row(values, shape) if tensor is None else tensor

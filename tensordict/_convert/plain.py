@@ -10,17 +10,18 @@ from typing import Literal, NamedTuple, SupportsIndex, TypeAlias
 
 from torch import Tensor
 
-from tensordict._core import build
 from tensordict._core.entries import non_tensor
+from tensordict._core.entries.cell_view import clone_tensor
 from tensordict._core.entries.cells import nest
-from tensordict._core.entries.non_tensor import NonTensorNode, clone_tensor
+from tensordict._core.entries.stacked import every_key, is_stack
 from tensordict._core.index import normalize
-from tensordict._core.node import Entry, Node, unwrapped
-from tensordict._core.types import Value
+from tensordict._core.node import Entry, N, Node, kind_of, unwrapped
+from tensordict._core.types import KeyPath, Value
 from tensordict._pickle import pickled_as
-from tensordict._tree import split
+from tensordict._tree import split, structure
 from tensordict._tree.linked import LinkedList
-from tensordict._tree.write import rows
+from tensordict._tree.rebuild import Others, Rebuild, fold
+from tensordict._tree.write import coerce, rows
 
 TensorForm: TypeAlias = bool | Literal["numpy"]
 
@@ -37,15 +38,16 @@ def to_dict(node: Node, style: Style) -> dict[str, Value]:
     """Nested dicts, by default around the same tensors."""
     result: dict[str, Value] = {}
     for key, entry in node._read_all_().items():
-        value: Value = entry
-        if isinstance(entry, Tensor):
-            value = _converted(entry, style.tensors) if style.tensors else entry
-        elif isinstance(entry, NonTensorNode):
-            value = nest(entry._flat_(), entry._shape_) if style.lists_first else entry._plain_()
+        if type(entry) is Tensor or isinstance(entry, Tensor):
+            result[key] = _converted(entry, style.tensors) if style.tensors else entry
+        elif not entry._is_leaf_:
+            result[key] = to_list(entry, style) if style.lists_first else to_dict(entry, style)
         else:
-            value = to_list(entry, style) if style.lists_first else to_dict(entry, style)
-        if value is not None or style.retain_none:
-            result[key] = value
+            kind = kind_of(entry)
+            lists = style.lists_first
+            value = nest(kind.elements(entry), entry._shape_) if lists else kind.plain(entry)
+            if value is not None or style.retain_none:
+                result[key] = value
     if style.retain_none and node._is_tensorclass_:
         result.update(dict.fromkeys(node._unset_fields_()))
     return result
@@ -55,7 +57,7 @@ def to_list(node: Node, style: Style | None) -> Value:
     """Nested lists of the elements of a batch: dicts, or containers if there is no style."""
     if not node._shape_:
         return (
-            node if style is None else to_dict(node if node._members_ else unwrapped(node), style)
+            node if style is None else to_dict(node if is_stack(node) else unwrapped(node), style)
         )
     return [
         to_list(row, style) for row in split.unbind(node if style is None else unwrapped(node), 0)
@@ -86,37 +88,60 @@ def _write_rows(node: Node, position: tuple[SupportsIndex, ...], value: Value) -
 
 def to_tensordict(node: Node, retain_none: bool = False, copies: bool = True) -> Node:
     """A copy made of plain, dense containers. Without `copies`, the leaves are shared."""
-    if isinstance(node, NonTensorNode):
-        return node._map_(clone_tensor) if copies else node
-    source = unwrapped(node)
-    if copies and source._members_ is None and type(source._entries_) is not dict:
-        source, copies = source._map_(clone_tensor), False  # A file need not copy what it reads.
-    entries: dict[str, Entry] = {}
-    for key, entry in source._read_all_().items():
-        if isinstance(entry, Node):
-            entries[key] = to_tensordict(entry, retain_none, copies)
+    return _PlainCopy(retain_none, copies).whole(node)
+
+
+class _PlainCopy(Rebuild):
+    keeps_class = False
+
+    def __init__(self, retain_none: bool, copies: bool) -> None:
+        self.retain_none, self.copies = retain_none, copies
+
+    def for_plain(self, node: Node, others: object) -> Callable[..., Tensor]:
+        # A lazy stack has just made a new tensor of those of its members.
+        return clone_tensor if self.copies and not is_stack(node) else coerce.same_tensor
+
+    def leaf(self, holder: Node, path: KeyPath, entry: Entry, others: object) -> Entry:
+        return kind_of(entry).map(entry, clone_tensor) if self.copies else entry
+
+    def alone(self, leaf: N) -> N:
+        return leaf._map_(clone_tensor) if self.copies else leaf
+
+    def level(self, node: Node, others: Others, path: KeyPath) -> Node | None:
+        source = unwrapped(node)
+        if self.copies and not is_stack(source) and type(source._entries_) is not dict:
+            # A file need not copy what it reads, and its `_map_` knows that.
+            result = _PlainCopy(self.retain_none, False).level(source._map_(clone_tensor), (), path)
         else:
-            entries[key] = entry.clone() if copies else entry
-    if retain_none and node._is_tensorclass_:
-        entries.update(
-            {key: non_tensor.single(None, node._shape_) for key in node._unset_fields_()}
-        )
-    return build.dense(entries, node._shape_, node._device_, node._names_)
+            result = super().level(source, others, path)
+        if result is not None and self.retain_none and node._is_tensorclass_:
+            for key in node._unset_fields_():
+                result._bind_(key, non_tensor.single(None, node._shape_))
+        return result
+
+    def stack(self, node: Node, others: Others, path: KeyPath) -> Node | None:
+        if len(every_key(node)) > len(node._keys_()):  # It leaves the others out, and warns.
+            node = structure.densified(node, coerce.same_tensor, common_keys=True)
+        return self.level(node, others, path)
 
 
-def to_namedtuple(node: Node, kind: Callable[..., Value] | None, nested: bool = False) -> Value:
+def to_namedtuple(node: Node, kind: Callable[..., Value] | None) -> Value:
     """Named tuples around the same tensors. A nested one has `kind` if that takes its keys."""
-    values: dict[str, Value] = {}
-    for key, entry in node._read_all_().items():
-        if isinstance(entry, NonTensorNode):
-            values[key] = entry._plain_()
-        else:
-            values[key] = to_namedtuple(entry, kind, True) if isinstance(entry, Node) else entry
+    return fold(
+        node,
+        lambda _, __, leaf: kind_of(leaf).plain(leaf) if isinstance(leaf, Node) else leaf,
+        functools.partial(_as_tuple, kind),
+    )
+
+
+def _as_tuple(
+    kind: Callable[..., Value] | None, path: KeyPath, node: Node, values: dict[str, Value]
+) -> Value:
     if kind is not None:
         for given in ({**dict.fromkeys(node._unset_fields_()), **values}, values):
             if _takes(kind, given):
                 return kind(**given)
-    if kind is None or nested:
+    if kind is None or path:
         return _generic_tuple(tuple(values), tuple(values.values()))
     raise TypeError(
         f"dest_cls takes {list(inspect.signature(kind).parameters)}, but the keys are "
@@ -149,7 +174,7 @@ def _generic_class(names: tuple[str, ...]) -> Value:
 
 
 def _converted(tensor: Tensor, form: TensorForm) -> Value:
-    if tensor.is_nested:
-        parts = [_converted(row, form) for row in tensor.unbind()]
+    if not (kind := kind_of(tensor)).is_regular:
+        parts = [_converted(row, form) for row in kind.rows(tensor)]
         return tuple(parts) if form == "numpy" else parts
     return tensor.numpy() if form == "numpy" else tensor.tolist()

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from tensordict._core import errors
+from tensordict._core import errors, numbers
 from tensordict._core.entries import non_tensor
-from tensordict._core.entries.non_tensor import NonTensorNode
-from tensordict._core.node import Entry, Node
+from tensordict._core.node import Entry, Node, kind_of
 from tensordict._core.types import Value
 from tensordict._tree.ingest import Wanted
 from tensordict._tree.write import coerce
@@ -32,8 +31,8 @@ def from_pytree(tree: Value, wanted: Wanted) -> Value:
 
 def to_pytree(entry: Entry) -> Value:
     """Undo `from_pytree`. A container that it did not make is a leaf."""
-    if isinstance(entry, NonTensorNode):
-        return entry._plain_()
+    if isinstance(entry, Node) and entry._is_leaf_:
+        return kind_of(entry).plain(entry)
     if isinstance(entry, Tensor) or _TYPE_KEY not in entry._keys_():
         return entry
     entries = dict(entry._read_all_())
@@ -60,7 +59,7 @@ def _packed(tree: Value, wanted: Wanted, key: str, depth: int) -> Entry | dict[s
         return tree
     if not isinstance(tree, (dict, list, tuple)):
         numeric = isinstance(tree, np.ndarray) or not wanted.shape
-        tensor = coerce.as_numbers(tree) if numeric else None
+        tensor = numbers.as_numbers(tree) if numeric else None
         return non_tensor.single(tree, ()) if tensor is None else tensor
     if depth > errors.MAX_DEPTH:
         raise errors.too_deep(key)
@@ -85,5 +84,5 @@ def _named(tree: Value) -> Mapping[Any, Value]:
 
 def _constant(entry: Entry) -> Value:
     """The value of a non-tensor entry that stacking may have repeated for each row."""
-    assert isinstance(entry, NonTensorNode)
-    return entry._first_()
+    kind = kind_of(entry)
+    return kind.plain(entry) if kind.is_constant(entry) else kind.elements(entry)[0]

@@ -8,14 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tensordict._core import numbers
 from tensordict._core.entries import non_tensor
-from tensordict._core.entries.non_tensor import NonTensorNode
-from tensordict._core.entries.unbatched import UnbatchedTensor
 from tensordict._core.errors import show_key
-from tensordict._core.node import Entry, Node
+from tensordict._core.node import Described, Entry, Node, kind_of
 from tensordict._core.types import KeyPath
 from tensordict._tree.ingest import Wanted
-from tensordict._tree.write import coerce
+from tensordict._tree.rebuild import fold
 
 _MIN_TEXT_WIDTH = 10  # Leaves room to write another short string into the array.
 
@@ -29,10 +28,13 @@ def from_struct_array(array: NDArray[Any], wanted: Wanted) -> Node:
     return wanted.build(fields, array.shape)
 
 
-def to_struct_array(node: Node, prefix: KeyPath = ()) -> NDArray[Any]:
+def to_struct_array(node: Node) -> NDArray[Any]:
     """Copy a container into an array whose shape is the batch size."""
+    return fold(node, _array_of, _record_of)
+
+
+def _record_of(path: KeyPath, node: Node, fields: dict[str, NDArray[Any]]) -> NDArray[Any]:
     ndim = len(node._shape_)
-    fields = {key: _array_of(e, (*prefix, key)) for key, e in node._read_all_().items()}
     array = np.empty(node._shape_, [(key, a.dtype, a.shape[ndim:]) for key, a in fields.items()])
     for key, field in fields.items():
         array[key] = field
@@ -42,7 +44,7 @@ def to_struct_array(node: Node, prefix: KeyPath = ()) -> NDArray[Any]:
 def _entry_of(field: NDArray[Any]) -> Entry:
     if field.dtype.names is not None:
         return from_struct_array(field, Wanted())
-    tensor = coerce.from_numpy(field)
+    tensor = numbers.from_numpy(field)
     if tensor is not None:
         return tensor
     # tolist() would turn a date with nanoseconds into a bare int.
@@ -50,16 +52,15 @@ def _entry_of(field: NDArray[Any]) -> Entry:
     return non_tensor.per_row(values, field.shape)
 
 
-def _array_of(entry: Entry, path: KeyPath) -> NDArray[Any]:
-    if isinstance(entry, NonTensorNode):
-        values = entry._flat_()
+def _array_of(path: KeyPath, holder: Node, entry: Described) -> NDArray[Any]:
+    kind = kind_of(entry)
+    if isinstance(entry, Node):
+        values = kind.elements(entry)
         if all(isinstance(value, str) for value in values):
             width = max([_MIN_TEXT_WIDTH, *map(len, values)])
             return np.array(values, f"U{width}").reshape(entry._shape_)
         return np.fromiter(values, object, len(values)).reshape(entry._shape_)
-    if not isinstance(entry, Tensor):
-        return to_struct_array(entry, path)
-    if entry.is_nested or isinstance(entry, UnbatchedTensor):
+    if not (isinstance(entry, Tensor) and kind.is_regular and kind.has_rows):
         raise ValueError(
             f"Key {show_key(path)} has no value of one shape for each row, so it cannot be a field "
             "of a structured array. Pad, expand or exclude it."

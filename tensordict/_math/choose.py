@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from tensordict._core.entries import non_tensor
-from tensordict._core.entries.cells import interchangeable
-from tensordict._core.entries.non_tensor import NonTensorNode
-from tensordict._core.entries.unbatched import UnbatchedTensor
-from tensordict._core.node import Entry, N, Node
-from tensordict._core.types import KeyPath, Shape, Value
-from tensordict._math import pairwise
-from tensordict._math.expand import expand_right
-from tensordict._math.operands import Operand, OperandLike, line_up, plain, row_mask
+from tensordict._core.node import Entry, N, Node, kind_of
+from tensordict._core.types import KeyPath
+from tensordict._math import pairwise, values
+from tensordict._math.operands import Operand, OperandLike, Scalar, line_up, plain, row_mask
 
 
 def where(node: N, condition: Tensor, other: OperandLike, pad: float | None = None) -> N:
     """The rows of `node` where `condition` holds, and those of `other` elsewhere."""
-    other = plain(other)
+    given = plain(other)
     # Unlike in arithmetic, a tensor is a value for the leaves here, and broadcasts with each.
     partner = (
-        line_up(node, [other], grows=False)[1][0] if isinstance(other, Node) else Operand(other)
+        line_up(node, [given], grows=False)[1][0] if isinstance(given, Node) else Operand(given)
     )
-    return _Choice(_where, pad).run(node, [row_mask(node, condition), partner])
+    return _Choice(_where, pad).whole(node, [row_mask(node, condition), partner])
 
 
-def masked_fill(node: N, mask: Tensor, value: Value) -> N:
+def masked_fill(node: N, mask: Tensor, value: Scalar | Tensor) -> N:
     """A copy with `value` in the rows where `mask` holds."""
-    return _Choice(torch.masked_fill).run(node, [row_mask(node, mask), Operand(plain(value))])
+    return _Choice(torch.masked_fill).whole(node, [row_mask(node, mask), Operand(plain(value))])
 
 
 def _where(leaf: Tensor, condition: Tensor, other: Tensor) -> Tensor:
@@ -38,15 +35,13 @@ def _where(leaf: Tensor, condition: Tensor, other: Tensor) -> Tensor:
 class _Choice(pairwise.Pairing):
     """Its operands are the mask and the alternative."""
 
-    def leaf(self, node: Node, leaf: Tensor, operands: list[Operand]) -> Tensor:
-        if isinstance(leaf, UnbatchedTensor):
-            return leaf.clone()
-        return super().leaf(node, leaf, operands)
+    def tensor(self, node: Node, leaf: Tensor, operands: Sequence[Operand]) -> Tensor:
+        return super().tensor(node, leaf, operands) if kind_of(leaf).has_rows else leaf.clone()
 
     def stand_in(self, present: Entry) -> Entry:
         if isinstance(present, Node):
             return super().stand_in(present)
-        if isinstance(present, UnbatchedTensor):
+        if not kind_of(present).has_rows:
             return present
         pad = torch.as_tensor(self.default, dtype=present.dtype, device=present.device)
         return pad.expand([1] * present.ndim)
@@ -55,37 +50,15 @@ class _Choice(pairwise.Pairing):
         return pairwise.one_sided(path, in_first, "Pass pad= to fill in for it.")
 
     def values(
-        self, node: Node, entry: Entry | None, operands: list[Operand], path: KeyPath
+        self, node: Node, entry: Entry | None, operands: Sequence[Operand], path: KeyPath
     ) -> Entry | None:
         mask, other = operands
         if not isinstance(other.value, Node):
             return super().values(node, entry, operands, path)
-        ours, theirs = entry, pairwise.descend(other, path).value
-        present = [side for side in (ours, theirs) if side is not None]
-        sides = [side for side in present if isinstance(side, NonTensorNode)]
+        theirs = pairwise.descend(other, path).picked()
+        present = [side for side in (entry, theirs) if side is not None]
+        sides = [side for side in present if pairwise.holds_values(side)]
         if len(sides) < len(present):
             raise pairwise.unlike_kinds(path)
-        shape = node._shape_
-        if _one_value(sides):
-            return non_tensor.resized(sides[0], shape)._copy_()
-        if len(sides) == 1:  # As a reset brings a key that the running rows lack.
-            return _with_batch(sides[0], shape)._copy_()
-        rows = mask.beside(len(shape)).cpu()
-        return non_tensor.join(
-            [_with_batch(non_tensor.folded(side, len(shape)), shape) for side in sides],
-            lambda slots: torch.where(rows, slots[0], slots[1]).expand(shape),
-        )
-
-
-def _with_batch(entry: NonTensorNode, shape: Shape) -> NonTensorNode:
-    """Repeat the values of a container that has fewer batch dimensions."""
-    return entry if len(entry._shape_) >= len(shape) else expand_right(entry, shape)
-
-
-def _one_value(sides: list[NonTensorNode]) -> bool:
-    first, last = sides[0], sides[-1]
-    if not (first._is_single_() and last._is_single_()):
-        return False
-    # Compiled code that need not read the values is not specialised on them.
-    shared = first._cells_.uniform and first._cells_.pool is last._cells_.pool
-    return shared or interchangeable(first._first_(), last._first_())
+        rows = mask.beside(max(len(node._shape_), mask.ndim - len(mask.picks)))
+        return values.chosen(sides, torch.as_tensor(rows), node._shape_)

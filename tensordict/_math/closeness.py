@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from tensordict._core.entries.cells import same_value
-from tensordict._core.entries.non_tensor import NonTensorNode
+from tensordict._core.entries.stacked import is_stack, member_part
 from tensordict._core.errors import show_key, show_place
 from tensordict._core.keys import NestedKey, unravel_key_to_tuple
-from tensordict._core.node import Entry, Node
+from tensordict._core.node import Entry, Node, kind_of
 from tensordict._core.types import KeyPath
 from tensordict._math import pairwise
 from tensordict._tree import walk
@@ -86,10 +86,10 @@ def _pairs(actual: Entry, expected: Entry, intersection: bool, path: KeyPath) ->
     yield _Pair(path, actual, expected)
     if first is None or second is None:
         return
-    stack = first if first._members_ is not None else second
-    if stack._members_ is not None and first._shape_ == second._shape_:
-        for position in range(len(stack._members_)):
-            parts = [walk.member_part(side, stack, position) for side in (first, second)]
+    stack = first if is_stack(first) else second
+    if is_stack(stack) and first._shape_ == second._shape_:
+        for position in range(stack._shape_[stack._stack_dim_]):
+            parts = [member_part(side, stack, position) for side in (first, second)]
             yield from _pairs(parts[0], parts[1], intersection, path)
         return
     ours, theirs = first._read_all_(), second._read_all_()
@@ -111,7 +111,7 @@ def _check_tensors(
 ) -> None:
     if (rtol is None) == (atol is None) and _identical(found, wanted):
         return  # It takes a fiftieth of the time. torch reports a single tolerance below.
-    by_rows = found.is_nested and wanted.is_nested
+    by_rows = not (kind_of(found).is_regular or kind_of(wanted).is_regular)
     sides = (found.unbind(), wanted.unbind()) if by_rows else (found, wanted)
     try:
         torch.testing.assert_close(*sides, rtol=rtol, atol=atol, equal_nan=equal_nan)
@@ -120,8 +120,10 @@ def _check_tensors(
 
 
 def _identical(found: Tensor, wanted: Tensor) -> bool:
-    facts = [(t.dtype, t.device, t.layout, t.is_nested, t.is_meta) for t in (found, wanted)]
-    usual = (found.dtype, found.device, torch.strided, False, False)
+    facts = [
+        (t.dtype, t.device, t.layout, kind_of(t).is_regular, t.is_meta) for t in (found, wanted)
+    ]
+    usual = (found.dtype, found.device, torch.strided, True, False)
     return facts[0] == facts[1] == usual and torch.equal(found, wanted)
 
 
@@ -132,8 +134,9 @@ def _check_nodes(path: KeyPath, found: Node, wanted: Node, equal_nan: bool) -> N
             f"The batch size{place} is {list(found._shape_)}, but {list(wanted._shape_)} was "
             "expected."
         )
-    if isinstance(found, NonTensorNode) and isinstance(wanted, NonTensorNode):
-        for row, (ours, theirs) in enumerate(zip(found._flat_(), wanted._flat_(), strict=True)):
+    if found._is_leaf_:
+        columns = [kind_of(side).elements(side) for side in (found, wanted)]
+        for row, (ours, theirs) in enumerate(zip(*columns, strict=True)):
             both_nan = all([isinstance(x, float) and x != x for x in (ours, theirs)])
             if not (same_value(ours, theirs) or (equal_nan and both_nan)):
                 raise AssertionError(

@@ -7,10 +7,10 @@ from typing import overload
 
 from torch import Tensor
 
+from tensordict._core import shapes
 from tensordict._core.errors import DimensionError
 from tensordict._core.node import N, Node
 from tensordict._math.operands import expanded, spread
-from tensordict._tree import shapes
 
 
 @overload

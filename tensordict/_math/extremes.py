@@ -10,11 +10,22 @@ from torch import Tensor
 
 from tensordict._core.layout import as_dim
 from tensordict._core.node import Node
+from tensordict._core.types import Shape
 from tensordict._math import reduce
 
 OneDim: TypeAlias = int | Literal["feature"]
 # Any: torch has a class of its own for the values and indices of each function.
 Search: TypeAlias = Callable[[Tensor, int], Any]
+
+
+def largest(leaf: Tensor, dims: Shape | None) -> Tensor:
+    """`torch.amax`. Over all dimensions `max` does the same, in half the time."""
+    return leaf.max() if dims is None else leaf.amax(dims)
+
+
+def smallest(leaf: Tensor, dims: Shape | None) -> Tensor:
+    """`torch.amin`, likewise."""
+    return leaf.min() if dims is None else leaf.amin(dims)
 
 
 def search(
@@ -34,7 +45,7 @@ def scan(
         joined, dims = reduce.side_by_side(node, asked)
         return list(fn(joined, dims[0]))
     dims = (as_dim(asked[0], node._shape_),)
-    return _both(fn, indices, lambda part: reduce.Scan(part).run(node, dims))
+    return _both(fn, indices, lambda part: reduce.Scan(part).along(node, dims))
 
 
 def _both(

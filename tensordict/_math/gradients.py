@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
+from tensordict._core import deprecations
 from tensordict._core.errors import DimensionError, show_key
-from tensordict._core.node import EntryInfo, N, Node, Plan
-from tensordict._core.types import KeyPath, Value
-from tensordict._math import pairwise
-from tensordict._tree import walk
-from tensordict._tree.apply import Application
+from tensordict._core.node import Described, Entry, EntryInfo, N, Node, kind_of
+from tensordict._core.types import KeyPath, Plan, Value
+from tensordict._math import pairwise, search
+from tensordict._torch.tensors import base_of
+from tensordict._tree import structure, walk
+from tensordict._tree.rebuild import Rebuild
 from tensordict._tree.write import coerce
+
+_Match: TypeAlias = tuple[KeyPath, Node, Tensor | EntryInfo, Tensor | None]
 
 
 def grad_of(leaf: Tensor) -> Tensor | None:
@@ -24,38 +29,67 @@ def grad_of(leaf: Tensor) -> Tensor | None:
 
 def collect(node: N, find: Callable[[Tensor], Tensor | None]) -> N | None:
     """A tree of what `find` gives for each leaf, without those for which it gives None."""
-    if all([find(leaf) is None for leaf in walk.live_tensors(node)]):
+    if not search.any_tensor(node, lambda leaf: find(leaf) is not None):
         return None
-    return Application(find).run(node)  # type: ignore[return-value]  # It keeps the class.
+    return _Collection(find).run(node)
+
+
+class _Collection(Rebuild):
+    def __init__(self, find: Callable[[Tensor], Tensor | None]) -> None:
+        self.find = find
+
+    def leaf(self, holder: Node, path: KeyPath, entry: Entry, others: object) -> Entry | None:
+        if isinstance(entry, Node):
+            return kind_of(entry).carried(entry)
+        found = self.find(entry)
+        if found is None or type(found) is type(entry) is Tensor:
+            return found
+        return kind_of(entry).computed(found, holder._shape_)
+
+    def container(
+        self, node: Node, entries: dict[str, Entry], others: object, path: KeyPath
+    ) -> Node | None:
+        return structure.like(node, entries) if entries or not node._keys_() else None
 
 
 def set_requires_grad(node: Node, wanted: bool) -> None:
     """Change the flag of every tensor, or of none."""
-    for path, _, leaf, _ in _beside(node, None):
-        if isinstance(leaf, EntryInfo):
-            problem = "is read anew from storage each time, so call clone() first" if wanted else ""
-        elif wanted and not (leaf.is_floating_point() or leaf.is_complex()):
-            problem = f"is {leaf.dtype}, and only floating point and complex tensors can have one"
+    changing = []
+    for path, _, leaf in walk.entries(node, by_member=True):
+        if isinstance(leaf, Tensor):
+            if leaf.requires_grad == wanted:
+                continue
+            if wanted and not (leaf.is_floating_point() or leaf.is_complex()):
+                problem = (
+                    f"is {leaf.dtype}, and only floating point and complex tensors can have one"
+                )
+            elif not leaf.is_leaf:
+                problem = "is computed, so use detach()"
+            else:
+                changing.append(leaf)
+                continue
+        elif wanted and walk.is_tensor(leaf):
+            problem = "is read anew from storage each time, so call clone() first"
         else:
-            problem = "" if wanted or leaf.is_leaf else "is computed, so use detach()"
-        if problem:
-            raise RuntimeError(
-                f"Cannot change whether {show_key(path)} needs a gradient: it {problem}."
-            )
-    for tensor in walk.live_tensors(node):
+            continue
+        raise RuntimeError(
+            f"Cannot change whether {show_key(path)} needs a gradient: it {problem}."
+        )
+    for tensor in changing:
         tensor.requires_grad_(wanted)
 
 
 def detach_in_place(node: Node) -> None:
     """Cut every tensor off from its graph, or none."""
-    for path, _, leaf, _ in _beside(node, None):
-        if isinstance(leaf, Tensor) and leaf.requires_grad and leaf._base is not None:
+    found = walk.entries(node, by_member=True)
+    watched = [(p, leaf) for p, _, leaf in found if isinstance(leaf, Tensor) and leaf.requires_grad]
+    for path, leaf in watched:
+        if base_of(leaf) is not None:
             raise RuntimeError(
                 f"Key {show_key(path)} is a view, so it needs detach(), not detach_()."
             )
-    for tensor in walk.live_tensors(node):
-        if tensor.requires_grad:
-            tensor.detach_()
+    for _, leaf in watched:
+        leaf.detach_()
 
 
 def set_data(node: Node, source: Node) -> None:
@@ -65,7 +99,7 @@ def set_data(node: Node, source: Node) -> None:
         raise DimensionError(
             f"data must have batch size {list(node._shape_)}, not {list(source._shape_)}."
         )
-    for path, _ in walk.walk(source, leaves_only=True):
+    for path, _, _ in walk.listed(source, leaves_only=True):
         walk.holder_of(node, path)
     plan: Plan = []
     for path, holder, leaf, new in _beside(node, source):
@@ -116,6 +150,10 @@ def roots(node: Node, gradient: Node | None) -> tuple[list[Tensor], list[Tensor 
     starts: list[Tensor | None] = []
     for path, _, leaf, start in _beside(node, gradient):
         if not (isinstance(leaf, Tensor) and leaf.requires_grad):
+            continue
+        needs_start = gradient is not None or leaf.numel() != 1
+        if start is None and needs_start and not kind_of(leaf).has_rows:
+            _pass_over(leaf, path)
             continue
         if start is None and gradient is not None:
             raise pairwise.one_sided(path, False, "The gradient needs each key that requires grad.")
@@ -169,6 +207,17 @@ def grad(
     return results[0] if len(inputs) == 1 and isinstance(inputs[0], Node) else results
 
 
+def _pass_over(leaf: Tensor, path: KeyPath) -> None:
+    """Reductions leave a tensor without rows as it is, so it is no part of a reduced loss."""
+    base = base_of(leaf)
+    if not (leaf.is_leaf or (base is not None and base.is_leaf)):
+        deprecations.warn(
+            UserWarning,
+            f"Nothing is differentiated from key {show_key(path)}, as sum() and mean() do not "
+            f"reduce an {type(leaf).__name__}. Reduce it yourself, or pass a gradient for it.",
+        )
+
+
 def _point_at(new: Tensor, leaf: Tensor) -> None:
     leaf.data = new
 
@@ -178,20 +227,39 @@ def _check_container(value: object, name: str) -> None:
         raise TypeError(f"{name} must be a container, but got a {type(value).__name__}.")
 
 
-def _beside(
-    node: Node, other: Node | None, path: KeyPath = ()
-) -> Iterator[tuple[KeyPath, Node, Tensor | EntryInfo, Tensor | None]]:
-    """Yield each stored tensor, unread, with its path, its holder, and its match in `other`."""
-    for position, member in enumerate(node._members_ or ()):
-        part = None if other is None else walk.member_part(other, node, position)
-        yield from _beside(member, part, path)
-    for key in node._keys_() if node._members_ is None else ():
-        leaf, partner = node._describe_(key), None if other is None else other._entries_.get(key)
-        if isinstance(leaf, Node):
-            if isinstance(partner, Tensor) and not leaf._is_non_tensor_:
-                raise pairwise.unlike_kinds((*path, key))
-            yield from _beside(leaf, walk.as_child(partner), (*path, key))
-        elif walk.is_tensor(leaf):
+def _beside(node: Node, other: Node | None) -> list[_Match]:
+    """Each stored tensor, unread, with its path, its holder, and its match in `other`."""
+    matching = _Matching()
+    matching.run(node, (other,))
+    return matching.found
+
+
+class _Matching(Rebuild):
+    """Goes down two trees side by side, and builds nothing."""
+
+    reads = False
+
+    def __init__(self) -> None:
+        self.found: list[_Match] = []
+
+    def leaf(
+        self, holder: Node, path: KeyPath, entry: Described, others: Sequence[Node | None]
+    ) -> None:
+        if not isinstance(entry, Node) and walk.is_tensor(entry):
+            partner = self.below(others[0], path)
             if isinstance(partner, Node):
-                raise pairwise.unlike_kinds((*path, key))
-            yield (*path, key), node, leaf, partner
+                raise pairwise.unlike_kinds(path)
+            self.found.append((path, holder, entry, partner))
+
+    def child(
+        self, holder: Node, path: KeyPath, entry: Node, others: Sequence[Node | None]
+    ) -> None:
+        partner = self.below(others[0], path)
+        if isinstance(partner, Tensor):
+            raise pairwise.unlike_kinds(path)
+        self.run(entry, (walk.as_child(partner),), path)
+
+    def container(
+        self, node: Node, entries: dict[str, Entry], others: object, path: KeyPath
+    ) -> None:
+        return None

@@ -14,8 +14,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from tensordict._core.entries.stacked import is_stack, members_of
 from tensordict._core.index import is_traced
-from tensordict._core.node import N, Node
+from tensordict._core.node import EntryInfo, N, Node, unwrapped
 from tensordict._torch.tensors import foreach
 from tensordict._tree import split
 
@@ -33,6 +34,11 @@ _FUSED = {
     **{getattr(torch, n): foreach(n) for n in [*_FUSED_NAMES, "maximum", "minimum", "rsqrt"]},
     **{getattr(Tensor, f"{n}_"): foreach(f"{n}_") for n in [*_FUSED_NAMES, "zero"]},
 }
+
+
+def has_fused_form(fn: Callable[..., object]) -> bool:
+    """Say whether torch can apply `fn` to a list of tensors here."""
+    return not is_traced() and fn in _FUSED
 
 
 def mapped(
@@ -77,7 +83,7 @@ def modified(node: Node, fn: Callable[..., object], others: Sequence[object]) ->
     return True
 
 
-def rehearse(fn: Callable[..., object], leaf: Any, values: Sequence[object]) -> None:
+def rehearse(fn: Callable[..., object], leaf: Tensor | EntryInfo, values: Sequence[object]) -> None:
     """Let torch judge the dtypes, devices and numbers of an in-place call, on single elements."""
     samples = [
         torch.ones((1,) if v.ndim else (), dtype=v.dtype, device=v.device)
@@ -117,8 +123,8 @@ def _gather(node: Node, other: Node, found: list[Tensor], keeps_text: bool) -> b
             found.append(partner)
         elif not (isinstance(entry, Node) and isinstance(partner, Node)):
             return False
-        elif entry._is_non_tensor_ or partner._is_non_tensor_:
-            if not (keeps_text and entry._is_non_tensor_ and partner._is_non_tensor_):
+        elif entry._is_leaf_ or partner._is_leaf_:
+            if not (keeps_text and entry._is_leaf_ and partner._is_leaf_):
                 return False
         elif not _gather(entry, partner, found, keeps_text):
             return False
@@ -126,13 +132,15 @@ def _gather(node: Node, other: Node, found: list[Tensor], keeps_text: bool) -> b
 
 
 def _gather_members(node: Node, other: Node, found: list[Tensor], keeps_text: bool) -> bool:
-    members, dim = node._members_, node._stack_dim_
-    if members is None:
+    if not is_stack(node):
         return False
-    parts: Sequence[Node] | None = other._members_
-    if parts is None and type(other._entries_) is dict:
-        parts = split.unbind(other, dim)
-    elif parts is None or other._stack_dim_ != dim:
+    members, dim = members_of(unwrapped(node)), node._stack_dim_
+    parts: Sequence[Node]
+    if is_stack(other) and other._stack_dim_ == dim:
+        parts = members_of(unwrapped(other))
+    elif type(other._entries_) is dict:
+        parts = split.unbind(unwrapped(other), dim)
+    else:
         return False
     return all([_gather(m, p, found, keeps_text) for m, p in zip(members, parts, strict=True)])
 
@@ -155,8 +163,8 @@ def _watched(columns: list[list[Tensor]]) -> bool:
 
 
 def _writable(leaves: list[Tensor]) -> bool:
-    """Whether torch writes into each. A sparse or an expanded tensor is not contiguous."""
-    return all([t.is_contiguous() and not (t.is_inference() or t.is_nested) for t in leaves])
+    """An expanded or a sparse tensor has a stride of 0, and a nested one raises."""
+    return all([0 not in tensor.stride() and not tensor.is_inference() for tensor in leaves])
 
 
 def _fit(leaves: list[Tensor], partners: list[list[Tensor]]) -> bool:

@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
+from tensordict._core.entries import stacked
 from tensordict._core.keys import as_path
-from tensordict._core.node import Entry, N, Node, Route
+from tensordict._core.node import Entry, N, Node, Route, unwrapped
 from tensordict._core.types import KeyPath, Value
 from tensordict._math import pairwise
 from tensordict._tree import structure, walk
@@ -38,14 +39,14 @@ def merge_tensordicts(*tensordicts: N, callback_exist: Callbacks = None) -> N:
 
 
 def _merged(first: N, others: list[Node], callbacks: Callbacks, path: KeyPath) -> N:
-    if first._members_ is not None:
+    if stacked.is_stack(first):
         layout = structure.like(first, {})  # Not `first`, which one of the others may be.
         fitted = [coerce.fit_child(layout, "other", other) for other in others]
         members = [
-            _merged(member, [walk.member_part(o, first, i) for o in fitted], callbacks, path)
-            for i, member in enumerate(first._members_)
+            _merged(member, [stacked.member_part(o, first, i) for o in fitted], callbacks, path)
+            for i, member in enumerate(stacked.members_of(unwrapped(first)))
         ]
-        return first._wrap_(structure.restacked(first, members))
+        return first._wrap_(stacked.restacked(first, members))
     columns: dict[str, list[Entry]] = {}
     nodes: list[Node] = [first, *others]
     for node in nodes:

@@ -10,13 +10,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tensordict._core import build
-from tensordict._core.entries.unbatched import UnbatchedTensor
+from tensordict._core import build, numbers, shapes
+from tensordict._core.entries.stacked import member_part
 from tensordict._core.errors import DimensionError
+from tensordict._core.index import along
 from tensordict._core.layout import broadcasts_to
-from tensordict._core.node import N, Node
+from tensordict._core.node import Entry, N, Node, entry_shape, kind_of
 from tensordict._core.types import Shape, Value
-from tensordict._tree import shapes, walk
+from tensordict._tree import walk
 from tensordict._tree.write import coerce
 
 Scalar: TypeAlias = int | float | complex | np.number[Any] | np.bool_
@@ -43,11 +44,11 @@ class Operand:
     def __init__(
         self, value: Value, ndim: int = 0, per_row: bool = False, picks: _Picks = ()
     ) -> None:
-        self.value = value
+        self.value = value  # On the way down it is a container, then an entry of any kind or None.
         self.ndim = ndim
         self.per_row = per_row
         self.picks = picks
-        self.by_rank: dict[int, Tensor] = {}
+        self.by_rank: dict[int, LeafOperand] = {}
 
     def holding(self, value: Value) -> Operand:
         """An entry of this container, lined up in the same way."""
@@ -62,17 +63,33 @@ class Operand:
             and not self.picks
             and (shared or value._shape_ == stack._shape_)
         ):
-            return Operand(walk.member_part(value, stack, position), self.ndim - shared)
+            return Operand(member_part(value, stack, position), self.ndim - shared)
         pick = (dim, position, stack._shape_[dim])
         return Operand(value, self.ndim, self.per_row, (*self.picks, pick))
 
-    def beside(self, rank: int) -> Value:
-        """The number or tensor to combine with a leaf that has `rank` dimensions."""
+    def keeps_batch_of(self, node: Node) -> bool:
+        """Whether, combined with a plain tensor of `node`, it is sure to keep the batch size."""
         value = self.value
-        if not isinstance(value, Tensor) or isinstance(value, UnbatchedTensor) or not value.ndim:
-            return value
+        if isinstance(value, Tensor):
+            covers_rows = self.per_row and self.ndim <= len(node._shape_) + len(self.picks)
+            return type(value) is Tensor and (covers_rows or not value.ndim)
+        return not (self.picks and isinstance(value, Node))
+
+    def picked(self) -> Entry | None:
+        """The value of `holding`, with the picks made in it if it is no tensor."""
+        entry: Entry | None = self.value
+        for dim, position, count in self.picks:
+            if isinstance(entry, Node) and entry._shape_[dim : dim + 1] == (count,):
+                entry = entry._index_(along(dim, position, entry._shape_))
+        return entry
+
+    def beside(self, rank: int) -> LeafOperand:
+        """The number or tensor to combine with a leaf that has `rank` dimensions."""
+        value: LeafOperand = self.value
         if rank not in self.by_rank:
-            self.by_rank[rank] = self._reshaped(value, rank)
+            if isinstance(value, Tensor) and value.ndim and kind_of(value).has_rows:
+                value = self._reshaped(value, rank)
+            self.by_rank[rank] = value
         return self.by_rank[rank]
 
     def _reshaped(self, value: Tensor, rank: int) -> Tensor:
@@ -104,10 +121,10 @@ def is_operand(value: object) -> TypeGuard[OperandLike]:
     """Say whether an operator should handle this value, or leave it to the value's own class."""
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biufc"
-    return isinstance(value, (Tensor, Node, *coerce.NUMBERS, Mapping))
+    return isinstance(value, (Tensor, Node, *numbers.NUMBERS, Mapping))
 
 
-def plain(value: Value) -> Value:
+def plain(value: object) -> Entry | Scalar | None:
     """Turn NumPy values into numbers and tensors, and a dict into a container."""
     if not is_operand(value):
         raise TypeError(
@@ -117,15 +134,16 @@ def plain(value: Value) -> Value:
     if isinstance(value, (Tensor, Node)):
         return value
     if isinstance(value, np.generic):
-        return value.item()
+        number: float = value.item()
+        return number
     if isinstance(value, np.ndarray):
-        return coerce.from_numpy(value)
+        return numbers.from_numpy(value)
     if isinstance(value, Mapping):
         return coerce.admit(build.dense({}, (), None, None), "other", value)
     return value
 
 
-def line_up(node: N, others: Sequence[Value], grows: bool = True) -> tuple[N, list[Operand]]:
+def line_up(node: N, others: Sequence[object], grows: bool = True) -> tuple[N, list[Operand]]:
     """Broadcast batch sizes together. The whole shape of a tensor counts as a batch size.
 
     Args:
@@ -167,20 +185,22 @@ def expanded(node: N, shape: Shape) -> N:
     return node if node._shape_ == shape else node._transform_(shapes.expand(node._shape_, shape))
 
 
-def _batch_of(value: Value) -> Shape:
+def _batch_of(value: object) -> Shape:
     if isinstance(value, Node):
         return value._shape_
-    batched = isinstance(value, Tensor) and not isinstance(value, UnbatchedTensor)
-    return tuple(value.shape) if batched else ()
+    return tuple(value.shape) if isinstance(value, Tensor) and kind_of(value).has_rows else ()
 
 
-def _within(node: Node, value: Value) -> Operand:
+def _within(node: Node, value: object) -> Operand:
     """Line up an operand with a container whose batch size stays."""
     shape, batch = node._shape_, _batch_of(value)
     if batch and batch != shape:
         ndim = min(len(batch), len(shape))
-        same_rows = isinstance(value, Node) and batch[:ndim] == shape[:ndim]
-        if same_rows and (not broadcasts_to(batch, shape) or _same_shapes(node, value)):
+        if (
+            isinstance(value, Node)
+            and batch[:ndim] == shape[:ndim]
+            and (not broadcasts_to(batch, shape) or _same_shapes(node, value))
+        ):
             return Operand(value, ndim)
         _broadcast(shape, batch, False)
     return _fitted(value, shape, node)
@@ -188,18 +208,18 @@ def _within(node: Node, value: Value) -> Operand:
 
 def _same_shapes(node: Node, other: Node) -> bool:
     """Whether the tensors that both have agree in shape, so that there is nothing to broadcast."""
-    for path, holder in walk.walk(node, leaves_only=True):
-        partner = walk.owner_of(other, path)
-        if partner is not None and path[-1] in partner._keys_():
-            ours, theirs = (walk.entry_shape(n._describe_(path[-1])) for n in (holder, partner))
-            if ours != theirs:
-                return False
+    for path, _, entry in walk.listed(node, leaves_only=True):
+        holder = walk.owner_of(other, path)
+        if holder is None or not holder._has_(path[-1]):
+            continue
+        if entry_shape(holder._describe_(path[-1])) != entry_shape(entry):
+            return False
     return True
 
 
-def _fitted(value: Value, shape: Shape, node: Node) -> Operand:
+def _fitted(value: object, shape: Shape, node: Node) -> Operand:
     """Where either container has no batch size, nothing says which dimensions are rows."""
-    if not _batch_of(value):
+    if not (isinstance(value, (Tensor, Node)) and _batch_of(value)):
         return Operand(value)
     if isinstance(value, Node):
         return Operand(expanded(value, shape), len(shape) if node._shape_ else 0)

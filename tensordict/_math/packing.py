@@ -12,11 +12,10 @@ from torch import Tensor
 from typing_extensions import TypeVar
 
 from tensordict._core import build
-from tensordict._core.entries.unbatched import UnbatchedTensor
 from tensordict._core.errors import DimensionError, KeyMismatchError, show_key
 from tensordict._core.keys import NestedKey, as_key, as_path
 from tensordict._core.layout import as_dim, numel
-from tensordict._core.node import Entry, Node, Reason
+from tensordict._core.node import Entry, Node, Reason, kind_of
 from tensordict._core.types import KeyPath, Shape
 from tensordict._math import reduce
 from tensordict._tree import structure, walk
@@ -102,10 +101,11 @@ def pack(node: Node, dim: int, layout: PackLayout[Any] | None) -> tuple[Tensor, 
     batch = node._shape_
     ndim = len(batch)
     dim = as_dim(dim, batch, 1)
-    leaves = _packable(node)
+    found = reduce.dense_entries(node)
+    leaves = _packable(found)
     shapes = {path: tuple(leaf.shape[ndim:]) for path, leaf in leaves.items()}
     if layout is None:
-        layout = _layout_of(node, shapes, dim - ndim - 1)
+        layout = _layout_of(node, found, shapes, dim - ndim - 1)
     else:
         _check_layout(layout, shapes, dim, ndim)
     paths = [as_path(key) for key in layout.keys]
@@ -114,17 +114,18 @@ def pack(node: Node, dim: int, layout: PackLayout[Any] | None) -> tuple[Tensor, 
     return flat.movedim(-1, dim).contiguous(), layout
 
 
-def _packable(node: Node) -> dict[KeyPath, Tensor]:
-    reduce.check_regular(node, ())
+def _packable(found: list[walk.Found]) -> dict[KeyPath, Tensor]:
     leaves: dict[KeyPath, Tensor] = {}
     first = None
-    for path, leaf in walk.leaves(node).items():
+    for path, _, leaf in found:
+        if walk.as_child(leaf) is not None:
+            continue
         if not isinstance(leaf, Tensor):
             raise TypeError(
                 f"Key {show_key(path)} holds no tensor, so it cannot be packed. Call "
                 "filter_non_tensor_data() first."
             )
-        if isinstance(leaf, UnbatchedTensor) or leaf.is_nested:
+        if not ((kind := kind_of(leaf)).has_rows and kind.is_regular):
             raise RuntimeError(f"Key {show_key(path)} has no fixed number of features per row.")
         first = leaf if first is None else first
         if leaf.dtype != first.dtype or leaf.device != first.device:
@@ -136,13 +137,14 @@ def _packable(node: Node) -> dict[KeyPath, Tensor]:
     return leaves
 
 
-def _layout_of(node: Node, shapes: dict[KeyPath, Shape], dim: int) -> PackLayout[Any]:
+def _layout_of(
+    node: Node, found: list[walk.Found], shapes: dict[KeyPath, Shape], dim: int
+) -> PackLayout[Any]:
     paths = sorted(shapes, key=".".join)
-    children = {path: walk.child_of(holder, path[-1]) for path, holder in walk.walk(node)}
+    children = {path: entry for path, _, entry in found if isinstance(entry, Node)}
     nested = [
         (as_key(path), child._shape_[len(node._shape_) :], _class_of(child))
         for path, child in sorted(children.items(), key=lambda item: ".".join(item[0]))
-        if child is not None
     ]
     features = [shapes[path] for path in paths]
     return PackLayout(paths, features, dim, nested, node._device_, _class_of(node))

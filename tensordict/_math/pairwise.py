@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Literal, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, TypeAlias, TypeGuard
 
 import torch
 from torch import Tensor
 
-from tensordict._core.entries.non_tensor import NonTensorNode
-from tensordict._core.entries.unbatched import UnbatchedTensor
+from tensordict._core.entries.stacked import every_key, is_stack
 from tensordict._core.errors import DimensionError, KeyMismatchError, show_key
-from tensordict._core.leaves import nested_like, shape_of
+from tensordict._core.layout import shape_of, starts_with
 from tensordict._core.locking import lock, locked_like
-from tensordict._core.node import Entry, N, Node
-from tensordict._core.types import KeyPath, Value
-from tensordict._math import lockstep
-from tensordict._math.operands import Operand, OperandLike, line_up, spread
+from tensordict._core.node import Described, Entry, N, Node, entry_shape, kind_of
+from tensordict._core.types import KeyPath
+from tensordict._math import lockstep, search
+from tensordict._math.operands import LeafOperand, Operand, OperandLike, line_up, spread
 from tensordict._tree import structure, walk
+from tensordict._tree.rebuild import Rebuild
 from tensordict._tree.write import coerce, rows
 
 LeafFunction: TypeAlias = Callable[..., Tensor]
 Default: TypeAlias = Tensor | float | Literal["intersection"] | None
 """What stands in for an entry that one side lacks."""
-
-_Table: TypeAlias = "Mapping[str, Entry] | None"
 
 
 def unary(
@@ -32,18 +30,16 @@ def unary(
 ) -> N:
     """Apply a function of one tensor, as `_map_` does. The result is locked if `node` is."""
     try:
-        result = None if views or device else lockstep.mapped(node, fn, ())
+        result = lockstep.mapped(node, fn, ()) if lockstep.has_fused_form(fn) else None
         result = node._map_(fn, views, device) if result is None else result
     except RuntimeError:
-        result = Pairing(fn).run(node, [])  # It fails again, and names the key.
+        result = Pairing(fn).whole(node)  # It fails again, and names the key.
     return locked_like(result, node)
 
 
-def binary(
-    node: N, fn: LeafFunction, other: OperandLike, default: Default = None, locks: bool = True
-) -> N:
+def binary(node: N, fn: LeafFunction, other: OperandLike, default: Default = None) -> N:
     """Apply a function of a leaf and the matching part of `other`."""
-    return pointwise(node, fn, (other,), default, locks)
+    return pointwise(node, fn, (other,), default)
 
 
 def pointwise(
@@ -57,7 +53,7 @@ def pointwise(
     result = lockstep.mapped(node, fn, others)
     if result is None:
         first, operands = line_up(node, others)
-        result = Pairing(fn, default).run(first, operands)
+        result = Pairing(fn, default).whole(first, operands)
         # Programs written for PyPI's tensordict go on to set keys in `locked * mask`.
         locks = locks and not any([operand.per_row for operand in operands])
     return lock(result) if locks and node._locked_ else result
@@ -67,24 +63,25 @@ def into(out: N | None, result: N, missing: rows.Missing = rows.Missing.CREATE) 
     """The `out=` form of an operation: copy `result` into the tensors of `out`, if there is one."""
     if out is None:
         return result
-    for path, holder in walk.walk(result, leaves_only=True):
+    for path, _, entry in walk.listed(result, leaves_only=True):
         target = walk.owner_of(out, path)
-        if target is not None and path[-1] in target._keys_():
-            found, wanted = (_tensor_type(n, path[-1]) for n in (target, holder))
+        if target is not None and target._has_(path[-1]):
+            found, wanted = _show_type(target._describe_(path[-1])), _show_type(entry)
             if found != wanted:
                 raise RuntimeError(f"At key {show_key(path)}, out must hold {wanted}, not {found}.")
     rows.write(out, None, result, missing)
     return out
 
 
-def _tensor_type(node: Node, key: str) -> str:
-    described = node._describe_(key)
-    dtype = "non-tensor" if isinstance(described, Node) else described.dtype
-    return f"{dtype}{list(walk.entry_shape(described))}"
+def _show_type(entry: Described) -> str:
+    return f"{'non-tensor' if isinstance(entry, Node) else entry.dtype}{list(entry_shape(entry))}"
 
 
-class Pairing:
-    """One pointwise call. Subclasses change the rules for non-tensor and for missing entries."""
+class Pairing(Rebuild):
+    """One pointwise call, with an `Operand` for each of its other arguments.
+
+    Subclasses change the rules for non-tensor and for missing entries.
+    """
 
     def __init__(self, fn: LeafFunction, default: Default = None) -> None:
         if isinstance(default, str) and default != "intersection":
@@ -94,56 +91,40 @@ class Pairing:
         self.fn = fn
         self.default = default
 
-    def run(self, node: N, operands: list[Operand], path: KeyPath = ()) -> N:
-        """The result for one container, whose operands are lined up with it."""
-        if node._is_non_tensor_:
-            return node._map_(coerce.same_tensor)
-        if node._members_ is not None:
-            members = [
-                self.run(member, [operand.member(node, i) for operand in operands], path)
-                for i, member in enumerate(node._members_)
-            ]
-            return node._wrap_(structure.restacked(node, members))
-        ours = node._read_all_()
-        tables = _tables(node, operands)
-        entries: dict[str, Entry] = {}
-        for key in _all_keys(ours, operands):
-            entry = ours.get(key)
-            result: Entry | None = None
-            if tables is not None and type(entry) is Tensor:
-                result = self._plain_leaf(entry, key, operands, tables)
-            if result is None:
-                result = self.entry(node, entry, operands, (*path, key))
-            if result is not None:
-                entries[key] = result
-        return node._wrap_(structure.like(node, entries))
+    # The steps of a rebuild.
 
-    def _plain_leaf(
-        self, leaf: Tensor, key: str, operands: list[Operand], tables: list[_Table]
-    ) -> Tensor | None:
-        """A shortcut for `entry`. It gives None for anything unusual, and for any error."""
-        rank = leaf.ndim
-        values = []
-        try:
-            for operand, table in zip(operands, tables, strict=True):
-                values.append(operand.beside(rank) if table is None else table.get(key))
-                if table is not None and (
-                    type(values[-1]) is not Tensor or values[-1].ndim != rank
-                ):
-                    return None
-            return None if leaf.is_nested else self.fn(leaf, *values)
-        except (RuntimeError, TypeError):
+    def for_plain(self, node: Node, others: Sequence[Operand]) -> LeafFunction | None:
+        if not all([operand.keeps_batch_of(node) for operand in others]):
             return None
+        given = [(at, each) for at, each in enumerate(others) if not isinstance(each.value, Node)]
+        fn = self.fn
 
-    def entry(
-        self, node: Node, entry: Entry | None, operands: list[Operand], path: KeyPath
+        def call_with_all(leaf: Tensor, *partners: Tensor) -> Tensor:
+            values: list[LeafOperand] = list(partners)
+            for at, operand in given:
+                values.insert(at, operand.beside(leaf.ndim))
+            return fn(leaf, *values)
+
+        return call_with_all if given else fn
+
+    def tables(self, node: Node, others: Sequence[Operand]) -> list[Mapping[str, Entry]] | None:
+        return super().tables(node, [each.value for each in others if isinstance(each.value, Node)])
+
+    def explain(self, error: Exception, path: KeyPath) -> None:
+        at_key(error, path)
+
+    def part(self, other: Operand, stack: Node, position: int) -> Operand:
+        return other.member(stack, position)
+
+    def leaf(
+        self, holder: Node, path: KeyPath, entry: Entry | None, others: Sequence[Operand]
     ) -> Entry | None:
-        """The result for one key, which any side may lack. None leaves the key out."""
-        below = [descend(operand, path) for operand in operands]
-        sides = [entry, *[b.value for b, o in zip(below, operands, strict=True) if b is not o]]
+        """The result for one key, which any side may lack."""
+        below = [descend(operand, path) for operand in others]
+        sides = [entry, *[b.value for b, o in zip(below, others, strict=True) if b is not o]]
         present = [side for side in sides if side is not None]
-        if any([isinstance(side, NonTensorNode) for side in present]):
-            return self.values(node, entry, operands, path)
+        if any([holds_values(side) for side in present]):
+            return self.values(holder, entry, others, path)
         if len(present) < len(sides):
             if not holds_tensors(present[0]):
                 return self.hollow(entry, path)
@@ -159,39 +140,56 @@ class Pairing:
             return self.run(entry, below, path)
         assert entry is not None
         try:
-            return self.leaf(node, entry, below)
+            return self.tensor(holder, entry, below)
         except (RuntimeError, TypeError) as error:
             raise at_key(error, path) from None
 
-    def leaf(self, node: Node, leaf: Tensor, operands: list[Operand]) -> Tensor:
-        """The result for one tensor."""
+    def child(
+        self, holder: Node, path: KeyPath, entry: Node, others: Sequence[Operand]
+    ) -> Entry | None:
+        return self.leaf(holder, path, entry, others)
+
+    def container(
+        self, node: Node, entries: dict[str, Entry], others: Sequence[Operand], path: KeyPath
+    ) -> Node:
+        """Add the keys that only the other containers have."""
+        theirs = [every_key(each.value) for each in others if isinstance(each.value, Node)]
+        ours = node._keys_() if theirs else ()
+        for key in dict.fromkeys([key for keys in theirs for key in keys if key not in ours]):
+            if (result := self.leaf(node, (*path, key), None, others)) is not None:
+                entries[key] = result
+        return structure.like(node, entries)
+
+    # The rules for one key.
+
+    def tensor(self, node: Node, leaf: Tensor, operands: Sequence[Operand]) -> Tensor:
+        """The result for one tensor of any kind."""
         for operand in operands:
             # A leaf with fewer features than its partner must not meet it with its rows.
             if leaf.ndim >= operand.ndim > 0 and not (operand.per_row or operand.picks):
                 leaf = spread(leaf, operand.ndim, operand.value.ndim)
-        result = call(self.fn, leaf, arguments(leaf, leaf.ndim, operands))
-        shape = node._shape_
-        if isinstance(leaf, UnbatchedTensor):
-            return UnbatchedTensor(result, shape)
-        if isinstance(result, UnbatchedTensor):
-            result = result.as_subclass(Tensor)
-        if not coerce.starts_with(result, shape) and shape_of(result)[: len(shape)] != shape:
+        kind, batch, values = kind_of(leaf), node._shape_, arguments(leaf, leaf.ndim, operands)
+        if needs_rows(leaf, values):
+            result = kind.from_rows(leaf, [self.fn(*row) for row in rows_of(leaf, values)])
+        else:
+            result = kind.computed(self.fn(leaf, *values), batch)
+        if kind.has_rows and not (starts_with(result, batch) or _has_batch(result, batch)):
             raise DimensionError(
                 f"The result has shape {list(shape_of(result))}, which does not start with the "
-                f"batch size {list(shape)}."
+                f"batch size {list(batch)}."
             )
         return result
 
     def values(
-        self, node: Node, entry: Entry | None, operands: list[Operand], path: KeyPath
+        self, node: Node, entry: Entry | None, operands: Sequence[Operand], path: KeyPath
     ) -> Entry | None:
         """The result for a key with non-tensor values. Those of the first operand are kept."""
         if entry is None:
             return None
         partners = [descend(o, path).value for o in operands if isinstance(o.value, Node)]
-        if not isinstance(entry, NonTensorNode) or any([holds_tensors(p) for p in partners]):
+        if not holds_values(entry) or any([holds_tensors(partner) for partner in partners]):
             raise unlike_kinds(path)
-        return entry._copy_()
+        return kind_of(entry).carried(entry)
 
     def hollow(self, entry: Entry | None, path: KeyPath) -> Entry | None:
         """The result for a nested container without tensors that one side lacks."""
@@ -208,28 +206,9 @@ class Pairing:
         return one_sided(path, in_first, "Give both the same keys, for example with select().")
 
 
-def _tables(node: Node, operands: list[Operand]) -> list[_Table] | None:
-    """The entries of each operand that has some, if all are sure to keep the batch size."""
-    tables: list[_Table] = []
-    for operand in operands:
-        value = operand.value
-        if isinstance(value, Node):
-            if operand.picks or value._shape_ != node._shape_ or type(value._entries_) is not dict:
-                return None
-        elif isinstance(value, Tensor):
-            fits = operand.per_row and operand.ndim <= len(node._shape_) + len(operand.picks)
-            if type(value) is not Tensor or (value.ndim and not fits):
-                return None
-        tables.append(value._entries_ if isinstance(value, Node) else None)
-    return tables
-
-
-def _all_keys(ours: Mapping[str, Entry], operands: list[Operand]) -> list[str]:
-    keys = dict.fromkeys(ours)
-    for operand in operands:
-        if isinstance(operand.value, Node):
-            keys.update(dict.fromkeys(every_key(operand.value)))
-    return list(keys)
+def _has_batch(tensor: Tensor, batch: tuple[int, ...]) -> bool:
+    """`starts_with`, for a batch size that may hold -1."""
+    return shape_of(tensor)[: len(batch)] == batch
 
 
 def descend(operand: Operand, path: KeyPath) -> Operand:
@@ -238,60 +217,55 @@ def descend(operand: Operand, path: KeyPath) -> Operand:
     if not isinstance(other, Node):
         return operand
     entry = other._entries_.get(path[-1])
-    if entry is None and other._members_ is not None and path[-1] in every_key(other):
+    if entry is None and is_stack(other) and path[-1] in every_key(other):
         raise KeyMismatchError(
             f"Only some members of the other lazy stack have the key {show_key(path)}."
         )
     return operand.holding(entry)
 
 
-def every_key(node: Node) -> Collection[str]:
-    """The keys of a container, with those that only some members of a lazy stack have."""
-    if node._members_ is None:
-        return node._keys_()
-    return dict.fromkeys([key for member in node._members_ for key in every_key(member)])
+def holds_values(entry: object) -> TypeGuard[Node]:
+    """Say whether an entry is a leaf on which torch does not compute."""
+    return isinstance(entry, Node) and entry._is_leaf_
 
 
 def holds_tensors(entry: Entry | None) -> bool:
     """Say whether an entry is a tensor or has one below it."""
-    if isinstance(entry, Node):
-        return any([True for _ in walk.stored_tensors(entry)])
-    return entry is not None
+    return search.any_tensor(entry) if isinstance(entry, Node) else entry is not None
 
 
-def arguments(leaf: object, rank: int, operands: list[Operand]) -> list[Value]:
+def arguments(leaf: Described, rank: int, operands: Sequence[Operand]) -> list[LeafOperand]:
     """The values to combine with one leaf."""
-    if isinstance(leaf, UnbatchedTensor) and any([o.per_row and o.ndim > 0 for o in operands]):
+    if not kind_of(leaf).has_rows and any([o.per_row and o.ndim > 0 for o in operands]):
         raise DimensionError(
-            "An UnbatchedTensor has no rows to combine with those of a tensor operand. Exclude "
-            "the entry, or pass a number."
+            f"An {walk.class_of(leaf).__name__} has no rows to combine with those of a tensor "
+            "operand. Exclude the entry, or pass a number."
         )
     return [operand.beside(rank) for operand in operands]
 
 
-def call(fn: LeafFunction, leaf: Tensor, values: list[Value]) -> Tensor:
-    """Call `fn`, row by row where torch cannot pair a nested tensor with the values."""
-    if not (leaf.is_nested and needs_rows(leaf, values)):
-        return fn(leaf, *values)
-    return nested_like(leaf, [fn(*row) for row in rows_of(leaf, values)])
+def needs_rows(leaf: Tensor, values: Sequence[LeafOperand]) -> bool:
+    """Say whether torch can pair these only row by row.
 
-
-def needs_rows(leaf: Tensor, values: list[Value]) -> bool:
-    """Say whether any value is neither a scalar nor jagged with the very offsets of `leaf`."""
+    It combines a ragged leaf with scalars, and with jagged tensors that have its very offsets.
+    """
+    if kind_of(leaf).is_regular:
+        return False
     tensors = [value for value in values if isinstance(value, Tensor) and value.ndim]
     return any(
         [not t.layout == leaf.layout == torch.jagged or t.shape != leaf.shape for t in tensors]
     )
 
 
-def rows_of(leaf: Tensor, values: list[Value]) -> list[tuple[Value, ...]]:
-    """Each row of a nested tensor, followed by the values for that row."""
-    count = leaf.size(0)
-    columns: list[Sequence[Value]] = [leaf.unbind()]
+def rows_of(leaf: Tensor, values: Sequence[LeafOperand]) -> list[tuple[LeafOperand, ...]]:
+    """Each row of a ragged leaf, followed by the values for that row."""
+    own = kind_of(leaf).rows(leaf)
+    columns: list[Sequence[LeafOperand]] = [own]
     for value in values:
-        has_rows = isinstance(value, Tensor) and value.ndim == leaf.ndim
-        parts = value.unbind() if has_rows else (value,)
-        columns.append(parts * count if len(parts) == 1 else parts)
+        parts: Sequence[LeafOperand] = (value,)
+        if isinstance(value, Tensor) and value.ndim == leaf.ndim:
+            parts = kind_of(value).rows(value)
+        columns.append([parts[0]] * len(own) if len(parts) == 1 else parts)
     return list(zip(*columns, strict=True))
 
 

@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Literal, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
-from tensordict._core import build, deprecations
+from tensordict._core import build, deprecations, shapes
 from tensordict._core.batchop import BatchOp, follow_names
-from tensordict._core.entries import non_tensor
-from tensordict._core.entries.non_tensor import NonTensorNode
-from tensordict._core.entries.unbatched import UnbatchedTensor
-from tensordict._core.errors import DimensionError, show_place
+from tensordict._core.entries import stacked
+from tensordict._core.errors import DimensionError, show_key, show_place
+from tensordict._core.keys import NestedKey, unravel_key_to_tuple
 from tensordict._core.layout import as_dim
-from tensordict._core.locking import children
-from tensordict._core.node import Entry, N, Node, Reason, unwrapped
-from tensordict._core.types import KeyPath, Names, Shape, Value
-from tensordict._math import pairwise
+from tensordict._core.node import Entry, N, Node, Reason, kind_of, unwrapped
+from tensordict._core.types import KeyPath, Names, Shape
+from tensordict._math import pairwise, values
 from tensordict._math.operands import expanded
-from tensordict._tree import combine, shapes, split, stacked, structure, walk
+from tensordict._tree import combine, split, structure, walk
+from tensordict._tree.rebuild import Rebuild, fold
 
 Dim: TypeAlias = int | Sequence[int] | Literal["feature"] | None
-Rename: TypeAlias = Callable[[str], str]
-Reducer: TypeAlias = Callable[[Tensor, Shape], Tensor]
-"""Takes a tensor and at least one dimension, and removes those dimensions."""
+Rename: TypeAlias = Callable[[str], NestedKey]
+Reducer: TypeAlias = Callable[[Tensor, Any], Tensor]  # Any: some of torch's stubs refuse None.
+"""Takes a tensor and the dimensions to remove from it: a tuple, or None for all."""
 
 
 def run(
@@ -36,7 +35,7 @@ def run(
     together: bool | None = None,
     rename: Rename | None = None,
     lead: Shape = (),
-) -> Value:
+) -> Entry:
     """One call of a reduction: a container, or a tensor if the leaves go `together`.
 
     `lead` holds the dimensions that `fn` puts in front, as `quantile` does.
@@ -48,17 +47,17 @@ def run(
     dims = () if dim is None or isinstance(dim, str) else as_tuple(dim)
     if together:
         if isinstance(dim, str):
-            return _features_together(node, fn, len(node._shape_), len(lead))
+            return _features_together(node, fn, len(lead))
         if not dims:
-            return fn(torch.cat([flat(leaf) for leaf in _some_tensors(node)]), (0,))
+            return fn(torch.cat([flat(leaf) for leaf in _some_tensors(node)]), None)
         joined, dims = side_by_side(node, dims)
         return _reduced(fn, joined, dims, keepdim, len(lead))
     if isinstance(dim, str):
-        result = _Features(fn, lead).run(node)
+        result = _Features(fn, lead).along(node)
     elif dims:
-        result = Along(fn, lead, keepdim).run(node, batch_dims(node, dims))
+        result = Along(fn, lead, keepdim).along(node, batch_dims(node, dims))
     else:
-        result = Whole(fn, lead, keepdim).run(node)
+        result = Whole(fn, lead, keepdim).along(node)
     return renamed(result, rename)
 
 
@@ -78,7 +77,9 @@ def batch_dims(node: Node, dims: Shape) -> Shape:
 def over_one_dim(fn: Callable[[Tensor, int], Tensor]) -> Reducer:
     """Extend a torch function that takes a single dimension to several."""
 
-    def reducer(tensor: Tensor, dims: Shape) -> Tensor:
+    def reducer(tensor: Tensor, dims: Shape | None) -> Tensor:
+        if dims is None:
+            return fn(tensor.reshape(-1), 0)
         if len(dims) == 1:
             return fn(tensor, dims[0])
         return fn(tensor.movedim(dims, tuple(range(len(dims)))).flatten(0, len(dims) - 1), 0)
@@ -88,16 +89,21 @@ def over_one_dim(fn: Callable[[Tensor, int], Tensor]) -> Reducer:
 
 def flat(tensor: Tensor) -> Tensor:
     """All elements of any tensor, in one dimension."""
-    if tensor.is_nested:
-        return torch.cat([row.reshape(-1) for row in tensor.unbind()] or [tensor.values().view(-1)])
-    return (tensor.as_subclass(Tensor) if isinstance(tensor, UnbatchedTensor) else tensor).reshape(
-        -1
-    )
+    return kind_of(tensor).flat(tensor)
+
+
+def as_features(tensor: Tensor, batch_ndim: int) -> Tensor:
+    """The tensor with exactly one dimension after the batch dimensions."""
+    if not batch_ndim:
+        return flat(tensor)
+    extra = tensor.ndim - batch_ndim
+    return tensor if extra == 1 else tensor.flatten(batch_ndim) if extra else tensor.unsqueeze(-1)
 
 
 def side_by_side(node: Node, dims: Shape) -> tuple[Tensor, Shape]:
     """All leaves joined along the first of `dims`, and `dims` made non-negative."""
-    _check_has_tensors(node)
+    if not pairwise.holds_tensors(node):
+        raise _no_tensors()
     joined = torch.cat(list(dense_tensors(node).values()), dims[0])
     if min(dims) < 0 and joined.ndim > len(node._shape_):
         deprecations.warn(
@@ -110,92 +116,149 @@ def side_by_side(node: Node, dims: Shape) -> tuple[Tensor, Shape]:
 
 def dense_tensors(node: Node) -> dict[KeyPath, Tensor]:
     """The tensors by key. A lazy stack is read as if it were dense, and must allow that."""
-    check_regular(node, ())
-    return {path: leaf for path, leaf in walk.leaves(node).items() if isinstance(leaf, Tensor)}
+    return {path: leaf for path, _, leaf in dense_entries(node) if isinstance(leaf, Tensor)}
+
+
+def dense_entries(node: Node) -> list[walk.Found]:
+    """Read every entry of a tree, with its lazy stacks as if they were dense."""
+    try:
+        return walk.entries(node, read=True)
+    except RuntimeError:
+        if stacked.is_regular(node):
+            raise
+    raise _cannot_line_up(())
 
 
 def renamed(node: Node, rename: Rename | None) -> Node:
     """A tree with each key renamed. It is untyped, as the new keys are no fields."""
     if rename is None:
         return node
-    node = unwrapped(node)
-    if node._members_ is not None:
-        return structure.each_member(node, lambda member: renamed(member, rename))
-    entries: dict[str, Entry] = {}
-    for key, entry in node._read_all_().items():
-        name, child = rename(key), walk.as_child(entry)
-        if not isinstance(name, str) or name in entries:
-            raise KeyError(
-                f"key_transform must give distinct strings, but made {name!r} of {key!r}."
-            )
-        entries[name] = entry if child is None else renamed(child, rename)
-    return structure.like(node, entries)
+
+    def level(path: KeyPath, holder: Node, entries: dict[str, Any]) -> Node:
+        placed: dict[KeyPath, Entry] = {}
+        for key, entry in entries.items():
+            name = unravel_key_to_tuple(given := rename(key))
+            if not name or name in placed:
+                raise KeyError(
+                    f"key_transform must give distinct keys, but made {given!r} of {key!r}."
+                )
+            placed[name] = entry
+        return structure.assemble(holder, list(placed.items()))
+
+    result: Any = fold(  # Any: of a container, it makes a container.
+        node, lambda _, __, leaf: leaf, level, lambda _, at, parts: stacked.restacked(at, parts)
+    )
+    assert isinstance(result, Node)
+    return result
 
 
-class Along:
-    """Reduces batch dimensions. Subclasses keep the traversal, and change which dimensions go."""
+class Along(Rebuild):
+    """Reduces batch dimensions, which go down the tree as its one operand.
+
+    Subclasses keep the traversal, and change which dimensions go.
+    """
 
     def __init__(self, fn: Reducer, lead: Shape = (), keepdim: bool = False) -> None:
         self.fn = fn
         self.lead = lead
         self.keepdim = keepdim
 
-    def run(self, node: N, dims: Shape = (), path: KeyPath = ()) -> N:
-        """Reduce one container along the batch dimensions `dims`."""
-        if node._members_ is not None and not stacked.is_regular(node):
-            return node._wrap_(self.ragged(node, dims, path))
-        shape, names = self.layout(node, dims)
-        entries: dict[str, Entry] = {}
-        for key, entry in node._read_all_().items():
-            result = self.entry(node, entry, dims, shape, (*path, key))
-            if result is not None:
-                entries[key] = result
-        return node._wrap_(build.dense(entries, shape, node._device_, names))
+    def along(self, node: N, dims: Shape = ()) -> N:
+        """Reduce a tree along the batch dimensions `dims`."""
+        return self.whole(node, (dims,))
 
-    def entry(
-        self, node: Node, entry: Entry, dims: Shape, shape: Shape, path: KeyPath
+    # The steps of a rebuild.
+
+    def for_plain(self, node: Node, others: Sequence[Shape]) -> Callable[[Tensor], Tensor]:
+        fn, dims = self.fn, others[0]
+        if self.keepdim:
+            return lambda leaf: _reduced(fn, leaf, dims, True, len(self.lead))
+        return lambda leaf: fn(leaf, dims)
+
+    def tables(self, node: Node, others: Sequence[Shape]) -> list[Mapping[str, Entry]]:
+        return []
+
+    def explain(self, error: Exception, path: KeyPath) -> None:
+        pairwise.at_key(error, path)
+
+    def leaf(
+        self, holder: Node, path: KeyPath, entry: Entry, others: Sequence[Shape]
     ) -> Entry | None:
-        if isinstance(entry, NonTensorNode):
-            return self.values(entry, dims, shape)
         if isinstance(entry, Node):
-            return self.run(entry, dims, path)
+            return self.values(entry, others[0], self.layout(holder, others[0])[0])
+        kind = kind_of(entry)
         try:
-            if isinstance(entry, UnbatchedTensor):
-                return UnbatchedTensor(self.unbatched(entry), shape)
-            return self.leaf(entry, dims, len(node._shape_))
+            if not kind.has_rows:
+                return kind.computed(self.without_rows(entry), self.layout(holder, others[0])[0])
+            if not kind.is_regular:
+                return self.ragged(holder, entry, others[0])
+            return self.for_plain(holder, others)(entry)
         except (RuntimeError, IndexError) as error:
             raise pairwise.at_key(error, path) from None
 
+    def child(self, holder: Node, path: KeyPath, entry: Node, others: Sequence[Shape]) -> Entry:
+        return self.whole(entry, others, path)
+
+    def container(
+        self, node: Node, entries: dict[str, Entry], others: Sequence[Shape], path: KeyPath
+    ) -> Node:
+        shape, names = self.layout(node, others[0])
+        return build.dense(entries, shape, node._device_, names)
+
+    def stack(self, node: Node, others: Sequence[Shape], path: KeyPath) -> Node | None:
+        entries = _read_as_dense(node)
+        if entries is None:
+            return self.unlike(node, others[0], path)
+        if self.merges_members(node, others[0]):
+            for key in [key for key, entry in entries.items() if pairwise.holds_values(entry)]:
+                column: list[Any] = [holder._read_(key) for holder in stacked.holders(node)]
+                if column and values.is_one_value(column):  # As a dense container would hold it.
+                    entries[key] = kind_of(column[0]).carried(column[0], node._shape_)
+        return self.level(structure.like(node, entries), others, path)
+
+    # The rules of one reduction.
+
     def layout(self, node: Node, dims: Shape) -> tuple[Shape, Names]:
-        op = _dropping(node._shape_, dims, self.keepdim)
-        added = (None,) * len(self.lead)
-        return self.lead + op.shape, follow_names(node._names_, op.ndim, added + op.dims)
+        """The batch size and the names of the result for one container."""
+        old, names = node._shape_, node._names_
+        kept = [dim for dim in range(len(old)) if self.keepdim or dim not in dims]
+        shape = self.lead + tuple([1 if dim in dims else old[dim] for dim in kept])
+        return shape, names and follow_names(names, len(old), (*[None] * len(self.lead), *kept))
 
-    def leaf(self, tensor: Tensor, dims: Shape, batch_ndim: int) -> Tensor:
-        return _reduced(self.fn, tensor, dims, self.keepdim, len(self.lead))
+    def merges_members(self, stack: Node, dims: Shape) -> bool:
+        """Whether the dimension of a lazy stack is among those that go."""
+        return stack._stack_dim_ in dims
 
-    def unbatched(self, tensor: Tensor) -> Tensor:
+    def ragged(self, holder: Node, tensor: Tensor, dims: Shape) -> Tensor:
+        """The result for a tensor whose rows differ in shape."""
+        return self.for_plain(holder, (dims,))(tensor)
+
+    def without_rows(self, tensor: Tensor) -> Tensor:
+        """The result for a tensor that belongs to the whole batch."""
         return tensor
 
-    def values(self, entry: NonTensorNode, dims: Shape, shape: Shape) -> Entry | None:
+    def values(self, entry: Node, dims: Shape, shape: Shape) -> Entry | None:
         """Values that can differ along `dims` describe no row of the result, and are left out."""
-        if entry._is_single_():
-            return non_tensor.resized(entry, shape)
-        if not is_constant(entry, dims):
+        kind = kind_of(entry)
+        if kind.is_constant(entry):
+            return kind.carried(entry, shape)
+        if not values.is_constant_along(entry, dims):
             return None
-        rows = entry._transform_(_dropping(entry._shape_, dims, self.keepdim))
-        return expanded(rows, self.lead + rows._shape_)._copy_()
+        rows = entry._transform_(_first_along(entry._shape_, dims, self.keepdim))
+        return kind.carried(expanded(rows, self.lead + rows._shape_))
 
-    def ragged(self, node: Node, dims: Shape, path: KeyPath) -> Node:
-        """Reduce a lazy stack that has no dense form, member by member."""
-        own = node._stack_dim_
+    def unlike(self, stack: Node, dims: Shape, path: KeyPath) -> Node:
+        """The result for a lazy stack that has no dense form, member by member."""
+        own = stack._stack_dim_
         if own in dims:
-            check_regular(node, path)
-        inner = tuple([dim - (dim > own) for dim in dims])
-        members = [self.run(member, inner, path) for member in node._members_ or ()]
-        place = len(self.lead) + own - (0 if self.keepdim else sum([dim < own for dim in dims]))
+            raise _cannot_line_up(path)
+        inner = (tuple([dim - (dim > own) for dim in dims]),)
+        members = [self.whole(m, inner, path) for m in stacked.members_of(unwrapped(stack))]
+        shape, names = self.layout(stack, dims)
+        keeps_dims = len(shape) == len(self.lead) + len(stack._shape_)
+        place = len(self.lead) + own - (0 if keeps_dims else sum([dim < own for dim in dims]))
         result = combine.stack(members, place, lazy_if_needed=True)
-        result._set_layout_(result._shape_, result._device_, self.layout(node, dims)[1])
+        result._set_layout_(result._shape_, result._device_, names)
         return result
 
 
@@ -205,80 +268,97 @@ class Scan(Along):
     def layout(self, node: Node, dims: Shape) -> tuple[Shape, Names]:
         return node._shape_, node._names_
 
-    def leaf(self, tensor: Tensor, dims: Shape, batch_ndim: int) -> Tensor:
-        return self.fn(tensor, dims)
-
-    def values(self, entry: NonTensorNode, dims: Shape, shape: Shape) -> Entry | None:
-        return entry._copy_() if entry._is_single_() or is_constant(entry, dims) else None
+    def values(self, entry: Node, dims: Shape, shape: Shape) -> Entry | None:
+        kind = kind_of(entry)
+        stays = kind.is_constant(entry) or values.is_constant_along(entry, dims)
+        return kind.carried(entry) if stays else None
 
 
 class Normalization(Scan):
     """Rescales along a batch dimension. Each row stays what it was, and keeps its values."""
 
-    def run(self, node: N, dims: Shape = (), path: KeyPath = ()) -> N:
-        result = super().run(node, dims, path)
-        if node._members_ is None or result._members_ is not None:
-            return result
-        dim = node._stack_dim_
-        members = list(split.unbind(unwrapped(result), dim))
-        return node._wrap_(build.lazy(members, dim, walk.stack_name(node)), Reason.SHELL)
+    def stack(self, node: Node, others: Sequence[Shape], path: KeyPath) -> Node | None:
+        if node._stack_dim_ not in others[0]:
+            return Rebuild.stack(self, node, others, path)
+        result = super().stack(node, others, path)
+        assert result is not None
+        members = list(split.unbind(result, node._stack_dim_))
+        return stacked.restacked(node, members)
 
-    def values(self, entry: NonTensorNode, dims: Shape, shape: Shape) -> Entry | None:
-        return entry._copy_()
+    def part(self, other: Shape, stack: Node, position: int) -> Shape:
+        return tuple([dim - (dim > stack._stack_dim_) for dim in other])
+
+    def merges_members(self, stack: Node, dims: Shape) -> bool:
+        return False
+
+    def values(self, entry: Node, dims: Shape, shape: Shape) -> Entry | None:
+        return kind_of(entry).carried(entry)
 
 
 class _Features(Along):
     """Reduces what follows the batch dimensions of each container."""
 
-    def leaf(self, tensor: Tensor, dims: Shape, batch_ndim: int) -> Tensor:
-        if tensor.is_nested and batch_ndim:
-            rows = [self.leaf(row, dims, batch_ndim - 1) for row in tensor.unbind()]
-            return torch.stack(rows, len(self.lead))
-        return self.fn(as_features(tensor, batch_ndim), (batch_ndim,))
+    def for_plain(self, node: Node, others: Sequence[Shape]) -> Callable[[Tensor], Tensor]:
+        fn, ndim = self.fn, len(node._shape_)
+        return lambda leaf: fn(as_features(leaf, ndim), (ndim,))
+
+    def ragged(self, holder: Node, tensor: Tensor, dims: Shape) -> Tensor:
+        ndim = len(holder._shape_) - 1
+        if ndim < 0:
+            return self.fn(flat(tensor), None)
+        rows = [self.fn(as_features(row, ndim), (ndim,)) for row in kind_of(tensor).rows(tensor)]
+        return torch.stack(rows, len(self.lead))
 
 
 class Whole(Along):
     """Reduces every element of each leaf."""
 
+    def for_plain(self, node: Node, others: Sequence[Shape]) -> Callable[[Tensor], Tensor]:
+        fn = self.fn
+        if self.keepdim:
+            return lambda leaf: fn(leaf, None).reshape(self.lead + (1,) * leaf.ndim)
+        return lambda leaf: fn(leaf, None)
+
     def layout(self, node: Node, dims: Shape) -> tuple[Shape, Names]:
         return super().layout(node, tuple(range(len(node._shape_)))) if self.keepdim else ((), None)
 
-    def leaf(self, tensor: Tensor, dims: Shape, batch_ndim: int) -> Tensor:
-        if tensor.is_nested or not tensor.ndim:
-            result = self.fn(flat(tensor), (0,))
-        else:
-            result = self.fn(tensor, tuple(range(tensor.ndim)))
+    def merges_members(self, stack: Node, dims: Shape) -> bool:
+        return True
+
+    def ragged(self, holder: Node, tensor: Tensor, dims: Shape) -> Tensor:
+        result = self.fn(flat(tensor), None)
         return result.reshape(self.lead + (1,) * tensor.ndim) if self.keepdim else result
 
-    def values(self, entry: NonTensorNode, dims: Shape, shape: Shape) -> Entry | None:
-        return non_tensor.resized(entry, shape) if entry._is_single_() else None
+    def values(self, entry: Node, dims: Shape, shape: Shape) -> Entry | None:
+        kind = kind_of(entry)
+        return kind.carried(entry, shape) if kind.is_constant(entry) else None
 
-    def ragged(self, node: Node, dims: Shape, path: KeyPath) -> Node:
-        pooled = _pooled(node._members_ or [], path)
-        result = self.run(pooled, (), path)
+    def unlike(self, stack: Node, dims: Shape, path: KeyPath) -> Node:
+        result = self.whole(_pooled([unwrapped(stack)], path), ((),), path)
         if not self.keepdim:
             return result
-        shape = self.lead + (1,) * len(node._shape_)
+        shape = self.lead + (1,) * len(stack._shape_)
         return result._transform_(shapes.reshape(result._shape_, shape))
 
 
 class Norm(Whole):
     """A norm is of a whole tensor, whether it is batched or not."""
 
-    def unbatched(self, tensor: Tensor) -> Tensor:
-        return self.fn(flat(tensor), (0,))
+    def without_rows(self, tensor: Tensor) -> Tensor:
+        return self.fn(flat(tensor), None)
 
 
-def is_constant(entry: NonTensorNode, dims: Shape) -> bool:
-    """Say whether per-row values are known to be the same along `dims`, from how they were made.
+def _read_as_dense(stack: Node) -> dict[str, Entry] | None:
+    """One level of a lazy stack, or None if its members differ. Comparing them first is slow."""
+    try:
+        return None if -1 in stack._shape_ else dict(stack._read_all_())
+    except RuntimeError:
+        if stacked.is_regular(stack):
+            raise
+        return None
 
-    They are not read, so that the keys of a result never depend on the data.
-    """
-    varying = range(len(entry._shape_)) if entry._varying_ is None else entry._varying_
-    return all([dim not in varying and entry._shape_[dim] > 0 for dim in dims])
 
-
-def _dropping(shape: Shape, dims: Shape, keepdim: bool) -> BatchOp:
+def _first_along(shape: Shape, dims: Shape, keepdim: bool) -> BatchOp:
     """The batch operation that takes the first position along each of `dims`."""
     kept = tuple([dim for dim in range(len(shape)) if keepdim or dim not in dims])
     first = slice(0, 1) if keepdim else 0
@@ -294,79 +374,66 @@ def _reduced(fn: Reducer, tensor: Tensor, dims: Shape, keepdim: bool, lead: int)
     return result
 
 
-def as_features(tensor: Tensor, batch_ndim: int) -> Tensor:
-    """The tensor with exactly one dimension after the batch dimensions."""
-    if not batch_ndim:
-        return flat(tensor)
-    return tensor.unsqueeze(-1) if tensor.ndim == batch_ndim else tensor.flatten(batch_ndim)
-
-
-def _features_together(node: Node, fn: Reducer, ndim: int, lead: int) -> Tensor:
-    leaves = _some_tensors(node)
-    if any([isinstance(leaf, UnbatchedTensor) for leaf in leaves]):
-        raise DimensionError("An UnbatchedTensor has no features for each row. Exclude it first.")
+def _features_together(node: Node, fn: Reducer, lead: int) -> Tensor:
+    ndim, found = len(node._shape_), walk.entries(node, by_member=True)
+    stored = [(path, entry) for path, _, entry in found if walk.is_tensor(entry)]
+    if not stored:
+        raise _no_tensors()
+    for path, entry in stored:
+        if not kind_of(entry).has_rows:
+            raise DimensionError(
+                f"The {walk.class_of(entry).__name__} at key {show_key(path)} has no features for "
+                "each row. Exclude it first."
+            )
     if not ndim:
-        return fn(torch.cat([flat(leaf) for leaf in leaves]), (0,))
-    stacks = _lazy_stacks(node)
-    if all([stacked.is_regular(s) for s in stacks]) and not any(
-        [leaf.is_nested for leaf in leaves]
-    ):
-        dense = dense_tensors(node).values() if stacks else leaves
-        columns = [as_features(leaf, ndim) for leaf in dense]
+        return fn(torch.cat([flat(leaf) for leaf in walk.tensors(node)]), None)
+    has_stack = stacked.is_stack(node) or any(
+        [isinstance(entry, Node) and stacked.is_stack(entry) for _, _, entry in found]
+    )
+    regular = all([kind_of(entry).is_regular for _, entry in stored])
+    if regular and (not has_stack or stacked.is_regular(node)):
+        columns = [as_features(leaf, ndim) for leaf in dense_tensors(node).values()]
         return fn(torch.cat(columns, ndim), (ndim,))
-    dim = 0 if node._members_ is None else node._stack_dim_
-    rows = [
-        _features_together(row, fn, ndim - 1, lead) for row in split.unbind(unwrapped(node), dim)
-    ]
+    dim = node._stack_dim_
+    rows = [_features_together(row, fn, lead) for row in split.unbind(unwrapped(node), dim)]
     return torch.stack(rows, lead + dim)
 
 
 def _pooled(nodes: Sequence[Node], path: KeyPath) -> Node:
     """One container without batch dimensions, with all that these have under each key."""
-    if any([node._members_ is not None for node in nodes]):
-        return _pooled([m for node in nodes for m in node._members_ or [node]], path)
-    columns: dict[str, list[Value]] = {}
-    for node in nodes:
-        for key, entry in node._read_all_().items():
+    holders = [holder for node in nodes for holder in stacked.holders(node)] or nodes
+    columns: dict[str, list[Entry]] = {}
+    for holder in holders:
+        for key, entry in holder._read_all_().items():
             columns.setdefault(key, []).append(entry)
     entries = {key: _pool(column, (*path, key)) for key, column in columns.items()}
-    return nodes[0]._wrap_(build.dense(entries, (), nodes[0]._device_, None), Reason.SHELL)
+    return holders[0]._wrap_(build.dense(entries, (), holders[0]._device_, None), Reason.SHELL)
 
 
-def _pool(column: list[Value], path: KeyPath) -> Entry:
-    if all([isinstance(entry, Tensor) for entry in column]):
-        unbatched = isinstance(column[0], UnbatchedTensor)
-        return column[0] if unbatched else torch.cat([flat(entry) for entry in column])
-    if all([isinstance(entry, NonTensorNode) for entry in column]):
-        values = [value for entry in column for value in entry._flat_()]
-        return non_tensor.per_row(values, (len(values),))
-    if all([walk.as_child(entry) is not None for entry in column]):
-        return _pooled(column, path)
-    raise pairwise.unlike_kinds(path)
-
-
-def _check_has_tensors(node: Node) -> None:
-    if not pairwise.holds_tensors(node):
-        raise ValueError("reduce=True reduces all tensors together, but the container has none.")
+def _pool(column: list[Entry], path: KeyPath) -> Entry:
+    tensors = [entry for entry in column if isinstance(entry, Tensor)]
+    if len(tensors) == len(column):
+        has_rows = kind_of(tensors[0]).has_rows
+        return torch.cat([flat(tensor) for tensor in tensors]) if has_rows else tensors[0]
+    nodes = [entry for entry in column if isinstance(entry, Node)]
+    if tensors or len({node._is_leaf_ for node in nodes}) > 1:
+        raise pairwise.unlike_kinds(path)
+    return values.pooled(nodes) if nodes[0]._is_leaf_ else _pooled(nodes, path)
 
 
 def _some_tensors(node: Node) -> list[Tensor]:
-    _check_has_tensors(node)
-    return walk.tensors(node)
+    tensors = walk.tensors(node)
+    if not tensors:
+        raise _no_tensors()
+    return tensors
 
 
-def _lazy_stacks(node: Node) -> list[Node]:
-    """The outermost lazy stacks of a tree."""
-    if node._members_ is not None:
-        return [node]
-    return [stack for child in children(node) for stack in _lazy_stacks(child)]
+def _no_tensors() -> ValueError:
+    return ValueError("reduce=True reduces all tensors together, but the container has none.")
 
 
-def check_regular(node: Node, path: KeyPath) -> None:
-    """Raise unless the tree, found at `path`, can be read as if it were dense."""
-    if not all([stacked.is_regular(stack) for stack in _lazy_stacks(node)]):
-        place = show_place(path)
-        raise RuntimeError(
-            f"The members of the lazy stack{place} differ in their keys or shapes, so their "
-            "entries cannot be lined up. Select the entries that agree, or pad the others."
-        )
+def _cannot_line_up(path: KeyPath) -> RuntimeError:
+    return RuntimeError(
+        f"The members of the lazy stack{show_place(path)} differ in their keys or shapes, so their "
+        "entries cannot be lined up. Select the entries that agree, or pad the others."
+    )

@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from tensordict._core import build
+from tensordict._core.entries.stacked import is_stack
 from tensordict._core.errors import show_key
 from tensordict._core.index import along
 from tensordict._core.keys import KeyTree, key_tree
-from tensordict._core.node import Node, Reason, unwrapped
+from tensordict._core.node import Node, Reason, kind_of, unwrapped
 from tensordict._core.types import KeyPath, Value
 from tensordict._padding import ragged, sequences
 from tensordict._tree import combine, structure, walk
@@ -38,7 +39,6 @@ class Collator:
             if path in fills:
                 raise ValueError(f"Key {show_key(path)} is in both pad_keys and nested_keys.")
         self.fills, self.jagged, self.mask_key = fills, jagged, mask_key
-        self.offsets: ragged.SharedOffsets = {}
 
     def samples(self, batch: Sequence[Value]) -> Value:
         """Collate by the type of the first sample."""
@@ -104,21 +104,22 @@ class Collator:
             elif at in self.fills:
                 entry = padder.tensors(column, 0, at)
             else:
-                entry = ragged.nested(column, torch.jagged, at, self.offsets)
-            if batch._members_ is not None and _holds_nested(entry):
+                entry = ragged.nested(column, torch.jagged, at)
+            if is_stack(batch) and _holds_nested(entry):
                 raise ValueError(
                     "With nested_keys, the other entries must have the same keys and shapes in all "
                     "samples. Name each entry whose length varies in pad_keys or nested_keys."
                 )
             batch._bind_(key, entry)
-        if batch._members_ is not None:
+        if is_stack(batch):
             return batch
         entries = {key: batch._read_(key) for key in nodes[0]._keys_()}
         return build.dense(entries, batch._shape_, batch._device_, batch._names_)
 
 
 def _holds_nested(entry: Tensor | Node) -> bool:
-    return any([t.is_nested for t in (walk.tensors(entry) if isinstance(entry, Node) else [entry])])
+    tensors = walk.tensors(entry) if isinstance(entry, Node) else [entry]
+    return not all([kind_of(tensor).is_regular for tensor in tensors])
 
 
 def _check_alike(alike: list[bool], what: str) -> None:

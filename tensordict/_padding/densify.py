@@ -8,16 +8,14 @@ import torch
 from torch import Tensor
 
 from tensordict._core import build
-from tensordict._core.entries import non_tensor
-from tensordict._core.entries.cells import nest, unnest
-from tensordict._core.entries.non_tensor import NonTensorNode
-from tensordict._core.entries.unbatched import UnbatchedTensor
+from tensordict._core.entries.stacked import is_stack, members_of
 from tensordict._core.errors import KeyMismatchError, show_key
-from tensordict._core.leaves import common_shape, shape_of
-from tensordict._core.node import Entry, N, Node, Reason, unwrapped
+from tensordict._core.layout import common_shape, shape_of
+from tensordict._core.node import Entry, N, Node, Reason, as_child, entry_shape, kind_of, unwrapped
 from tensordict._core.types import KeyPath, Names, Shape
-from tensordict._padding import ragged, sequences
-from tensordict._tree import combine, combine_values, structure, walk
+from tensordict._padding import ragged, sequences, values
+from tensordict._tree import combine, structure, walk
+from tensordict._tree.rebuild import Rebuild
 
 
 class Densifier:
@@ -25,18 +23,20 @@ class Densifier:
 
     def __init__(self, layout: torch.layout) -> None:
         self.layout = layout
-        self.offsets: ragged.SharedOffsets = {}
 
     def tree(self, node: N, path: KeyPath = ()) -> N:
         """The tree itself, if it has no lazy stack."""
-        if node._members_:
-            members = [self.tree(member, path) for member in node._members_]
+        if members := members_of(unwrapped(node)):
+            members = [self.tree(member, path) for member in members]
             return node._wrap_(self._stack(members, node._stack_dim_, node._names_, path))
-        children = {key: walk.child_of(node, key) for key in node._keys_()}
-        done = {key: self.tree(c, (*path, key)) for key, c in children.items() if c is not None}
-        if node._members_ is None and all([done[key] is children[key] for key in done]):
+        changed: dict[str, Entry] = {}
+        for key, entry in node._describe_all_().items():
+            child = None if type(entry) is Tensor else as_child(entry)
+            if child is not None and (done := self.tree(child, (*path, key))) is not child:
+                changed[key] = done
+        if not (changed or is_stack(node)):
             return node
-        return node._wrap_(structure.like(node, {**node._read_all_(), **done}))
+        return node._wrap_(structure.like(node, {**node._read_all_(), **changed}))
 
     def _stack(self, members: Sequence[Node], dim: int, names: Names, path: KeyPath) -> Node:
         shapes = [member._shape_ for member in members]
@@ -47,41 +47,43 @@ class Densifier:
         entries: dict[str, Entry] = {}
         for key in dict.fromkeys([key for table in tables for key in table]):
             below = (*path, key)
-            column = _completed([table.get(key) for table in tables], shapes, below)
-            head = column[0]
-            if isinstance(head, NonTensorNode):
-                rows = [_as_list(e, len(shape) - 1) for e in column] if uneven else column
-                entries[key] = combine_values.stack(rows, dim, below)
-            elif isinstance(head, Node):
+            column: combine.Column = [table.get(key) for table in tables]
+            if not all([type(entry) is Tensor for entry in column]):
+                column = _completed(list(column), shapes, below)
+            head: Entry = column[0]
+            if isinstance(head, Tensor):
+                entries[key] = self._tensors(column, dim, shape, below)
+            elif head._is_leaf_:
+                rows = [values.as_list(e, len(shape) - 1) for e in column] if uneven else column
+                entries[key] = values.stacked(rows, dim, below)
+            else:
                 inner = names and names + (None,) * (len(head._shape_) + 1 - len(names))
                 entries[key] = head._wrap_(self._stack(column, dim, inner, below))
-            elif isinstance(head, UnbatchedTensor):
-                entries[key] = UnbatchedTensor(combine.first_unbatched(column, below))
-                entries[key]._batch_shape_ = shape  # type: ignore[union-attr]  # It may hold -1.
-            else:
-                entries[key] = self._tensors(column, dim, below)
         devices = {member._device_ for member in members}
         return build.dense(entries, shape, devices.pop() if len(devices) == 1 else None, names)
 
-    def _tensors(self, column: Sequence[Tensor], dim: int, path: KeyPath) -> Tensor:
+    def _tensors(self, column: combine.Column, dim: int, batch: Shape, path: KeyPath) -> Tensor:
+        kind = kind_of(column[0])
+        if not kind.has_rows:
+            return kind.stack(column, dim, batch, path)
         shapes = [shape_of(row) for row in column]
-        if not (column[0].is_nested or ragged.varying_dims(shapes, path)):
+        if kind.is_regular and not ragged.varying_dims(shapes, path):
             return torch.stack(list(column), dim)
         if dim != 0:
             raise ragged.unlike_shapes(shapes, path, "they can be nested along dimension 0 only")
-        return ragged.nested(column, self.layout, path, self.offsets)
+        return ragged.nested(column, self.layout, path)
 
 
 def _completed(column: list[Entry | None], batches: list[Shape], path: KeyPath) -> combine.Column:
     """Give the members that lack an entry an empty one."""
     present = [entry for entry in column if entry is not None]
-    if len({(isinstance(e, Node), isinstance(e, NonTensorNode)) for e in present}) > 1:
+    if len({(isinstance(e, Node), as_child(e) is None) for e in present}) > 1:
         kinds = sorted({type(entry).__name__ for entry in present})
         raise TypeError(f"Cannot stack key {show_key(path)}, which holds {kinds}.")
     model, own = next((e, batch) for e, batch in zip(column, batches, strict=True) if e is not None)
-    if len(present) == len(column) or isinstance(model, UnbatchedTensor):
+    if len(present) == len(column) or not kind_of(model).has_rows:
         return present
-    features = common_shape([walk.entry_shape(entry) for entry in present])[len(own) :]
+    features = common_shape([entry_shape(entry) for entry in present])[len(own) :]
     return [
         _empty(model, batch, features, path) if entry is None else entry
         for entry, batch in zip(column, batches, strict=True)
@@ -89,8 +91,8 @@ def _completed(column: list[Entry | None], batches: list[Shape], path: KeyPath) 
 
 
 def _empty(model: Entry, batch: Shape, features: Shape, path: KeyPath) -> Entry:
-    if isinstance(model, NonTensorNode):
-        return non_tensor.single(None, batch)
+    if isinstance(model, Node) and model._is_leaf_:
+        return values.constant(None, batch)
     emptied = tuple([max(size, 0) for size in features])
     if isinstance(model, Node):
         return model._wrap_(build.dense({}, batch + emptied, model._device_, None), Reason.SHELL)
@@ -102,18 +104,12 @@ def _empty(model: Entry, batch: Shape, features: Shape, path: KeyPath) -> Entry:
     return model.new_empty(batch + (emptied if -1 in features else (0, *features[1:])))
 
 
-def _as_list(entry: NonTensorNode, ndim: int) -> NonTensorNode:
-    """Rows of different lengths cannot share a grid, so each member keeps its own in a list."""
-    entry = non_tensor.folded(entry, ndim)
-    return non_tensor.single(nest(entry._flat_(), entry._shape_), ())
-
-
 def to_padded(node: N, value: float, mask_key: KeyPath | None) -> N:
     """Pad every nested tensor."""
-    if node._members_ is not None and -1 in node._shape_:
+    if is_stack(node) and -1 in node._shape_:
         node = Densifier(torch.jagged if node._shape_.count(-1) == 1 else torch.strided).tree(node)
     if mask_key is None:
-        return _padded(node, value, (), None)
+        return _Unnesting(value).whole(node)
     shapes = _row_shapes(node)
     if shapes is None:
         raise RuntimeError(
@@ -121,7 +117,7 @@ def to_padded(node: N, value: float, mask_key: KeyPath | None) -> N:
             f"{list(node._shape_)}. To mask entries of different lengths, use pad_sequence()."
         )
     sequences.check_mask_key([node], mask_key)
-    result = node._wrap_(_padded(unwrapped(node), value, (), None), Reason.SHELL)
+    result = node._wrap_(_Unnesting(value).whole(unwrapped(node)), Reason.SHELL)
     device = walk.tensors(node)[0].device
     ones = [torch.ones(shape, dtype=torch.bool, device=device) for shape in shapes]
     sequences.put(result, mask_key, ragged.padded(ones, False, False, mask_key))
@@ -132,38 +128,40 @@ def _row_shapes(node: Node) -> list[Shape] | None:
     """The batch size of each row of a container whose batch size holds -1."""
     if -1 not in node._shape_:
         return None
-    model = next((tensor for tensor in walk.tensors(node) if tensor.is_nested), None)
+    model = next((tensor for tensor in walk.tensors(node) if not kind_of(tensor).is_regular), None)
     if model is None:
         return None
-    return [tuple(row.shape)[: len(node._shape_) - 1] for row in model.unbind()]
+    return [tuple(row.shape)[: len(node._shape_) - 1] for row in kind_of(model).rows(model)]
 
 
-def _padded(node: N, value: float, path: KeyPath, outer: Shape | None) -> N:
-    if node._members_ is not None:
-        stack = structure.each_member(node, lambda m: _padded(m, value, path, None))
-        return node._wrap_(stack)
-    shapes, shape = _row_shapes(node), node._shape_
-    if shapes:
-        shape = (len(shapes), *ragged.longest(shapes))
-    elif outer is not None:
-        shape = outer + shape[len(outer) :]
-    entries: dict[str, Entry] = {}
-    for key, entry in node._read_all_().items():
-        if isinstance(entry, NonTensorNode):
-            entries[key] = entry._copy_() if shape == node._shape_ else _unlisted(entry, shape)
-        elif isinstance(entry, Node):
-            entries[key] = _padded(entry, value, (*path, key), shape)
-        elif isinstance(entry, UnbatchedTensor):
-            entries[key] = UnbatchedTensor(entry, shape)
-        else:
-            entries[key] = ragged.unnested(entry, value, False, (*path, key))
-    return node._wrap_(build.dense(entries, shape, node._device_, node._names_))
+class _Unnesting(Rebuild):
+    """Pads nested tensors. The padded batch size of a container goes down as the one operand."""
 
+    def __init__(self, value: float) -> None:
+        self.value = value
 
-def _unlisted(entry: NonTensorNode, shape: Shape) -> NonTensorNode:
-    """Undo `_as_list`, with None in the padding."""
-    if -1 in entry._shape_:
-        return non_tensor.resized(entry, shape)
-    rows = [non_tensor.per_row(*unnest(values, len(shape) - 1)) for values in entry._flat_()]
-    grown = [sequences.padded_values(row, row._shape_, shape[1:], False) for row in rows]
-    return combine_values.stack(grown, 0)
+    def level(self, node: Node, others: Sequence[Shape], path: KeyPath) -> Node | None:
+        shapes, shape = _row_shapes(node), node._shape_
+        if shapes:
+            shape = (len(shapes), *ragged.longest(shapes))
+        elif others:
+            shape = others[0] + shape[len(others[0]) :]
+        return super().level(node, (shape,), path)
+
+    def stack(self, node: Node, others: Sequence[Shape], path: KeyPath) -> Node | None:
+        return super().stack(node, (), path)
+
+    def leaf(self, holder: Node, path: KeyPath, entry: Entry, others: Sequence[Shape]) -> Entry:
+        shape = others[0]
+        if isinstance(entry, Node):
+            stays = shape == holder._shape_
+            return kind_of(entry).carried(entry) if stays else values.unlisted(entry, shape)
+        kind = kind_of(entry)
+        if not kind.has_rows:
+            return kind.computed(entry, shape)
+        return entry if kind.is_regular else ragged.unnested(entry, self.value, False, path)
+
+    def container(
+        self, node: Node, entries: dict[str, Entry], others: Sequence[Shape], path: KeyPath
+    ) -> Node:
+        return build.dense(entries, others[0], node._device_, node._names_)

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from tensordict._core import build
-from tensordict._core.entries import non_tensor
-from tensordict._core.entries.non_tensor import NonTensorNode
-from tensordict._core.entries.unbatched import UnbatchedTensor
+from tensordict._core.entries import stacked
 from tensordict._core.errors import DimensionError, show_key
-from tensordict._core.node import Entry, N, Node, Plan, Reason, unwrapped
-from tensordict._core.types import KeyPath, Shape, Value
-from tensordict._padding import ragged
-from tensordict._tree import stacked, walk
-
-Margins = list[tuple[int, int]]
-"""How much to add before and after each leading dimension."""
+from tensordict._core.node import Entry, N, Node, Reason, kind_of, unwrapped
+from tensordict._core.types import KeyPath, Plan, Shape
+from tensordict._padding import ragged, values
+from tensordict._padding.values import Margins, grown, pad_tensor
+from tensordict._tree import walk
+from tensordict._tree.rebuild import Rebuild
 
 
 def as_margins(pad_size: Sequence[int], shape: Shape) -> Margins:
@@ -35,127 +32,112 @@ def as_margins(pad_size: Sequence[int], shape: Shape) -> Margins:
     return margins
 
 
-def pad(node: N, margins: Margins, value: float, path: KeyPath = ()) -> N:
+def pad(node: N, margins: Margins, value: float) -> N:
     """A padded copy. It is dense, unless the members of a lazy stack differ."""
-    if isinstance(node, NonTensorNode):
-        return pad_values(node, margins)  # type: ignore[return-value]  # The labels share one interface.
-    if node._members_ is not None and not stacked.is_regular(node):
-        own = _member_margins(node, margins)
-        members = [pad(member, own, value, path) for member in node._members_]
-        members = _with_fillers(node, members, margins, value)
-        return node._wrap_(build.lazy(members, node._stack_dim_, walk.stack_name(node)))
-    shape = _grown(node._shape_, margins)
-    entries = {
-        key: _pad_entry(node, entry, margins, value, (*path, key))
-        for key, entry in node._read_all_().items()
-    }
-    return node._wrap_(build.dense(entries, shape, node._device_, node._names_))
+    if node._is_leaf_:
+        return values.padded(node, margins)  # type: ignore[return-value]  # The labels share one interface.
+    return _Padding(value).whole(node, (margins,))
 
 
 def pad_in_place(node: Node, margins: Margins, value: float, safe: bool) -> None:
     """Replace each leaf. Unless `safe`, each is let go of before the next is padded."""
     plan: Plan = []
-    _plan(plan, node, margins, value, (), safe)
+    _Padding(value).plan(plan, node, margins, (), safe)
     Node._commit_(node, plan)
 
 
-def pad_values(entry: NonTensorNode, margins: Margins, filler: Value = None) -> NonTensorNode:
-    """Pad a non-tensor entry with `filler`."""
-    if entry._cells_.uniform and all([max(margin) <= 0 for margin in margins]):
-        return non_tensor.resized(entry, _grown(entry._shape_, margins))
+class _Padding(Rebuild):
+    """The margins go down the tree as its one operand."""
 
-    def combine(slots: list[Tensor]) -> Tensor:
-        grown = _pad_tensor(slots[0], margins, -1)
-        return torch.where(grown < 0, slots[1], grown)
+    def __init__(self, value: float) -> None:
+        self.value = value
 
-    return non_tensor.join([entry, non_tensor.single(filler, ())], combine)
+    def for_plain(self, node: Node, others: Sequence[Margins]) -> Callable[..., Tensor] | None:
+        # Any other value must be checked against each dtype.
+        return (lambda leaf: pad_tensor(leaf, others[0], 0)) if self.value == 0 else None
 
+    def tables(self, node: Node, others: Sequence[Margins]) -> list[Mapping[str, Entry]]:
+        return []
 
-def _plan(
-    plan: Plan, node: Node, margins: Margins, value: float, path: KeyPath, safe: bool
-) -> None:
-    store, shape = unwrapped(node), _grown(node._shape_, margins)
-    if store._members_ is not None:
-        store._check_changes_(dict.fromkeys(store._keys_()))
-        for member in store._members_:
-            _plan(plan, member, _member_margins(store, margins), value, path, safe)
-        plan.append((_add_fillers, store, margins, value, shape))
-        return
-    if type(store._entries_) is not dict:
-        raise RuntimeError(
-            f"A {type(store).__name__} cannot be padded in place. Pad it with inplace=False."
-        )
-    store._check_changes_(store._entries_)
-    for key in list(store._keys_()):
-        entry, below = store._read_(key), (*path, key)
-        if isinstance(entry, Node) and not entry._is_non_tensor_:
-            _plan(plan, entry, margins, value, below, safe)
-        elif safe:
-            plan.append((store._bind_, key, _pad_entry(node, entry, margins, value, below)))
-        else:
-            store._bind_(key, _pad_entry(node, entry, margins, value, below))
-    plan.append((store._set_layout_, shape, store._device_, store._names_))
+    def part(self, other: Margins, stack: Node, position: int) -> Margins:
+        return [*other[: stack._stack_dim_], *other[stack._stack_dim_ + 1 :]]
 
-
-def _add_fillers(stack: Node, margins: Margins, value: float, shape: Shape) -> None:
-    members = stack._members_ or []
-    members[:] = _with_fillers(stack, members, margins, value)
-    stack._set_layout_(shape, stack._device_, stack._names_)
-
-
-def _with_fillers(stack: Node, members: list[Node], margins: Margins, value: float) -> list[Node]:
-    """Pad along the stack dimension, with members modelled on the nearest one."""
-    dim = stack._stack_dim_
-    before, after = margins[dim] if dim < len(margins) else (0, 0)
-    kept = members[max(-before, 0) : len(members) - max(-after, 0)]
-    head = [_filler(members[0], value) for _ in range(before)]
-    return head + kept + [_filler(members[-1], value) for _ in range(after)]
-
-
-def _filler(model: Node, value: float) -> Node:
-    if model._members_ is not None:
-        members = [_filler(member, value) for member in model._members_]
-        return model._wrap_(build.lazy(members, model._stack_dim_, None), Reason.SHELL)
-    entries: dict[str, Entry] = {}
-    for key, entry in model._read_all_().items():
-        if isinstance(entry, NonTensorNode):
-            entries[key] = non_tensor.single(model._filler_(key, entry), entry._shape_)
-        elif isinstance(entry, Node):
-            entries[key] = _filler(entry, value)
-        else:
-            entries[key] = (
-                entry if isinstance(entry, UnbatchedTensor) else torch.full_like(entry, value)
+    def leaf(self, holder: Node, path: KeyPath, entry: Entry, others: Sequence[Margins]) -> Entry:
+        margins = others[0]
+        if isinstance(entry, Node):
+            if kind_of(entry).is_constant(entry) and path[-1] in holder._uniform_keys_():
+                return kind_of(entry).carried(entry, grown(entry._shape_, margins))
+            return values.padded(entry, margins, holder._filler_(path[-1], entry))
+        kind = kind_of(entry)
+        if not kind.has_rows:
+            return kind.computed(entry, grown(holder._shape_, margins))
+        if not kind.is_regular:
+            raise RuntimeError(
+                f"Cannot pad the nested tensor at key {show_key(path)}. Call to_padded_tensor() "
+                "first."
             )
-    filler = build.dense(entries, model._shape_, model._device_, model._names_)
-    return model._wrap_(filler, Reason.SHELL)
+        ragged.check_fill(self.value, entry.dtype, path)
+        return pad_tensor(entry, margins, self.value)
+
+    def container(
+        self, node: Node, entries: dict[str, Entry], others: Sequence[Margins], path: KeyPath
+    ) -> Node:
+        return build.dense(entries, grown(node._shape_, others[0]), node._device_, node._names_)
+
+    def stack(self, node: Node, others: Sequence[Margins], path: KeyPath) -> Node | None:
+        if not stacked.is_unlike(node):
+            return self.level(node, others, path)
+        own = (self.part(others[0], node, 0),)
+        members = [self.whole(member, own, path) for member in stacked.members_of(unwrapped(node))]
+        return stacked.restacked(node, self._with_fillers(node, members, others[0]))
+
+    def plan(self, plan: Plan, node: Node, margins: Margins, path: KeyPath, safe: bool) -> None:
+        """The steps that pad a tree in place."""
+        store, shape = unwrapped(node), grown(node._shape_, margins)
+        if stacked.is_stack(store):
+            store._check_changes_(dict.fromkeys(store._keys_()))
+            for member in stacked.members_of(store):
+                self.plan(plan, member, self.part(margins, store, 0), path, safe)
+            plan.append((self._add_fillers, store, margins, shape))
+            return
+        if type(store._entries_) is not dict:
+            raise RuntimeError(
+                f"A {type(store).__name__} cannot be padded in place. Pad it with inplace=False."
+            )
+        store._check_changes_(store._entries_)
+        for key in list(store._keys_()):
+            entry, below = store._read_(key), (*path, key)
+            if (child := walk.as_child(entry)) is not None:
+                self.plan(plan, child, margins, below, safe)
+            elif safe:
+                plan.append((store._bind_, key, self.leaf(node, below, entry, (margins,))))
+            else:
+                store._bind_(key, self.leaf(node, below, entry, (margins,)))
+        plan.append((store._set_layout_, shape, store._device_, store._names_))
+
+    def _add_fillers(self, stack: Node, margins: Margins, shape: Shape) -> None:
+        members = stack._members_ or []  # Its own list, which others may hold too.
+        members[:] = self._with_fillers(stack, members, margins)
+        stack._set_layout_(shape, stack._device_, stack._names_)
+
+    def _with_fillers(self, stack: Node, members: list[Node], margins: Margins) -> list[Node]:
+        """Pad along the stack dimension, with members modelled on the nearest one."""
+        dim, filler = stack._stack_dim_, _Filler(self.value)
+        before, after = margins[dim] if dim < len(margins) else (0, 0)
+        kept = members[max(-before, 0) : len(members) - max(-after, 0)]
+        head = [filler.whole(members[0]) for _ in range(before)]
+        return head + kept + [filler.whole(members[-1]) for _ in range(after)]
 
 
-def _pad_entry(holder: Node, entry: Entry, margins: Margins, value: float, path: KeyPath) -> Entry:
-    if isinstance(entry, NonTensorNode):
-        if entry._is_single_() and path[-1] in holder._uniform_keys_():
-            return non_tensor.resized(entry, _grown(entry._shape_, margins))
-        return pad_values(entry, margins, holder._filler_(path[-1], entry))
-    if isinstance(entry, Node):
-        return pad(entry, margins, value, path)
-    if isinstance(entry, UnbatchedTensor):
-        return UnbatchedTensor(entry, _grown(holder._shape_, margins))
-    if entry.is_nested:
-        raise RuntimeError(
-            f"Cannot pad the nested tensor at key {show_key(path)}. Call to_padded_tensor() first."
-        )
-    ragged.check_fill(value, entry.dtype, path)
-    return _pad_tensor(entry, margins, value)
+class _Filler(Rebuild):
+    """Makes a member that is all padding."""
 
+    reason = Reason.SHELL
 
-def _pad_tensor(tensor: Tensor, margins: Margins, value: float) -> Tensor:
-    sizes = [0, 0] * (tensor.ndim - len(margins)) + [n for pair in reversed(margins) for n in pair]
-    return torch.constant_pad_nd(tensor, sizes, value)
+    def __init__(self, value: float) -> None:
+        self.value = value
 
-
-def _member_margins(stack: Node, margins: Margins) -> Margins:
-    return margins[: stack._stack_dim_] + margins[stack._stack_dim_ + 1 :]
-
-
-def _grown(shape: Shape, margins: Margins) -> Shape:
-    pairs = zip(shape, margins, strict=False)
-    return tuple([n if n == -1 else n + sum(margin) for n, margin in pairs]) + shape[len(margins) :]
+    def leaf(self, holder: Node, path: KeyPath, entry: Entry, others: object) -> Entry:
+        if isinstance(entry, Node):
+            return values.constant(holder._filler_(path[-1], entry), entry._shape_)
+        return torch.full_like(entry, self.value) if kind_of(entry).has_rows else entry

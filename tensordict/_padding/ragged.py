@@ -9,14 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils import rnn
 
-from tensordict._core.entries.unbatched import UnbatchedTensor
+from tensordict._core.entries.ragged import jagged
+from tensordict._core.entries.stacked import is_stack, members_of
 from tensordict._core.errors import DimensionError, show_key
-from tensordict._core.node import Node
+from tensordict._core.node import Node, entry_shape, kind_of, unwrapped
 from tensordict._core.types import KeyPath, Shape, Value
 from tensordict._tree import walk
-
-# Jagged tensors can only be combined if they hold the very same offsets.
-SharedOffsets = dict[tuple[Shape, torch.device], Tensor]
 
 
 def read(
@@ -33,12 +31,12 @@ def read(
     if as_list + as_padded_tensor + as_nested_tensor > 1:
         raise ValueError("Pass only one of as_list, as_padded_tensor and as_nested_tensor.")
     left, holder, key = pads_left(padding_side), walk.holder_of(node, path), path[-1]
-    described = holder._describe_(key)
-    if not walk.is_tensor(described) or isinstance(described, UnbatchedTensor):
+    kind = kind_of(holder._describe_(key))
+    if not (kind.is_tensor and kind.has_rows):
         return holder._present_(key, holder._read_(key), None)
     if as_padded_tensor:
         return _read_padded(holder, path, padding_value, left)
-    if as_nested_tensor and holder._members_ is None:
+    if as_nested_tensor and not is_stack(holder):
         return holder._read_(key)
     rows = _read_rows(holder, key)
     if as_list:
@@ -52,15 +50,17 @@ def read(
 
 
 def _read_rows(node: Node, key: str) -> Value:
-    if node._members_ is not None:
-        return [_read_rows(member, key) for member in node._members_]
+    if is_stack(node):
+        return [_read_rows(member, key) for member in members_of(unwrapped(node))]
     entry = node._read_(key)
-    return list(entry.unbind()) if isinstance(entry, Tensor) and entry.is_nested else entry
+    if isinstance(entry, Tensor) and not (kind := kind_of(entry)).is_regular:
+        return list(kind.rows(entry))
+    return entry
 
 
 def _read_padded(node: Node, path: KeyPath, value: float, left: bool) -> Tensor:
-    if node._members_ is not None:
-        rows = [_read_padded(member, path, value, left) for member in node._members_]
+    if is_stack(node):
+        rows = [_read_padded(member, path, value, left) for member in members_of(unwrapped(node))]
         return padded(rows, value, left, path).movedim(0, node._stack_dim_)
     entry = node._read_(path[-1])
     if not isinstance(entry, Tensor):
@@ -70,12 +70,12 @@ def _read_padded(node: Node, path: KeyPath, value: float, left: bool) -> Tensor:
 
 def unnested(tensor: Tensor, value: float, left: bool, path: KeyPath) -> Tensor:
     """Pad a nested tensor. Any other is returned as it is."""
-    if not tensor.is_nested:
+    if kind_of(tensor).is_regular:
         return tensor
     if tensor.size(0) == 0:
-        shape = [max(size, 0) for size in walk.entry_shape(tensor)]
+        shape = [max(size, 0) for size in entry_shape(tensor)]
         return torch.empty(shape, dtype=tensor.dtype, device=tensor.device)
-    return padded(tensor.unbind(), value, left, path)
+    return padded(kind_of(tensor).rows(tensor), value, left, path)
 
 
 def pads_left(side: str) -> bool:
@@ -88,9 +88,12 @@ def pads_left(side: str) -> bool:
 def varying_dims(shapes: Sequence[Sequence[int]], path: KeyPath) -> list[int]:
     """The dimensions whose size is not the same in all shapes."""
     first = shapes[0]
-    if any([len(shape) != len(first) for shape in shapes]):
+    others = [shape for shape in shapes if shape != first]
+    if not others:
+        return []
+    if any([len(shape) != len(first) for shape in others]):
         raise unlike_shapes(shapes, path, "they must have the same number of dimensions")
-    return [dim for dim, size in enumerate(first) if any([shape[dim] != size for shape in shapes])]
+    return [dim for dim, size in enumerate(first) if any([shape[dim] != size for shape in others])]
 
 
 def longest(shapes: Sequence[Sequence[int]]) -> Shape:
@@ -124,15 +127,13 @@ def valid_positions(lengths: Sequence[int], left: bool, device: torch.device) ->
     return steps >= size - counts if left else steps < counts
 
 
-def nested(
-    rows: Sequence[Tensor], layout: torch.layout, path: KeyPath, shared: SharedOffsets | None = None
-) -> Tensor:
+def nested(rows: Sequence[Tensor], layout: torch.layout, path: KeyPath) -> Tensor:
     """Copy tensors into one nested tensor."""
     if layout not in (torch.jagged, torch.strided):
         raise ValueError(f"layout must be torch.jagged or torch.strided, but got {layout}.")
     shapes = [row.shape for row in rows]
     varying = varying_dims(shapes, path)
-    if not shapes[0] or rows[0].is_nested:
+    if not shapes[0] or not kind_of(rows[0]).is_regular:
         raise unlike_shapes(
             shapes, path, "a nested tensor is made of plain tensors of 1 or more dimensions"
         )
@@ -141,17 +142,7 @@ def nested(
     if len(varying) > 1:
         raise unlike_shapes(shapes, path, "a jagged tensor varies in one dimension only")
     dim = varying[0] if varying else 0
-    lengths, device = tuple([shape[dim] for shape in shapes]), rows[0].device
-    offsets = torch.tensor((0, *lengths), device=device).cumsum(0)
-    if shared is not None:
-        offsets = shared.setdefault((lengths, device), offsets)
-    return torch.nested.nested_tensor_from_jagged(
-        torch.cat(list(rows), dim),
-        offsets,
-        jagged_dim=dim + 1,
-        min_seqlen=min(lengths),
-        max_seqlen=max(lengths),
-    )
+    return jagged(torch.cat(list(rows), dim), [shape[dim] for shape in shapes], dim + 1)
 
 
 def check_fill(value: float, dtype: torch.dtype, path: KeyPath) -> None:

@@ -9,17 +9,24 @@ import torch
 from torch import Tensor
 
 from tensordict._core import build, errors
-from tensordict._core.entries import non_tensor
-from tensordict._core.entries.non_tensor import NonTensorNode
-from tensordict._core.entries.unbatched import UnbatchedTensor
 from tensordict._core.errors import DimensionError, show_key
-from tensordict._core.index import along
+from tensordict._core.index import EVERYTHING, along
 from tensordict._core.keys import key_tree
 from tensordict._core.layout import tidy_names
-from tensordict._core.node import Entry, N, Node, Reason, Route, index_entry, unwrapped
-from tensordict._core.types import KeyPath, Shape, Value
-from tensordict._padding import padding, ragged
-from tensordict._tree import combine, combine_values, structure, walk
+from tensordict._core.node import (
+    Entry,
+    N,
+    Node,
+    Reason,
+    Route,
+    entry_shape,
+    index_entry,
+    kind_of,
+    unwrapped,
+)
+from tensordict._core.types import KeyPath, Shape
+from tensordict._padding import ragged, values
+from tensordict._tree import combine, structure, walk
 
 MASKS: KeyPath = ("masks",)
 
@@ -68,22 +75,24 @@ class Padder:
         entries: dict[str, Entry] = {}
         for key, column in combine.columns_of(nodes, path).items():
             head, below = column[0], (*path, key)
-            if isinstance(head, UnbatchedTensor):
-                entries[key] = UnbatchedTensor(combine.first_unbatched(column, below), shape)
-            elif isinstance(head, NonTensorNode):
-                if key in holder._uniform_keys_() and varying:
-                    column = [non_tensor.resized(entry, shape[1:]) for entry in column]
-                entries[key] = self._values(holder, column, shapes, below)
-            elif isinstance(head, Node):
-                entries[key] = self.container(column, below)
-            else:
+            kind = kind_of(head)
+            if not kind.has_rows:
+                entries[key] = kind.stack(column, 0, shape, below)
+            elif kind.is_tensor:
                 entries[key] = self.tensors(column, len(shapes[0]), below)
+            elif head._is_leaf_:
+                if key in holder._uniform_keys_() and varying:
+                    column = [kind_of(entry).carried(entry, shape[1:]) for entry in column]
+                entries[key] = self._values(holder, column, shapes, below)
+            else:
+                entries[key] = self.container(column, below)
         device = first._device_ if all([n._device_ == first._device_ for n in nodes]) else None
-        return build.dense(entries, shape, device, first._names_ and (None, *first._names_))
+        names = first._names_ and (None, *first._names_)
+        return first._wrap_(build.dense(entries, shape, device, names))
 
     def tensors(self, column: combine.Column, batch_ndim: int, path: KeyPath) -> Tensor:
         """Pad and stack one tensor of each sample."""
-        if not all([isinstance(row, Tensor) and not row.is_nested for row in column]):
+        if not all([isinstance(row, Tensor) and kind_of(row).is_regular for row in column]):
             raise _unlike_kinds(column, path)
         shapes = [row.shape for row in column]
         varying = ragged.varying_dims(shapes, path)
@@ -109,26 +118,15 @@ class Padder:
         self, holder: Node, column: combine.Column, shapes: list[Shape], path: KeyPath
     ) -> Node:
         full = ragged.longest(shapes)
-        if all([isinstance(entry, NonTensorNode) for entry in column]):
+        if all([isinstance(entry, Node) and entry._is_leaf_ for entry in column]):
             column = [
-                padded_values(entry, shape, full, self.left, holder._filler_(path[-1], entry))
+                values.padded_to(entry, shape, full, self.left, holder._filler_(path[-1], entry))
                 for entry, shape in zip(column, shapes, strict=True)
             ]
-        return combine_values.stack(column, 0, path)
+        return values.stacked(column, 0, path)
 
     def _unlike(self, shapes: Sequence[Sequence[int]], path: KeyPath) -> DimensionError:
         return ragged.unlike_shapes(shapes, path, f"they may differ only at pad_dim {self.pad_dim}")
-
-
-def padded_values(
-    entry: NonTensorNode, shape: Shape, full: Shape, left: bool, filler: Value = None
-) -> NonTensorNode:
-    """Grow the batch size of a non-tensor entry from `shape` to `full`, with `filler`."""
-    if shape == full or (entry._cells_.uniform and entry._shape_ == full):
-        return entry
-    gaps = [goal - size for size, goal in zip(shape, full, strict=True)]
-    margins = [(gap, 0) if left else (0, gap) for gap in gaps]
-    return padding.pad_values(non_tensor.folded(entry, len(shape)), margins, filler)
 
 
 def pad_sequence(samples: Sequence[N], padder: Padder, mask_key: KeyPath | None) -> N:
@@ -200,7 +198,7 @@ def unpad_sequence(padded: N, mask: Node | Tensor | None, pad_dim: int) -> N:
 def _cuts(data: Node, mask: Node | Tensor, pad_dim: int) -> dict[KeyPath, Cut]:
     cuts: dict[KeyPath, Cut] = {}
     for path, leaf in walk.leaves(data).items():
-        if isinstance(leaf, (Node, UnbatchedTensor)):
+        if isinstance(leaf, Node) or not kind_of(leaf).has_rows:
             continue
         dim = padded_dim(pad_dim, leaf.ndim - 1, len(walk.holder_of(data, path)._shape_) - 1, path)
         if dim is None:
@@ -260,16 +258,19 @@ def _rows(node: Node, cuts: dict[KeyPath, Cut], path: KeyPath, cut: Cut | None) 
 
 
 def _row(entry: Entry, batch: Shape, row: int, cut: Cut | None) -> Entry:
+    if cut is not None and type(entry) is Tensor:
+        return entry[(row, *[EVERYTHING] * cut[0], cut[1][row])]
     entry = index_entry(entry, along(0, row, batch))
     if cut is None:
         return entry
-    shape = batch[1:] if isinstance(entry, UnbatchedTensor) else walk.entry_shape(entry)
+    shape = entry_shape(entry) if kind_of(entry).has_rows else batch[1:]
     return index_entry(entry, along(cut[0], cut[1][row], shape))
 
 
 def _unlike_kinds(column: combine.Column, path: KeyPath) -> TypeError:
     kinds = {
-        "nested tensor" if getattr(e, "is_nested", 0) is True else type(e).__name__ for e in column
+        "nested tensor" if isinstance(e, Tensor) and not kind_of(e).is_regular else type(e).__name__
+        for e in column
     }
     place = f"key {show_key(path)}" if path else "the samples"
     return TypeError(

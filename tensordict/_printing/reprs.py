@@ -9,9 +9,11 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from tensordict._core.node import EntryInfo, Node, unwrapped
+from tensordict._core.entries.stacked import members_of
+from tensordict._core.node import EntryInfo, Node, kind_of, unwrapped
 from tensordict._printing import summary
 from tensordict._printing.summary import PRINT_OPTIONS, Group
+from tensordict._torch.tensors import base_of
 from tensordict._tree import walk
 
 _WIDTH = 80
@@ -59,9 +61,9 @@ def _long(node: Node) -> str:
         f"{key}=None" for key in summary.unset_fields(node)
     ]
     parts = fields if node._is_tensorclass_ else [_braced("fields", fields)]
-    lazy = node._members_ is not None and node._source_ is None
+    lazy = summary.is_bare_stack(node)
     if lazy:
-        members = node._members_ or []
+        members = members_of(node)
         extra = [
             f"{position} ->\n"
             + textwrap.indent(",\n".join(_long_fields(members[position], keys)), _INDENT)
@@ -91,24 +93,28 @@ def _long_fields(node: Node, keys: Iterable[str]) -> list[str]:
 def _long_entry(node: Node, key: str) -> str:
     entry = node._describe_(key)
     if isinstance(entry, Node):
-        return repr(entry) if entry._is_non_tensor_ else _long(entry)
+        return repr(entry) if entry._is_leaf_ else _long(entry)
     if entry.dtype is None:
         return repr(node._read_(key))
-    jagged = isinstance(entry, Tensor) and entry.layout is torch.jagged
+    shape = summary.shape_to_show(entry)
+    if shape is None:
+        known = f"device={entry.device}, dtype={entry.dtype}"
+        return f"{type(entry).__name__}(shape=uninitialized, {known})"
     shared = (
         isinstance(entry, Tensor)
-        and not (entry.is_nested or entry.is_sparse)
+        and kind_of(entry).is_regular
+        and not entry.is_sparse
         and entry.untyped_storage().is_shared()
     )
     facts = {
-        "show_shape": f"shape={entry.shape if jagged else torch.Size(walk.entry_shape(entry))}",
+        "show_shape": f"shape=torch.Size({list(shape)})",
         "show_field_device": f"device={entry.device}",
         "show_dtype": f"dtype={entry.dtype}",
         "show_field_is_shared": f"is_shared={shared}",
     }
     shown = [fact for option, fact in facts.items() if PRINT_OPTIONS.value[option]]
     details = [] if isinstance(entry, EntryInfo) else _details(entry)
-    return f"{walk.kind_of(entry).__name__}({', '.join(shown + details)})"
+    return f"{walk.class_of(entry).__name__}({', '.join(shown + details)})"
 
 
 def _details(tensor: Tensor) -> list[str]:
@@ -116,7 +122,7 @@ def _details(tensor: Tensor) -> list[str]:
     facts = {
         "show_grad": lambda: f"requires_grad={tensor.requires_grad}",
         "show_is_contiguous": lambda: f"is_contiguous={tensor.is_contiguous()}",
-        "show_is_view": lambda: f"is_view={tensor._base is not None}",
+        "show_is_view": lambda: f"is_view={base_of(tensor) is not None}",
         "show_storage_size": lambda: f"storage_size={tensor.untyped_storage().nbytes()}",
         "plain": lambda: _statistics(tensor),
     }
@@ -124,7 +130,7 @@ def _details(tensor: Tensor) -> list[str]:
 
 
 def _statistics(tensor: Tensor) -> str:
-    if tensor.is_meta or tensor.is_complex() or tensor.is_nested or tensor.numel() == 0:
+    if tensor.is_meta or tensor.is_complex() or not (kind_of(tensor).is_regular and tensor.numel()):
         return f"numel={tensor.numel()}"
     values = tensor.detach().float()
     return f"mean={values.mean():.4g}, min={values.min():.4g}, max={values.max():.4g}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -9,11 +10,11 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from tensordict._core import build
-from tensordict._core.entries.non_tensor import NonTensorNode
-from tensordict._core.entries.unbatched import UnbatchedTensor
-from tensordict._core.node import Node
+from tensordict._core.entries.stacked import holders, is_stack, members_of
+from tensordict._core.node import Described, Node, entry_shape, kind_of, unwrapped
 from tensordict._core.options import Setting, Switch
 from tensordict._tree import walk
 
@@ -99,7 +100,8 @@ class Group:
 
 def ordered(keys: Iterable[str], node: Node) -> list[str]:
     """The keys to show, in the order that the options ask for."""
-    shown = [key for key in keys if key not in node._hidden_keys_()]
+    hidden = node._hidden_keys_()
+    shown = [key for key in keys if key not in hidden]
     order = PRINT_OPTIONS.value["sort_keys"]
     if order == "insertion":
         return shown
@@ -114,11 +116,25 @@ def unset_fields(node: Node) -> list[str]:
 
 def exclusive_keys(node: Node) -> dict[int, list[str]]:
     """The keys that only some members of a lazy stack have, by member."""
-    common = set(node._keys_())
-    extra = [
-        [key for key in member._keys_() if key not in common] for member in node._members_ or ()
-    ]
+    members = members_of(unwrapped(node))
+    common = set(node._keys_()) if members else set()
+    extra = [[key for key in member._keys_() if key not in common] for member in members]
     return {position: keys for position, keys in enumerate(extra) if keys}
+
+
+def is_bare_stack(node: Node) -> bool:
+    """Say whether a container prints as a lazy stack, and not as a class around one."""
+    return is_stack(node) and node._source_ is None
+
+
+def shape_to_show(entry: Described) -> tuple[object, ...] | None:
+    """A jagged tensor shows the name of its ragged size. A lazy parameter has no shape yet."""
+    if isinstance(entry, Tensor) and type(entry) is not Tensor:
+        if is_lazy(entry):
+            return None
+        if entry.layout is torch.jagged:
+            return tuple(entry.shape)
+    return entry_shape(entry)
 
 
 def sizes(shape: Iterable[object]) -> str:
@@ -132,7 +148,7 @@ def header(node: Node) -> list[str]:
     facts = [f"batch_size={sizes(node._shape_)}"] if options["show_batch_size"] else []
     if node._device_ is not None and options["show_device"]:
         facts.append(f"device={node._device_}")
-    if node._members_ is not None and node._source_ is None:
+    if is_bare_stack(node):
         facts.append(f"stack_dim={node._stack_dim_}")
     return facts
 
@@ -145,7 +161,7 @@ def outline(node: Node, label: str = "", keys: Iterable[str] | None = None) -> G
 
 def exclusive_outline(node: Node) -> Group:
     """Describe the entries that only some members of a lazy stack have."""
-    members = node._members_ or []
+    members = members_of(unwrapped(node))
     return Group(
         "", [(str(i), outline(members[i], "", keys)) for i, keys in exclusive_keys(node).items()]
     )
@@ -153,32 +169,33 @@ def exclusive_outline(node: Node) -> Group:
 
 def _token(holder: Node, key: str) -> Group | str:
     ndim, first = len(holder._shape_), holder
-    while first._members_:  # In a lazy stack, the first member says what kind of entry it is.
-        first = first._members_[0]
-    model = first._describe_(key)
-    entry = model if isinstance(model, NonTensorNode) else holder._describe_(key)
-    if isinstance(entry, NonTensorNode):
-        if entry._is_metadata_:
+    if is_stack(holder):  # Its first member says what kind of entry it is.
+        first = holders(unwrapped(holder))[0]
+    entry = model = first._describe_(key)
+    if first is not holder and not (isinstance(model, Node) and model._is_leaf_):
+        entry = holder._describe_(key)
+    if isinstance(entry, Node) and entry._is_leaf_:
+        if isinstance(entry, build.meta_data):
             return "MetaData"
-        return type(entry._first_()).__name__ if entry._is_single_() else "NonTensorStack"
+        kind = kind_of(entry)
+        constant = kind.is_constant(entry)
+        return (type(kind.plain(entry)) if constant else build.non_tensor_stack).__name__
     if isinstance(entry, Node):
         name = "" if type(model) is type(build.dense({}, (), None, None)) else type(model).__name__
         return outline(
             entry, name + (sizes(entry._shape_[ndim:]) if len(entry._shape_) > ndim else "")
         )
     if entry.dtype is None:
-        return walk.kind_of(entry).__name__
-    jagged = isinstance(entry, Tensor) and entry.layout is torch.jagged
-    shape = tuple(entry.shape) if jagged else walk.entry_shape(entry)
-    whole = issubclass(walk.kind_of(entry), UnbatchedTensor)
-    options = PRINT_OPTIONS.value
-    token = (_short(entry.dtype) if options["show_dtype"] else "") + sizes(
-        shape[0 if whole else ndim :]
-    )
+        return walk.class_of(entry).__name__
+    shape, options = shape_to_show(entry), PRINT_OPTIONS.value
+    skipped = ndim if kind_of(entry).has_rows else 0
+    token = _short(entry.dtype) if options["show_dtype"] else ""
+    token += "[uninitialized]" if shape is None else sizes(shape[skipped:])
     elsewhere = holder._device_ is None and entry.device is not None and entry.device.type != "cpu"
     return f"{token}@{entry.device}" if elsewhere and options["show_device"] else token
 
 
+@functools.cache
 def _short(dtype: torch.dtype) -> str:
     words = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
     return re.sub(

@@ -16,7 +16,7 @@ from torch import Tensor
 from tensordict._api.collection import TensorCollection
 from tensordict._core.errors import DimensionError
 from tensordict._core.index import along, positions_tensor
-from tensordict._core.node import Node
+from tensordict._core.node import Node, kind_of
 from tensordict._sequences import jagged
 from tensordict._sequences.arguments import C, count_rows
 from tensordict._tree import combine, split
@@ -88,8 +88,9 @@ def _rows_of(result: object) -> tuple[int, ...]:
 def _joined_tensors(parts: list[Tensor], order: Tensor) -> Tensor:
     if not jagged.is_ragged(parts[0]):
         return torch.cat(parts).index_select(0, order.to(parts[0].device))
-    rows = [row for part in parts for row in part.unbind()]
-    return jagged.like(parts[0], [rows[position] for position in order.tolist()])
+    kind = kind_of(parts[0])
+    rows = [row for part in parts for row in kind_of(part).rows(part)]
+    return kind.from_rows(parts[0], [rows[position] for position in order.tolist()])
 
 
 def _checked(costs: object, rows: int, budget: float) -> list[float]:

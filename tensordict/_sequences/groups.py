@@ -78,7 +78,7 @@ class _Groups:
         """Apply a statistic to each tensor that has rows."""
         self._check(batch._shape_, "batch size")
         dims = tuple(range(len(self.shape)))
-        return reduce.Normalization(lambda leaf, _: statistic(leaf)).run(batch, dims)
+        return reduce.Normalization(lambda leaf, _: statistic(leaf)).along(batch, dims)
 
     def statistic(self, values: Tensor, name: Statistic, correction: float) -> Tensor:
         """For each row, the statistic of its group."""

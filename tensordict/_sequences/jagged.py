@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
 from tensordict._core import build
 from tensordict._core.errors import DimensionError
-from tensordict._core.leaves import nested_like
-from tensordict._core.node import Entry, N, Node, Reason
+from tensordict._core.node import Entry, N, Node, Reason, kind_of
 from tensordict._core.types import KeyPath
 from tensordict._padding import densify, ragged
 from tensordict._torch.tensors import ragged_dim
-from tensordict._tree import walk
+from tensordict._tree.rebuild import Rebuild
 
 
 def lengths(jagged: Tensor) -> Tensor:
@@ -31,12 +31,9 @@ def lengths(jagged: Tensor) -> Tensor:
     return offsets_of(tensor).diff().long() if counts is None else counts.to(torch.int64, copy=True)
 
 
-def is_ragged(entry: object) -> bool:
-    return isinstance(entry, Tensor) and (_is_jagged(entry) or entry.is_nested)
-
-
-def like(model: Tensor, rows: Sequence[Tensor]) -> Tensor:
-    return nested_like(model, rows)
+def is_ragged(entry: object) -> TypeGuard[Tensor]:
+    """Say whether something is a tensor whose rows differ in shape."""
+    return isinstance(entry, Tensor) and (_is_jagged(entry) or not kind_of(entry).is_regular)
 
 
 def as_jagged(tensor: Tensor, path: KeyPath) -> Tensor:
@@ -77,7 +74,7 @@ class Run:
             return Run(tensor.flatten(0, 1), torch.arange(rows + 1, device=tensor.device) * length)
         tensor = as_jagged(tensor, path)
         if tensor.lengths() is not None:  # type: ignore[attr-defined]  # There are gaps between the rows.
-            tensor = like(tensor, tensor.unbind())
+            tensor = kind_of(tensor).from_rows(tensor, tensor.unbind())
         dim, offsets = ragged_dim(tensor), offsets_of(tensor)
         tokens = tensor.values() if dim == 1 else tensor.values().movedim(dim - 1, 0)
         start, end = int(offsets[0]), int(offsets[-1])
@@ -101,16 +98,24 @@ def without_stacks(batch: N, function: str) -> N:
     return densify.Densifier(torch.jagged).tree(batch)
 
 
-def rebuilt(
-    node: N, rows: int, change: Callable[[KeyPath, Entry], Entry | None], prefix: KeyPath = ()
-) -> N:
+def rebuilt(node: N, rows: int, change: Callable[[KeyPath, Entry], Entry | None]) -> N:
     """A tree of dense containers with another number of rows, whose leaves `change` makes."""
-    entries: dict[str, Entry] = {}
-    for key, entry in node._read_all_().items():
-        path, child = (*prefix, key), walk.as_child(entry)
-        result = change(path, entry) if child is None else rebuilt(child, rows, change, path)
-        if result is not None:
-            entries[key] = result
-    shape = (rows, *node._shape_[1:]) if node._shape_ else ()
-    dense: Node = build.dense(entries, shape, node._device_, node._names_)
-    return node._wrap_(dense, Reason.EXACT)
+    return _WithRows(rows, change).whole(node)
+
+
+class _WithRows(Rebuild):
+    reason = Reason.EXACT
+
+    def __init__(self, rows: int, change: Callable[[KeyPath, Entry], Entry | None]) -> None:
+        self.rows, self.change = rows, change
+
+    def leaf(self, holder: Node, path: KeyPath, entry: Entry, others: object) -> Entry | None:
+        return self.change(path, entry)
+
+    def container(
+        self, node: Node, entries: dict[str, Entry], others: object, path: KeyPath
+    ) -> Node:
+        return build.dense(entries, (self.rows, *node._shape_[1:]), node._device_, node._names_)
+
+    def stack(self, node: Node, others: object, path: KeyPath) -> Node | None:
+        return self.level(node, (), path)

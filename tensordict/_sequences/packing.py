@@ -10,15 +10,14 @@ import torch
 from torch import Tensor
 
 from tensordict._api.collection import TensorCollection
-from tensordict._core.entries import non_tensor
-from tensordict._core.entries.non_tensor import NonTensorNode
-from tensordict._core.entries.unbatched import UnbatchedTensor
+from tensordict._core.entries.cells import same_value
 from tensordict._core.errors import DimensionError, show_key
 from tensordict._core.index import along
 from tensordict._core.keys import NestedKey, as_path
-from tensordict._core.node import Entry, Node, index_entry
+from tensordict._core.node import Entry, Node, entry_shape, index_entry, kind_of
 from tensordict._core.types import KeyPath
 from tensordict._padding import sequences
+from tensordict._padding import values as text
 from tensordict._sequences import jagged
 from tensordict._sequences.arguments import C, count_rows
 from tensordict._sequences.jagged import Run
@@ -154,23 +153,21 @@ class _Origin:
         repeated, version = self.repeats.get(path, (None, None))
         if entry is repeated and version == _version(entry):
             return self.leaves[path]
-        if isinstance(entry, UnbatchedTensor):
-            return UnbatchedTensor(entry, (self.rows,))
-        if isinstance(entry, NonTensorNode):
+        if isinstance(entry, Node):
             return self._texts(path, entry)
-        assert isinstance(entry, Tensor)
+        if not kind_of(entry).has_rows:
+            return kind_of(entry).computed(entry, (self.rows,))
         run = self.runs.get(path)
         return self.sequences(entry, run.dim if run and run.tokens.ndim == entry.ndim else 1)
 
-    def _texts(self, path: KeyPath, entry: NonTensorNode) -> Entry:
-        if entry._is_single_():
-            return non_tensor.resized(entry, (self.rows,))
-        values, repeated = non_tensor.folded(entry, 1)._flat_(), self.repeats.get(path)
-        if repeated and isinstance(repeated[0], NonTensorNode) and repeated[0]._flat_() == values:
+    def _texts(self, path: KeyPath, entry: Node) -> Entry:
+        if kind_of(entry).is_constant(entry):
+            return kind_of(entry).carried(entry, (self.rows,))
+        words, repeated = text.by_row(entry, 1), self.repeats.get(path, (None,))[0]
+        if isinstance(repeated, Node) and same_value(text.by_row(repeated, 1), words):
             return self.leaves[path]  # It is a copy of the repeats, as after to().
         edges = self.offsets.tolist()
-        lists = [values[edges[row] : edges[row + 1]] for row in range(self.rows)]
-        return non_tensor.per_row(lists, (self.rows,))
+        return text.listed([words[edges[row] : edges[row + 1]] for row in range(self.rows)])
 
 
 def _runs(
@@ -189,11 +186,15 @@ def _runs(
     runs: dict[KeyPath, Run] = {}
     for path in paths:
         entry = leaves[path] if path in leaves else walk.fetch(batch, path)
-        if not isinstance(entry, Tensor) or isinstance(entry, UnbatchedTensor) or entry.ndim < 2:
+        if not (isinstance(entry, Tensor) and _holds_sequences(entry)):
             raise KeyError(f"Key {show_key(path)} holds no tensor with a sequence in each row.")
         runs[path] = Run.of(entry, path)
         _check_lengths(paths[0], runs[paths[0]].offsets, path, runs[path].offsets)
     return runs
+
+
+def _holds_sequences(tensor: Tensor) -> bool:
+    return jagged.is_ragged(tensor) or (kind_of(tensor).has_rows and tensor.ndim > 1)
 
 
 def _check_lengths(first: KeyPath, offsets: Tensor, other: KeyPath, others: Tensor) -> None:
@@ -210,7 +211,7 @@ def _check_lengths(first: KeyPath, offsets: Tensor, other: KeyPath, others: Tens
 def _check_tokens(values: object, total: int) -> None:
     if not isinstance(values, (Tensor, Node)):
         raise TypeError(f"values must be a tensor or a container, not a {type(values).__name__}.")
-    shape = walk.entry_shape(values)
+    shape = entry_shape(values)
     if shape[:1] != (total,) or (isinstance(values, Node) and len(shape) > 1):
         raise DimensionError(
             f"Expected one row for each of the {total} tokens, but got shape {list(shape)}."

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from tensordict._containers.dense import TensorDict
+from tensordict._core.entries.stacked import is_stack
 from tensordict._core.errors import show_key
 from tensordict._core.keys import as_path
-from tensordict._core.node import Entry, EntryInfo, Node
+from tensordict._core.node import Entry, Node, entry_shape, kind_of
 from tensordict._core.types import KeyPath
 from tensordict._padding import ragged
 from tensordict._sequences import jagged
@@ -96,11 +97,11 @@ def _could_vary(batch: Node, path: KeyPath) -> bool:
     They get a mask too, so that the keys of the masks do not depend on the data.
     """
     holder = walk.owner_of(batch, path)
-    if holder is None or holder._members_ is None or path[-1] not in holder._keys_():
+    if holder is None or not is_stack(holder) or not holder._has_(path[-1]):
         return False
     described = holder._describe_(path[-1])
-    is_stacked_tensor = isinstance(described, EntryInfo) and described.dtype is not None
-    return is_stacked_tensor and len(holder._shape_) == 1 < len(walk.entry_shape(described))
+    is_stacked_tensor = walk.is_tensor(described) and kind_of(described).has_rows
+    return is_stacked_tensor and len(holder._shape_) == 1 < len(entry_shape(described))
 
 
 def _mask(lengths: Tensor, left: bool) -> Tensor:

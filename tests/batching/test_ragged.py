@@ -95,12 +95,14 @@ def test_densify_keeps_what_only_some_members_have():
 
 
 @pytest.mark.parametrize("cls", LINE_CLASSES)
-def test_a_partly_set_scalar_is_refused_and_never_dropped(cls):
+def test_a_partly_set_scalar_is_never_dropped_in_silence(cls):
     first, second = lines(cls, 1, 1)
     batch = collate([first.exclude("score"), second])
-    for densify in (batch.densify, batch.contiguous, lambda: batch.pad([0, 0]).contiguous()):
-        with pytest.raises(KeyError, match=r"Only some members.*'score'"):
-            densify()
+    with pytest.raises(KeyError, match=r"Only some members.*'score'"):
+        batch.densify()
+    for stack in (batch, batch.pad([0, 0])):
+        with pytest.warns(UserWarning, match=r"Only some members.*'score'"):
+            stack.contiguous()
 
 
 def test_what_cannot_be_densified():

@@ -99,11 +99,13 @@ class TestToDict:
         with pytest.raises(ValueError, match="convert_tensors"):
             td.to_dict(convert_tensors="list")
 
-    def test_keys_of_some_members_are_never_dropped(self):
+    def test_keys_of_some_members_are_never_dropped_in_silence(self):
         stack = lazy_stack([TensorDict(a=1), TensorDict(a=2, b=3)])
-        for method in (stack.to_dict, stack.to_tensordict, stack.numpy, stack.to_namedtuple):
+        for method in (stack.to_dict, stack.numpy, stack.to_namedtuple):
             with pytest.raises(RuntimeError, match="'b'"):
                 method()
+        with pytest.warns(UserWarning, match="'b'"):
+            assert list(stack.to_tensordict().keys()) == ["a"]
         assert stack.tolist(convert_tensors=True) == [{"a": 1}, {"a": 2, "b": 3}]
 
     @each_kind

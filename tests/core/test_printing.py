@@ -116,3 +116,10 @@ def test_notebook_escapes_and_is_cut():
     )._repr_html_()
     assert "<script>" not in page and "&lt;script&gt;" in page and "a&amp;b" in page
     assert page.count("<details open>") == 2 and "1 entry" in page and "... and 52 more" in page
+
+
+def test_a_parameter_that_has_no_shape_yet():
+    td = TensorDict.from_module(torch.nn.LazyLinear(2, bias=False))
+    assert "weight: f32[uninitialized]" in repr(td)
+    with set_printoptions(compact=False).clone():
+        assert "UninitializedParameter(shape=uninitialized" in repr(td)

@@ -42,7 +42,11 @@ REFUSED = [
     Refusal(Cases("pad pad_nothing", "ragged", DENSE), RuntimeError, "to_padded_tensor"),
     Refusal(Cases("pad_sequence", "ragged", DENSE), TypeError, "nested tensor"),
     # The function is the caller's, and torch pairs jagged tensors only if they share offsets.
-    Refusal(Cases("apply_two", "ragged", DENSE), RuntimeError, "pointwise function"),
+    Refusal(
+        Cases("apply_two", "ragged", "dense tensorclass typed params"),
+        RuntimeError,
+        "pointwise function",
+    ),
     Refusal(Cases("with_rows", "unbatched", ANY), RuntimeError, "has no rows"),
     Refusal(Cases("sum_rows max_rows", "ragged", LAZY), RuntimeError, "cannot be lined up"),
     Refusal(Cases("sum_rows max_rows", "unlike_stack", ANY), RuntimeError, "cannot be lined up"),
@@ -60,31 +64,10 @@ LEFT_OUT = [
     Cases("sum_rows max_rows", "single", LAZY),
 ]
 
-FAULTS = [
-    Cases("write_through_view", "ragged", "dense tensorclass typed params"),
-    Cases("write_row maybe_dense_stack collate", "ragged", "row_view"),
-    Cases("cat_with_empty", "ragged", LAZY),
-    Cases("cat_with_empty", "unlike_stack", ANY),
-    Cases("neg_ add_number_ add_container_", "unbatched", LAZY),
-    Cases(
-        "write_row write_slice write_tensor write_mask write_column write_through_view copy_ "
-        "update update_ update_at_ apply_ add_container_",
-        "unbatched",
-        "row_view",
-    ),
-    Cases(
-        "write_row write_slice write_column write_through_view copy_ update update_ neg_ "
-        "add_number_ add_container_ zero_ apply_",
-        "unlike_stack",
-        "row_view",
-    ),
-]
-"""Combinations that should work and do not yet."""
-
 
 def refusal_of(*case):
     return next((refusal for refusal in REFUSED if refusal.cases.cover(*case)), None)
 
 
 def is_left_out(*case):
-    return any(cases.cover(*case) for cases in LEFT_OUT + FAULTS)
+    return any(cases.cover(*case) for cases in LEFT_OUT)

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from tensordict import TensorDict
-from tests.math.samples import LABELS, Copying, agree, batch, pair, ragged, rows, words
+from tensordict import TensorDict, UnbatchedTensor
+from tests.math.samples import LABELS, Copying, agree, batch, pair, ragged, rows, unbatched, words
 
 
 def test_detach_and_data_are_views(make_in_memory):
@@ -148,3 +148,22 @@ def test_torch_autograd_grad_of_several_inputs():
     loss = (td.select("a") * scale).sum()
     by_td, by_scale = torch.autograd.grad(loss, [td, scale], allow_unused=True)
     assert (list(by_td.keys()), by_td["a"].tolist(), by_scale) == (["a"], [3, 3], 3)
+
+
+def test_an_unbatched_entry_gets_a_gradient_of_its_kind():
+    td = unbatched().requires_grad_()
+    found = torch.autograd.grad(td * 2, td, unbatched())
+    (td * 2).backward(unbatched())
+    for gradient in (found, td.grad):
+        assert (type(gradient["a"]), type(gradient["u"])) == (torch.Tensor, UnbatchedTensor)
+        assert (gradient["u"].tolist(), gradient["u"].batch_size) == ([6, 0, 8], (2,))
+
+
+@pytest.mark.filterwarnings("error")
+def test_backward_passes_over_an_unbatched_entry_that_was_not_reduced():
+    table = torch.ones(3, requires_grad=True)
+    td = TensorDict(a=torch.ones(2, requires_grad=True), u=UnbatchedTensor(table), batch_size=[2])
+    td.sum().backward()
+    with pytest.warns(UserWarning, match="Nothing is differentiated from key 'u'"):
+        (td * 2).sum().backward()
+    assert (td["a"].grad.tolist(), table.grad) == ([3, 3], None)

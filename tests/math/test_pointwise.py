@@ -236,7 +236,7 @@ def test_the_shortcuts_agree_with_the_general_way(make, monkeypatch):
     td, other = make(), batch()
     quick = [td - other, td - 2, td.lerp(other, 0.5), td.where(other["id"] > 0.5, other)]
     monkeypatch.setattr(lockstep, "mapped", lambda *args, **kwargs: None)
-    monkeypatch.setattr(pairwise, "_tables", lambda *args: None)
+    monkeypatch.setattr(pairwise.Pairing, "for_plain", lambda *args: None)
     slow = [
         td - other,
         td.sub(np.int64(2)),

@@ -213,3 +213,23 @@ def test_each_leaf_is_searched_once(name):
         found = getattr(td, name)((0,))
     assert calls.count(name) == 2
     assert torch.equal(found.indices["b"], getattr(td["b"], name)(0).indices)
+
+
+def test_a_lazy_stack_keeps_the_one_value_that_all_members_have():
+    def stack(*notes):
+        return lazy_stack([TensorDict(a=torch.ones(2), note=note) for note in notes])
+
+    assert stack("k", "k").sum(0)["note"] == stack("k", "k").norm()["note"] == "k"
+    assert "note" not in stack("k", "z").sum(0)
+
+
+def test_softmax_keeps_the_stack_dimension_of_unlike_members():
+    members = [TensorDict(a=torch.randn(2, width), batch_size=[2]) for width in (1, 3)]
+    result = lazy_stack(members, 1).softmax(0)
+    assert result.stack_dim == 1
+    assert torch.equal(result[:, 1]["a"], members[1]["a"].softmax(0))
+
+
+def test_key_transform_may_give_nested_keys():
+    result = TensorDict(a=torch.ones(2), b=torch.ones(3)).sum(key_transform=lambda k: ("sum", k))
+    assert result.to_dict(convert_tensors=True) == {"sum": {"a": 2, "b": 3}}
