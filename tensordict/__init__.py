@@ -75,6 +75,9 @@ from tensordict._core.options import (
 )
 from tensordict._dry_run.examples import allocate, example
 from tensordict._dry_run.marks import dry_run
+from tensordict._inspect.description import Description, describe
+from tensordict._inspect.differences import Difference, Differences, diff
+from tensordict._inspect.finite import assert_finite
 from tensordict._io.classes import set_import_classes
 from tensordict._io.memmap.archive import (
     is_memmap_archive,
@@ -182,7 +185,10 @@ __all__ = [
     "ArgumentError",
     "CastError",
     "DamagedDataError",
+    "Description",
     "DeviceError",
+    "Difference",
+    "Differences",
     "DimensionError",
     "FieldTypeError",
     "FileInTheWayError",
@@ -229,12 +235,15 @@ __all__ = [
     "as_tensordict_module",
     "assert_allclose_td",
     "assert_close",
+    "assert_finite",
     "capture_non_tensor_stack",
     "cat",
     "collate",
     "convert_saved",
     "default_is_leaf",
     "dense_stack_tds",
+    "describe",
+    "diff",
     "dry_run",
     "example",
     "from_any",

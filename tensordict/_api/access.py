@@ -105,8 +105,8 @@ class AccessOps(Node):
         entry = None if holder is None else holder._entries_.get(last)
         if type(entry) is torch.Tensor:
             return entry
-        if isinstance(entry, Node) and entry._is_leaf_ and self._source_ is None:
-            return entry  # In its wrapper, also if a nested tensorclass holds it.
+        if entry is not None and self._source_ is None:
+            return entry  # In any wrapper, also if a nested tensorclass holds it.
         value = default if holder is None else holder._present_(last, entry, default)
         if value is NO_DEFAULT:
             raise walk.not_found(self, as_path(key))

@@ -14,7 +14,6 @@ from tensordict._core.keys import as_key
 from tensordict._core.node import Entry, N, Node, kind_of, unwrapped
 from tensordict._core.types import NO_DEFAULT, IsLeaf, KeyPath, Names, NoDefault, Shape, Value
 from tensordict._tree.rebuild import Others, Rebuild
-from tensordict._tree.walk import child_of
 from tensordict._tree.write import coerce
 
 
@@ -81,15 +80,11 @@ class Application(Rebuild):
         if self.only_changes and (store := unwrapped(node))._is_dense_:
             entries = {k: value for k, value in entries.items() if value is not store._entries_[k]}
         result = build.dense(entries, shape, device, names)
-        # Children that were rebuilt have this layout already.
-        rebuilt = not (self.call_on_nested or self.is_leaf)
         for key in coerce.unsure_keys(result):
             value = entries[key]
             if value is None:
                 del entries[key]
-            elif not self.checked and isinstance(value, (Tensor, Node)):
-                continue
-            elif not (rebuilt and _is_child(value, node, key)):
+            elif self.checked or not isinstance(value, (Tensor, Node)):
                 entries[key] = _admitted(result, key, value, path)
         emptied = self.filter_empty is None and not entries and len(node._keys_()) > 0
         return None if emptied or (self.filter_empty and not entries) else result
@@ -138,11 +133,6 @@ class Application(Rebuild):
         if self.pass_key:
             return self.fn(as_key(path) if self.nested_keys else path[-1], entry, *operands)
         return self.fn(entry, *operands)
-
-
-def _is_child(value: object, node: Node, key: str) -> bool:
-    """Whether a result stands for a nested container, and so is no work of the user's function."""
-    return isinstance(value, Node) and not value._is_leaf_ and child_of(node, key) is not None
 
 
 def _admitted(result: Node, key: str, value: Value, path: KeyPath) -> Entry:

@@ -65,14 +65,21 @@ class Rebuild:
         entry: Any  # Any: it is merely described only if the subclass has asked for that.
         for key, entry in (node._read_all_() if self.reads else node._describe_all_()).items():
             if fn is not None and type(entry) is Tensor and not entry.is_nested:
-                partners = _partners(tables, key, entry.ndim) if tables else ()
-                if partners is not None:
-                    try:
-                        entries[key] = fn(entry, *partners) if partners else fn(entry)
-                    except Exception as error:
-                        self.explain(error, (*path, key))
-                        raise
-                    continue
+                try:
+                    if not tables:
+                        entries[key] = fn(entry)
+                        continue
+                    partner = tables[0].get(key)
+                    if type(partner) is Tensor and partner.ndim == entry.ndim:
+                        if len(tables) == 1:
+                            entries[key] = fn(entry, partner)
+                            continue
+                        if (partners := _partners(tables, key, entry.ndim)) is not None:
+                            entries[key] = fn(entry, *partners)
+                            continue
+                except Exception as error:
+                    self.explain(error, (*path, key))
+                    raise
             result: Entry | None
             if isinstance(entry, Node) and not entry._is_leaf_:
                 result = self.child(node, (*path, key), entry, others)
@@ -95,8 +102,10 @@ class Rebuild:
         """Where `for_plain` finds its partners. None leaves every tensor to `leaf`."""
         found = []
         for other in others:
-            store = unwrapped(other) if isinstance(other, Node) else None
-            if store is None or not store._is_dense_ or store._shape_ != node._shape_:
+            if not isinstance(other, Node):
+                return None
+            store = other if other._source_ is None else unwrapped(other)
+            if not store._is_dense_ or store._shape_ != node._shape_:
                 return None
             found.append(store._entries_)
         return found

@@ -38,6 +38,8 @@ def select(
     node: N, keys: KeyTree, strict: bool, reason: Reason = Reason.REBUILD, prefix: KeyPath = ()
 ) -> N:
     """Keep these keys."""
+    if node._is_dense_:  # An environment does this at each step.
+        return node._wrap_(_selected(node, keys, strict, reason, prefix), reason)
     return each_holder(node, reason, _selected, keys, strict, reason, prefix)
 
 
@@ -60,6 +62,8 @@ def _selected(node: Node, keys: KeyTree, strict: bool, reason: Reason, prefix: K
 
 def exclude(node: N, keys: KeyTree) -> N:
     """Drop these keys, where they exist."""
+    if node._is_dense_:  # As in `select`.
+        return node._wrap_(_excluded(node, keys))
     return each_holder(node, Reason.REBUILD, _excluded, keys)
 
 
@@ -211,7 +215,7 @@ def assemble(model: Node, placed: list[tuple[KeyPath, Entry]]) -> Node:
         holder = made.get(above)
         if holder is None:
             holder = _holder_at(made, above, path)
-        if holder._has_(key):
+        if key in holder._entries_:
             if path in made:
                 raise walk.leaf_in_the_way(path, next(p for p, _ in placed if p[:-1] >= path))
             raise KeyError(f"Two entries would both have the key {errors.show_key(path)}.")

@@ -98,7 +98,10 @@ class TensorDictValues(Listing, ValuesView[Value]):
         entries = self.node._entries_
         if type(entries) is dict and not (self.nested or self.leaves_only or self.sort):
             return iter(list(entries.values()))
-        return (entry for _, entry in self.pairs())
+        return (
+            holder._read_(path[-1]) if type(entry) is EntryInfo else entry
+            for path, holder, entry in self.found()
+        )
 
     def __contains__(self, value: object) -> bool:
         return any(value is entry for entry in self)

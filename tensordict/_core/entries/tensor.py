@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import EllipsisType
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from tensordict._core import build, numbers
+from tensordict._core import numbers
 from tensordict._core.batchop import BatchOp
 from tensordict._core.entries.kind import Column, Destination, Kind
 from tensordict._core.errors import batch_mismatch, show_key
 from tensordict._core.index import BatchIndex
 from tensordict._core.layout import broadcasts_to, numel, shape_of, starts_with
 from tensordict._core.types import KeyPath, Plan, Shape, Value
-from tensordict._torch.tensors import base_of, copy_each, is_restricted_view
+from tensordict._torch.tensors import base_of, is_restricted_view
 
 if TYPE_CHECKING:
     from tensordict._core.node import EntryInfo
@@ -149,7 +148,7 @@ class TensorKind(Kind[Tensor]):
     def write(self, entry: Tensor, index: BatchIndex | None, value: Tensor) -> None:
         if is_compiling():  # A trace cannot tell what overlaps, and Inductor fuses the copy away.
             value = value if index is None else value.clone()
-        elif value is not entry and _overlap(entry, value):
+        elif value is not entry and overlap(entry, value):
             value = value.clone()  # torch refuses some overlapping copies, and botches the others.
         self.copy_into(entry, index, value)
 
@@ -168,79 +167,8 @@ SUBCLASS_KINDS: list[tuple[type[Tensor], TensorKind]] = []
 """The subclasses of `Tensor` that are kinds of their own. Any other one is a plain tensor."""
 
 
-def plan_exact_writes(
-    plan: Plan, entries: Mapping[str, object], index: BatchIndex | None, values: Mapping[str, Value]
-) -> list[str]:
-    """Plan, for a dense container, the writes of plain tensors that need no conversion at all.
-
-    They share one call into torch. The other keys are returned, for `plan_write` to look at.
-    """
-    if not plan or plan[-1][0] is not _copy_all:
-        plan.append((_copy_all, [], []))
-    _, targets, sources = plan[-1]
-    plain, picks, others = (Tensor, build.mapped_tensor), index is not None and not index.basic, []
-    for key, source in values.items():
-        entry: Any = entries.get(key)  # Any: its kind is told by exact type.
-        if (
-            type(source) is not Tensor
-            or type(entry) not in plain
-            or source.dtype is not entry.dtype
-            or entry.requires_grad
-            or source.requires_grad
-            or source.layout is not torch.strided
-            or source.is_meta
-            or entry.is_inference()
-        ):
-            others.append(key)
-            continue
-        try:
-            if index is not None and picks:
-                usual = entry.layout is torch.strided and source.device == entry.device
-                if usual and source.shape == index.shape + entry.shape[index.ndim :]:
-                    plan.append((PLAIN.write, entry, index, source))
-                    continue
-            else:
-                # Past the brackets of a mapped tensor, which would make the view one as well.
-                target = entry if index is None else Tensor.__getitem__(entry, index.at)
-                # A stride of 0 marks an expanded or a sparse tensor.
-                fits = (
-                    target.shape == source.shape or not source.ndim
-                ) and 0 not in target.stride()
-                if fits and not _overlap(entry, source):
-                    targets.append(target)
-                    sources.append(source)
-                    continue
-        except RuntimeError:  # A nested or a compressed tensor has no shape, or no strides.
-            pass
-        others.append(key)
-    return others
-
-
-def write_at_once(entry: object, at: int | slice | EllipsisType, value: object) -> bool:
-    """Write one plain tensor into another without a plan, and say whether that could be done.
-
-    One copy needs none: torch checks it before it changes anything.
-    """
-    if type(entry) is not Tensor or type(value) is not Tensor or is_compiling():
-        return False
-    # torch notices an inference tensor only after the write, and an overlap not at all.
-    if value.dtype is not entry.dtype or entry.is_inference() or _overlap(entry, value):
-        return False
-    if not value.ndim or value.is_meta:  # torch would fill, which an expanded entry must refuse.
-        return False
-    try:
-        entry[at] = value
-    except (RuntimeError, IndexError, TypeError, ValueError):
-        return False  # The plan names the key.
-    return True
-
-
-def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:
-        copy_each(targets, sources)
-
-
-def _overlap(entry: Tensor, value: Tensor) -> bool:
+def overlap(entry: Tensor, value: Tensor) -> bool:
+    """Say whether a value is a view of the entry, or of what the entry is a view of."""
     base = base_of(value)
     return base is not None and (base is entry or base is base_of(entry))
 

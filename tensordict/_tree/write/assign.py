@@ -224,7 +224,7 @@ class Update:
         changes: dict[str, Entry | None] = {}
         if self.inplace and keys is None:
             writer = RowWriter(self.plan, Missing.CREATE, self.non_blocking)
-            items = {key: items[key] for key in writer.bulk(unwrapped(node), None, items)}
+            items = writer.bulk(node, None, items, self.is_leaf is None)
         for key, value in items.items():
             if trusted and type(value) is Tensor:
                 changes[key] = value

@@ -70,16 +70,21 @@ def fill(node: Node, source: Mapping[Any, Value], depth: int = 0) -> None:
 
 
 def unsure_keys(node: Node) -> list[str]:
-    """The keys of a new dense container, but for those of plain tensors that plainly fit it."""
+    """The keys of a new dense container, but for those whose values plainly fit it."""
     shape, device, unsure = node._shape_, node._device_, []
     rows = shape[0] if len(shape) == 1 else None
     for key, value in node._entries_.items():
-        if type(value) is Tensor and (device is None or value.device == device):
+        if type(value) is Tensor:
             try:  # As in `fill`.
-                if value.shape[0] == rows if rows is not None else starts_with(value, shape):
-                    continue
+                fits = value.shape[0] == rows if rows is not None else starts_with(value, shape)
             except (IndexError, RuntimeError):
-                pass
+                fits = False
+            if fits and (device is None or value.device == device):
+                continue
+        elif isinstance(value, Node) and value._shape_ == shape:
+            alike = device in (None, value._device_) and node._names_ in (None, value._names_)
+            if alike or value._is_leaf_:
+                continue
         unsure.append(key)
     return unsure
 

@@ -14,7 +14,7 @@ from tensordict._core import build, errors
 from tensordict._core.entries import stacked
 from tensordict._core.entries.cell_view import clone_tensor
 from tensordict._core.entries.kind import Destination
-from tensordict._core.entries.tensor import PLAIN, plan_exact_writes, write_at_once
+from tensordict._core.entries.tensor import PLAIN
 from tensordict._core.errors import show_key, show_place
 from tensordict._core.index import BatchIndex, along, check_bounds, compose, is_traced, normalize
 from tensordict._core.keys import KeyTree
@@ -34,6 +34,7 @@ from tensordict._core.numbers import NUMBERS, as_numbers, as_tensor
 from tensordict._core.types import Index, KeyPath, Shape, Value
 from tensordict._tree import structure, walk
 from tensordict._tree.write import coerce, sources
+from tensordict._tree.write.exact import has_copies, plan_copies, write_at_once
 
 
 class Missing(enum.Enum):
@@ -60,7 +61,7 @@ def write(
         writer = RowWriter(plan, missing, non_blocking)
         writer.whole_rows = index is not None
         writer.container(node, index, value, (), keys)
-        if writer.skipped and not writer.matched:
+        if writer.skipped and not (writer.matched or has_copies(plan)):
             raise walk.not_found(node, writer.skipped)
 
     node._transact_(make_plan)
@@ -68,7 +69,7 @@ def write(
 
 def write_whole_entry(node: Node, path: KeyPath, value: Value, non_blocking: bool = False) -> None:
     """Copy a value into the existing entry at `path`."""
-    if non_blocking or not _at_once(walk.owner_of(node, path), path[-1], ..., value):
+    if non_blocking or not write_at_once(walk.owner_of(node, path), path[-1], ..., value):
         write(node, None, nested_under(path, value), Missing.RAISE, None, non_blocking)
 
 
@@ -76,22 +77,16 @@ def write_entry(
     node: Node, path: KeyPath, index: Index, value: Value, non_blocking: bool = False
 ) -> None:
     """Write rows of the existing entry at `path`, with an index that may reach beyond the batch."""
-    basic = type(index) is int or type(index) is slice
-    if basic and not non_blocking and _at_once(walk.owner_of(node, path), path[-1], index, value):
+    if (
+        (type(index) is int or type(index) is slice)
+        and not non_blocking
+        and write_at_once(walk.owner_of(node, path), path[-1], index, value)
+    ):
         return
     holder = walk.holder_of(node, path)
     holder._transact_(
         lambda plan: RowWriter(plan, Missing.RAISE, non_blocking).rows(holder, path, index, value)
     )
-
-
-def _at_once(holder: Node | None, key: str, at: Value, value: Value) -> bool:
-    """The short path for one tensor, which loops call for each step. Say whether it applied."""
-    if holder is None:
-        return False
-    store = holder if holder._source_ is None else holder._source_
-    usual = store._is_dense_ and store._backing_ is None
-    return usual and write_at_once(store._entries_.get(key), at, value)
 
 
 def cloned(source: Value) -> Value:
@@ -147,11 +142,11 @@ class RowWriter:
                 sources.check_fields(node, value, path)
             if value._members_ is not None and given == target and stacked.partial_keys(value):
                 return self._by_member(node, index, value, path, keys)
-            self._entries(node, store, index, value._read_all_(), given, path, keys)
+            self._entries(node, index, value._read_all_(), given, path, keys)
             if value._source_ is not None and keys is None and self.whole_rows:
                 self._clear_unset(node, index, value, target, path)
         elif isinstance(value, Mapping):
-            self._entries(node, store, index, coerce.grouped(value), None, path, keys)
+            self._entries(node, index, coerce.grouped(value), None, path, keys)
         else:
             self._fill(node, index, value, path)
         return None
@@ -171,7 +166,6 @@ class RowWriter:
     def _entries(
         self,
         node: Node,
-        store: Node,
         index: BatchIndex | None,
         items: Mapping[str, Value],
         given: Shape | None,
@@ -181,21 +175,22 @@ class RowWriter:
         """`given` is the batch size of the source, which a dict does not have."""
         if keys is not None:
             items = {key: value for key, value in items.items() if key in keys}
-        for key in self.bulk(store, index, items):
-            if store._has_(key):
-                self.entry(node, key, index, items[key], given, (*path, key), keys and keys[key])
+        for key, value in self.bulk(node, index, items, keys is None).items():
+            if node._has_(key):
+                self.entry(node, key, index, value, given, (*path, key), keys and keys[key])
             else:
-                self._absent(Destination(node, (*path, key), index, given), items[key])
+                self._absent(Destination(node, (*path, key), index, given), value)
 
-    def bulk(self, store: Node, index: BatchIndex | None, items: Mapping[str, Value]) -> list[str]:
-        """Write the tensors that fit a dense container exactly, and return the other keys."""
+    def bulk(
+        self, node: Node, index: BatchIndex | None, items: Mapping[str, Value], whole: bool = True
+    ) -> Mapping[str, Value]:
+        """Write the tensors that fit a dense tree exactly, and return the other items."""
+        store = node if node._source_ is None else unwrapped(node)
         if store._backing_ is not None and not is_compiling():
             store._backing_.check_writable(store)
-        if not (self.exact and store._is_dense_):
-            return list(items)
-        others = plan_exact_writes(self.plan, store._entries_, index, items)
-        self.matched |= len(others) < len(items)
-        return others
+        if not (whole and self.exact and store._is_dense_):
+            return items
+        return plan_copies(self.plan, store, index, items, store is node)
 
     def entry(
         self,
@@ -295,7 +290,7 @@ class RowWriter:
                 items[key] = numbers[entry.dtype].to(entry.dtype)
             elif walk.is_tensor(entry) or as_child(entry) is not None:
                 items[key] = value
-        self._entries(node, unwrapped(node), index, items, None, path, None)
+        self._entries(node, index, items, None, path, None)
 
     def _members(
         self,

@@ -1,0 +1,113 @@
+"""Writes of plain tensors that need no conversion, which are most writes in a training loop."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from types import EllipsisType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from tensordict._core import build
+from tensordict._core.entries.tensor import PLAIN, overlap
+from tensordict._core.index import BatchIndex
+from tensordict._core.node import Node, Plan
+from tensordict._core.types import Value
+from tensordict._torch.tensors import base_of, copy_each
+
+
+def plan_copies(
+    plan: Plan, store: Node, index: BatchIndex | None, values: Mapping[str, Value], casts: bool
+) -> dict[str, Value]:
+    """Plan the writes into a dense tree that share one call into torch, and return the others.
+
+    `casts` says that no typed class needs to be asked before a copy changes a dtype.
+    """
+    if not plan or plan[-1][0] is not _copy_all:
+        plan.append((_copy_all, [], []))
+    _, targets, sources = plan[-1]
+    entries, others = store._entries_, {}
+    plain, picks = (Tensor, build.mapped_tensor), index is not None and not index.basic
+    for key, source in values.items():
+        entry: Any = entries.get(key)  # Any: its kind is told by exact type.
+        if type(source) is not Tensor:
+            if not (type(source) is type(entry) is type(store) and _fits(entry, index, source)):
+                others[key] = source
+            elif rest := plan_copies(plan, entry, index, source._entries_, casts):
+                others[key] = build.dense(rest, source._shape_, source._device_, source._names_)
+            continue
+        if (
+            type(entry) in plain
+            and ((casts and not picks) or source.dtype is entry.dtype)
+            and source.layout is torch.strided
+            and not (entry.requires_grad or source.requires_grad or source.is_meta)
+            and not entry.is_inference()
+        ):
+            try:
+                if index is not None and picks:
+                    usual = entry.layout is torch.strided and source.device == entry.device
+                    if usual and source.shape == index.shape + entry.shape[index.ndim :]:
+                        plan.append((PLAIN.write, entry, index, source))
+                        continue
+                else:
+                    if index is None:
+                        target = entry
+                    elif type(entry) is Tensor:
+                        target = entry[index.at]
+                    else:  # The brackets of a mapped tensor would make the view one too.
+                        target = Tensor.__getitem__(entry, index.at)
+                    if (
+                        (target.shape == source.shape or not source.ndim)
+                        and 0 not in target.stride()  # Else it is expanded, or sparse.
+                        and (base_of(source) is None or not overlap(entry, source))
+                    ):
+                        targets.append(target)
+                        sources.append(source)
+                        continue
+            except RuntimeError:  # A nested or a compressed tensor has no shape, or no strides.
+                pass
+        others[key] = source
+    return others
+
+
+def has_copies(plan: Plan) -> bool:
+    """Say whether `plan_copies` has added any write to a plan."""
+    return any([step[0] == PLAIN.write or (step[0] is _copy_all and step[1]) for step in plan])
+
+
+def _fits(child: Node, index: BatchIndex | None, source: Node) -> bool:
+    if child._backing_ is not None:
+        child._backing_.check_writable(child)
+    shape = child._shape_
+    return source._shape_ == (shape if index is None else index.shape + shape[index.ndim :])
+
+
+def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        copy_each(targets, sources)
+
+
+def write_at_once(
+    holder: Node | None, key: str, at: int | slice | EllipsisType, value: object
+) -> bool:
+    """Write one plain tensor into another without a plan, and say whether that could be done.
+
+    One copy needs none: torch checks it before it changes anything.
+    """
+    if holder is None or type(value) is not Tensor or is_compiling():
+        return False
+    store = holder if holder._source_ is None else holder._source_
+    entry = store._entries_.get(key) if store._is_dense_ and store._backing_ is None else None
+    if type(entry) is not Tensor or value.dtype is not entry.dtype:
+        return False
+    # torch notices an inference tensor only after the write, and an overlap not at all. With one
+    # number it would fill, which an expanded entry must refuse.
+    if entry.is_inference() or overlap(entry, value) or not value.ndim or value.is_meta:
+        return False
+    try:
+        entry[at] = value
+    except (RuntimeError, IndexError, TypeError, ValueError):
+        return False  # The plan names the key.
+    return True
