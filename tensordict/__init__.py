@@ -20,6 +20,7 @@ from tensordict._api.combine import (
 )
 from tensordict._api.dtypes import is_bool, is_floating, is_inexact, is_integer
 from tensordict._api.modules import from_module, from_modules
+from tensordict._api.packing import PackLayout
 from tensordict._compat.deprecated import get_defaults_to_none, set_get_defaults_to_none
 from tensordict._compat.parsing import parse_tensor_dict_string
 from tensordict._containers.base import TensorDictBase
@@ -91,7 +92,6 @@ from tensordict._io.tables.batches import ParquetBatches
 from tensordict._io.values import DamagedDataError, NotEncodableError, PickleRefusedError
 from tensordict._math.closeness import assert_close
 from tensordict._math.merge import merge_tensordicts
-from tensordict._math.packing import PackLayout
 from tensordict._printing.summary import get_printoptions, set_printoptions
 from tensordict._sequences.budget import MicroBatches, split_by_budget
 from tensordict._sequences.groups import group_reduce

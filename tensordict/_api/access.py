@@ -10,7 +10,6 @@ from torch import Tensor
 
 from tensordict._core import context
 from tensordict._core.entries import non_tensor, stacked
-from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.errors import show_key
 from tensordict._core.index import normalize
 from tensordict._core.keys import KEY_SEPARATOR, NestedKey, as_key, as_path, key_tree
@@ -166,7 +165,7 @@ class AccessOps(Node):
 
     def set_non_tensor(self, key: NestedKey, value: Value) -> Self:
         """Store a value as it is, for the whole batch, even if it is a number or a list."""
-        entry = value if isinstance(value, NonTensorNode) else non_tensor.single(value, ())
+        entry = value if _is_leaf_class(type(value)) else non_tensor.single(value, ())
         assign.set_entry(self, as_path(key), entry, Route.ADOPT)
         return self
 
@@ -312,12 +311,12 @@ class AccessOps(Node):
 
     def non_tensor_items(self, include_nested: bool = False) -> tuple[tuple[NestedKey, Value], ...]:
         """Return the key and the wrapper of each non-tensor entry."""
-        found = walk.walk(self, include_nested, True, _is_non_tensor_class)
+        found = walk.walk(self, include_nested, True, _is_leaf_class)
         return tuple([(as_key(path), holder._read_(path[-1])) for path, holder in found])
 
     def is_non_tensor(self, key: NestedKey) -> bool:
         """Say whether the entry at `key` holds non-tensor values."""
-        return _is_non_tensor_class(AccessOps.entry_class(self, key))
+        return _is_leaf_class(AccessOps.entry_class(self, key))
 
     def entry_class(self, key: NestedKey) -> type:
         """Return the class of an entry, without reading it."""
@@ -479,7 +478,7 @@ class AccessOps(Node):
         return self
 
 
-def _is_non_tensor_class(cls: type) -> bool:
+def _is_leaf_class(cls: type) -> bool:
     return issubclass(cls, Node) and cls._is_leaf_
 
 

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast, overload
 import torch
 from torch import Tensor
 
+from tensordict._api import packing
+from tensordict._api.packing import PackLayout
 from tensordict._core import build, deprecations
 from tensordict._core.entries.stacked import is_stack, members_of
 from tensordict._core.errors import DimensionError, KeyMismatchError, show_key
@@ -20,8 +22,7 @@ from tensordict._core.layout import as_dim
 from tensordict._core.locking import lock
 from tensordict._core.node import N, Node, Plan, Route, unwrapped
 from tensordict._core.types import Value
-from tensordict._math import packing, reduce
-from tensordict._math.packing import PackLayout
+from tensordict._math import reduce
 from tensordict._padding import densify, padding, ragged, sequences
 from tensordict._tree import combine, split, walk
 from tensordict._tree.write import assign, rows

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from tensordict._core.entries.stacked import is_stack
 from tensordict._core.node import N, Node
 
 Finish: TypeAlias = Callable[[bool], None]
@@ -33,7 +34,7 @@ def reversible(result: N, origin: Node, begin: Callable[..., Finish | None], *ar
     The origin is held weakly, or every result would keep the tensors it was made from alive.
     """
     reference: Callable[[], Node | None] = weakref.ref(origin)
-    if origin._members_ is not None and result is not origin:
+    if is_stack(origin) and result is not origin:
         # `stack["child"]` is made anew on each read, and would be gone before the block starts.
         reference = _Held(irreversible(origin))
     _put(result, "_undo_", (begin, reference, args))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensordict._core.errors import InvalidKeyError
 from tensordict._core.types import KeyPath
@@ -63,7 +63,8 @@ def as_key(path: KeyPath) -> str | KeyPath:
     return path[0] if len(path) == 1 else path
 
 
-def unravel_key(key: NestedKey) -> str | tuple[str, ...]:
+# Any: the parts are strings, yet a list of results must go on to take any nested key.
+def unravel_key(key: NestedKey) -> str | tuple[Any, ...]:
     """Return the shortest spelling of a key: `("a", ("b",))` is `("a", "b")`, `("a",)` is `"a"`."""
     if isinstance(key, str):
         return key

@@ -43,7 +43,7 @@ class LinkedList(list[Any]):  # Any: the rows hold whatever the user stored.
         super().__setitem__(index, value)
 
     def tolist(self) -> list[Value]:
-        """Return the values in plain lists, as a tensor or a `NonTensorStack` does."""
+        """Return the values in plain lists, as a tensor does."""
         return [item.tolist() if isinstance(item, LinkedList) else item for item in self]
 
     def __repr__(self) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from tensordict._core.entries.stacked import members_of
 from tensordict._core.errors import MAX_DEPTH, too_deep
 from tensordict._core.node import Node, unwrapped
 
@@ -53,4 +54,4 @@ def _descend(node: Node, forbidden: Node | None, key: str, room: int) -> None:
 def _below(node: Node) -> Iterable[object]:
     entries = node._entries_
     # A file or a server stores copies, so nothing in it can lead back here.
-    return entries.values() if type(entries) is dict else node._members_ or ()
+    return entries.values() if type(entries) is dict else members_of(node)

@@ -29,11 +29,6 @@ def like(node: Node, entries: dict[str, Entry]) -> Node:
     return build.dense(entries, node._shape_, node._device_, node._names_)
 
 
-def each_member(node: Node, change: Callable[[Node], Node]) -> Node:
-    """A lazy stack of what `change` makes of each member of one."""
-    return restacked(node, [change(member) for member in node._members_ or ()])
-
-
 def select(
     node: N, keys: KeyTree, strict: bool, reason: Reason = Reason.REBUILD, prefix: KeyPath = ()
 ) -> N:

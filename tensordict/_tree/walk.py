@@ -115,9 +115,6 @@ def class_of(described: Described) -> type:
     return described.kind if isinstance(described, EntryInfo) else type(described)
 
 
-kind_of = class_of
-
-
 def is_tensor(described: Described) -> bool:
     """Say whether an entry, read or not, is a tensor."""
     if isinstance(described, EntryInfo):

@@ -338,9 +338,6 @@ def in_place_or_new(node: N, result: N, inplace: bool) -> N:
     return node if inplace else result
 
 
-taken = in_place_or_new
-
-
 def _overwrite_members(plan: Plan, node: Node, result: Node, check: bool) -> None:
     members, dim = node._members_ or [], node._stack_dim_
     if len(result._shape_) <= dim:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from tensordict._core import build, errors
 from tensordict._core.entries import non_tensor
-from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.keys import as_path
 from tensordict._core.layout import is_on, padded_names
 from tensordict._core.layout import starts_with as starts_with
@@ -163,11 +162,6 @@ def fit_child(node: Node, key: str, child: Node, depth: int = 0) -> Node:
 
 def _lies_on(node: Node, device: torch.device) -> bool:
     return all([is_on(tensor.device, device) for _, _, tensor in stored_tensors(node)])
-
-
-def fit_non_tensor(key: str, entry: NonTensorNode, shape: Shape) -> NonTensorNode:
-    """Use `Kind.fit`."""
-    return kind_of(entry).fit(entry, shape, key)
 
 
 def shallow_copy(node: N) -> N:
