@@ -34,7 +34,7 @@ from tensordict._core.node import (
 )
 from tensordict._core.types import DeviceLike, KeyPath, Names, NamesLike, Shape, ShapeLike, Value
 from tensordict._tree import walk
-from tensordict._tree.write import assign, coerce
+from tensordict._tree.write import assign, coerce, rows
 
 
 class TensorDict(TensorDictBase, DeprecatedMembers):
@@ -164,22 +164,22 @@ class TensorDict(TensorDictBase, DeprecatedMembers):
 
     def _index_(self, index: BatchIndex) -> Self:
         at, gathers = index.at, index.gathers
-        rows: dict[str, Entry] = {}
+        picked: dict[str, Entry] = {}
         entry: Any  # Its kind is told by exact type.
         try:
             for key, entry in self._entries_.items():
                 if type(entry) is not Tensor and type(entry) is not build.mapped_tensor:
-                    rows[key] = index_entry(entry, index)
+                    picked[key] = index_entry(entry, index)
                 elif gathers and entry.is_cpu and entry.ndim < 4:
                     # Twice as fast as brackets, which only keep the strides of images better.
-                    rows[key] = entry.index_select(0, at)
+                    picked[key] = entry.index_select(0, at)
                 else:
-                    rows[key] = entry[at]
+                    picked[key] = entry[at]
         except (RuntimeError, IndexError):  # Negative positions, nested tensors, other devices.
             return Node._index_(self, index)
         if self._names_ is not None or self._locked_:
-            return self._indexed_(rows, index)
-        return build.dense(rows, index.shape + self._shape_[index.ndim :], self._device_, None)  # type: ignore[return-value]  # This is that class.
+            return self._indexed_(picked, index)
+        return build.dense(picked, index.shape + self._shape_[index.ndim :], self._device_, None)  # type: ignore[return-value]  # This is that class.
 
     # The calls that a training loop makes most often take plain tensors under string keys here, and
     # leave all else to the general methods, which are the ones that checkers see.
@@ -223,7 +223,10 @@ class TensorDict(TensorDictBase, DeprecatedMembers):
                 if fits and (self._device_ is None or value.device == self._device_):
                     self._entries_[index] = value
                     return
-            TensorDictBase.__setitem__(self, index, value)
+            if type(index) in (int, slice, Tensor):
+                rows.write(self, normalize(index, self._shape_), value, rows.Missing.CREATE)
+            else:
+                TensorDictBase.__setitem__(self, index, value)
 
         @functools.wraps(TensorDictBase.set, assigned=("__doc__",))
         def set(self, key, item, inplace=False, *, non_blocking=False):

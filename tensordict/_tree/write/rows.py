@@ -146,7 +146,8 @@ class RowWriter:
             if value._source_ is not None and keys is None and self.whole_rows:
                 self._clear_unset(node, index, value, target, path)
         elif isinstance(value, Mapping):
-            self._entries(node, index, coerce.grouped(value), None, path, keys)
+            flat = all([type(key) is str for key in value])
+            self._entries(node, index, value if flat else coerce.grouped(value), None, path, keys)
         else:
             self._fill(node, index, value, path)
         return None
