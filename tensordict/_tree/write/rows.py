@@ -317,7 +317,7 @@ def _write_new(to: Destination, entry: Entry) -> None:
     """Add an entry of zeros, or of None, and write the rows of `entry` into it."""
     node, key = to.holder, to.path[-1]
     if not node._has_(key):  # Several rows of one member may ask for it.
-        if isinstance(entry, Tensor) and kind_of(entry).has_rows:
+        if isinstance(entry, Tensor) and kind_of(entry) is PLAIN:  # A store need not be sent zeros.
             node._allocate_(key, node._shape_ + sources.features(to, tuple(entry.shape)), entry)
         else:
             node._bind_(key, coerce.admit(node, key, sources.blank(to, entry, node._device_)))
