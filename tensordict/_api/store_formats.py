@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, cast
 
 from tensordict._api.backends import OpenOptions
-from tensordict._core.node import Node, unwrapped
+from tensordict._core.node import Node, as_child, unwrapped
 from tensordict._core.types import PathLike
 from tensordict._io import atomic
 from tensordict._io.format import Format, Glimpse, LoadOptions, Opened, SaveOptions
@@ -18,6 +18,7 @@ from tensordict._io.stored import SavedTree, tree_of
 from tensordict._tree import walk
 
 if TYPE_CHECKING:
+    from tensordict._api.collection import TensorCollection
     from tensordict._containers.stores.external import ExternalTensorDict
 
 _ZARR_MANIFESTS = {"zarr.json", ".zgroup", ".zarray"}
@@ -33,7 +34,10 @@ def _is_zarr(glimpse: Glimpse) -> bool:
     # Listing a zip file takes time, and the first member of an archive already tells.
     if glimpse.head.startswith(b"PK") and b"meta.json" not in glimpse.head:
         with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(glimpse.path) as archive:
-            return not _ZARR_MANIFESTS.isdisjoint(archive.namelist())
+            names = archive.namelist()
+            return "meta.json" not in names and any(
+                name.rpartition("/")[2] in _ZARR_MANIFESTS for name in names
+            )
     return False
 
 
@@ -42,11 +46,10 @@ def _open(backend: str, path: PathLike, options: LoadOptions) -> Node:
 
     opening = OpenOptions(options.mode or "r", allow_pickle=options.allow_pickle, raw=options.raw)
     node = entry_points.open_file(None if options.raw else options.asked, backend, path, opening)
-    part = walk.as_child(walk.find(node, options.subpath)) if options.subpath else node
+    part = as_child(walk.find(node, options.subpath)) if options.subpath else node
     if part is None:
         raise ValueError(f"No tensordict found under subpath {options.subpath} in {path}.")
-    device = options.device
-    return part if device is None else part._map_(lambda tensor: tensor.to(device), False, device)
+    return part if options.device is None else cast("TensorCollection", part).to(options.device)
 
 
 def _read(backend: str, path: PathLike, options: LoadOptions) -> Opened:

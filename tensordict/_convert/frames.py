@@ -104,7 +104,8 @@ class _Strings:
 
     def __iter__(self) -> Iterator[str | None]:
         # By way of NumPy, strings are made several times faster.
-        return iter(self.array.to_numpy(zero_copy_only=False).tolist())
+        strings: list[str | None] = self.array.to_numpy(zero_copy_only=False).tolist()
+        return iter(strings)
 
 
 def from_series(series: Series, dtype: torch.dtype | None) -> Entry:

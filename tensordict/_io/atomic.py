@@ -28,12 +28,14 @@ from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 from tensordict._core.types import PathLike
+from tensordict._io.progress import on_threads
 from tensordict._io.values import damaged, parse_json
 
 R = TypeVar("R")
 
 WORK = ".tensordict-save"
 _ATTEMPTS = 100
+_MANY_FILES = 24
 _LOCK = "lock"
 _WRITER = re.compile(r"by-(?P<host>[0-9a-f]{8})-(?P<pid>[0-9]{1,9})-[0-9a-f]+")
 _PATIENCE = 30.0
@@ -347,9 +349,18 @@ def _is_open_as(path: Path, descriptor: int) -> bool:
 
 def _sync_tree(folder: Path) -> list[str]:
     names = files_in(folder)
-    for name in [*names, *_folders(names), ""]:
-        sync(os.path.join(folder, name))
+    _sync_all([f"{folder}/{name}" for name in [*names, *_folders(names), ""]])
     return names
+
+
+def _sync_all(paths: list[str]) -> None:
+    """Wait for many files at once, which a file system serves with one write of its journal."""
+    if len(paths) >= _MANY_FILES:
+        with contextlib.suppress(RuntimeError):  # No thread starts while Python shuts down.
+            on_threads(sync, paths, 8)
+            return
+    for path in paths:
+        sync(path)
 
 
 def _folders(names: Iterable[str]) -> list[str]:
@@ -404,8 +415,7 @@ def _install(target: Path, trash: Path) -> None:
         (target / folder).mkdir(exist_ok=True)
     for name in sorted(incoming, key=order, reverse=True):
         link(work / "ready" / name, target / name)
-    for folder in [*_folders(incoming), ""]:
-        sync(target / folder)
+    _sync_all([f"{target}/{folder}" for folder in [*_folders(incoming), ""]])
     os.rename(work / "ready", trash / "done")
     shutil.rmtree(trash / "done")
     (work / "old.json").unlink()

@@ -134,7 +134,7 @@ class Builder:
     def group(self, group: SavedGroup, path: KeyPath) -> Node:
         """A container, in its class."""
         store = self.store(group, path)
-        if group.node is not None and self.rebuilds and is_typed(type(group.node)):
+        if group.node is not None and self.rebuilds and group.kind is not None:
             return _rebuilt(group.node, store)
         if group.node is not None:
             return group.node._wrap_(store, Reason.SHELL)

@@ -162,11 +162,11 @@ def read(file: IO[bytes], file_size: int, where: object) -> Footer:
 
 def _check_places(blocks: list[Block], size: int) -> None:
     end = 0
-    for block in sorted(blocks, key=lambda block: (block.start, block.nbytes)):
-        expect(block.start >= end and block.start % block.dtype.itemsize == 0, "tensors apart")
-        expect(block.start < end + 16, "no gap between tensors")
-        end = block.start + block.nbytes
-        expect(end <= size, f"{end} bytes of tensors, but found {size}")
+    for start, nbytes, itemsize in sorted([(b.start, b.nbytes, b.dtype.itemsize) for b in blocks]):
+        if start < end or start % itemsize or start >= end + 16:
+            raise ValueError("expected tensors apart, and no gap between them")
+        end = start + nbytes
+    expect(end <= size, f"{end} bytes of tensors, but found {size}")
 
 
 def _tree(node: Json, where: object, depth: int) -> SavedTree:

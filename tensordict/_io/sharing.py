@@ -72,17 +72,19 @@ class Shared(Backing):
         root = self.root or self.watched
         if root is None or (stamp := atomic.stamp(f"{root}/{MANIFEST}")) == self.stamp:
             return
-        mapped = [
-            (block.source, _shared_origin(block.source)) for block in blocks_in(tree_of(node))
+        sources = [block.source for block in blocks_in(tree_of(node))]
+        mapped = [(t, _shared_origin(t)) for t in sources if isinstance(t, torch.Tensor)]
+        # All successors are found before any is taken, so that a refusal changes nothing.
+        stale = [
+            (t, self._successor(t, origin))
+            for t, origin in mapped
+            if origin and origin.is_replaced()
         ]
-        stale = [(tensor, origin) for tensor, origin in mapped if origin and origin.is_replaced()]
-        for tensor, current in [
-            (tensor, self._successor(tensor, origin)) for tensor, origin in stale
-        ]:
+        for tensor, current in stale:
             tensor.data = current[: len(tensor)]
         self.stamp = stamp
 
-    def _successor(self, tensor: Any, origin: Origin) -> torch.Tensor:  # Any: it is a tensor.
+    def _successor(self, tensor: torch.Tensor, origin: Origin) -> torch.Tensor:
         """The file that took the place of a tensor's in an append, which copies a linked file."""
         if (
             self.root is not None

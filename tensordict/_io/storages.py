@@ -245,12 +245,15 @@ def typed_view(data: Tensor, dtype: torch.dtype, shape: Shape, start: int = 0) -
         return part.view(dtype).view(shape)
 
 
-def section(data: Tensor, start: int, nbytes: int) -> Tensor:
-    """Some bytes of a mapping, with a storage of their own, so that pickles leave out the rest."""
-    storage = data.untyped_storage()
+def section(data: Tensor, start: int, dtype: torch.dtype, shape: Shape) -> Tensor:
+    """A tensor in a mapping, with a storage of its own, so that pickles leave out the rest."""
+    storage, nbytes = data.untyped_storage(), math.prod(shape) * dtype.itemsize
     origin: Origin = getattr(storage, _ORIGIN)
-    part = as_bytes(storage[start : start + nbytes])
-    return traced_to(part, origin._replace(start=start, nbytes=nbytes))
+    with ordinary_mode():
+        part = torch.empty(0, dtype=dtype, device=CPU).set_(
+            storage[start : start + nbytes], 0, shape
+        )
+    return traced_to(part, Origin(origin.filename, origin.inode, origin.shared, start, nbytes))
 
 
 def traced_to(data: Tensor, origin: Origin) -> Tensor:
@@ -262,9 +265,14 @@ def traced_to(data: Tensor, origin: Origin) -> Tensor:
         # It shares the version counter of all views, but does not keep the storage alive.
         with ordinary_mode():
             witness = data.detach()
-            witness.data = data.new_empty(0)
+            witness.data = _no_bytes()
         setattr(storage, _WITNESS, (witness, version_of(witness)))
     return data
+
+
+@functools.cache
+def _no_bytes() -> Tensor:
+    return empty(0)
 
 
 def origin_of(storage: UntypedStorage) -> Origin | None:
@@ -291,7 +299,7 @@ def remap(origin: Origin) -> Tensor:
                 "the data again, or pickle a clone() to keep the values themselves."
             )
         data = file.mapped(origin.start + origin.nbytes)
-    return section(data, origin.start, origin.nbytes) if origin.start else data
+    return section(data, origin.start, torch.uint8, (origin.nbytes,)) if origin.start else data
 
 
 @functools.cache

@@ -304,14 +304,24 @@ def items_in(item: SavedItem) -> Iterator[tuple[KeyPath, SavedItem]]:
 
 def groups_in(item: SavedItem) -> list[SavedGroup]:
     """Every container, each before those below it."""
-    return [below for _, below in items_in(item) if isinstance(below, SavedGroup)]
+    if not isinstance(item, SavedGroup):
+        return []
+    found = [item]
+    for entry in item.entries.values():
+        if isinstance(entry, SavedGroup):
+            found += groups_in(entry)
+    return found
 
 
 def blocks_in(item: SavedItem) -> list[Block]:
     """Every block, in the order of the keys."""
-    if isinstance(item, SavedGroup):
-        return [block for entry in item.entries.values() for block in blocks_in(entry)]
-    return list(item.blocks.values()) if isinstance(item, SavedTensor) else []
+    found: list[Block] = []
+    for entry in item.entries.values() if isinstance(item, SavedGroup) else [item]:
+        if isinstance(entry, SavedTensor):
+            found += entry.blocks.values()
+        elif isinstance(entry, SavedGroup):
+            found += blocks_in(entry)
+    return found
 
 
 def tree_of(node: Node, lenient: bool = False) -> SavedTree:

@@ -31,6 +31,7 @@ from tensordict._io.values import (
 
 MAX_NDIM = 64
 MAX_MANIFEST = 1 << 30
+_TOO_MANY = 1 << 58
 VERSION = 1
 """The version of this library's additions to each format."""
 
@@ -129,16 +130,19 @@ def check_version(version: Json, where: object) -> None:
 
 def shape_from(sizes: Json) -> Shape:
     """Validate a shape, so that torch can do arithmetic on it."""
-    valid = type(sizes) is list and len(sizes) <= MAX_NDIM
-    valid = valid and all(type(size) is int and size >= 0 for size in sizes)
-    if not valid or numel([size or 1 for size in sizes]) >= 1 << 58:
+    count = 1 if type(sizes) is list and len(sizes) <= MAX_NDIM else _TOO_MANY
+    for size in sizes if count == 1 else ():
+        count *= (size or 1) if type(size) is int and size >= 0 else _TOO_MANY
+    if count >= _TOO_MANY:
         raise ValueError(f"{sizes!r:.80} is not a shape within the limits")
     return tuple(sizes)
 
 
 def optional_size(value: Json) -> int | None:
     """Validate a count, an offset or a checksum."""
-    return None if value is None else shape_from([value])[0]
+    if value is None or (type(value) is int and 0 <= value < _TOO_MANY):
+        return value
+    raise ValueError(f"{value!r:.80} is not a size within the limits")
 
 
 def schema_version_in(record: Json) -> int:
@@ -154,8 +158,9 @@ def check_size(size: int, where: object) -> None:
 
 def optional_text(value: Json) -> str | None:
     """Validate a name."""
-    expect(value is None or type(value) is str, f"text, but found {value!r:.40}")
-    return value  # type: ignore[no-any-return]  # Just checked.
+    if value is None or type(value) is str:
+        return value
+    raise ValueError(f"expected text, but found {value!r:.40}")
 
 
 def block_from(record: Json, where: object) -> Block:
@@ -163,16 +168,18 @@ def block_from(record: Json, where: object) -> Block:
     return Block(
         shape_from(record["shape"]),
         dtype_named(record["dtype"], where),
-        name=optional_text(record.get("name")) or "",
-        start=optional_size(record.get("start")) or 0,
-        crc=optional_size(record.get("crc32")),
+        None,
+        optional_text(record.get("name")) or "",
+        optional_size(record.get("start")) or 0,
+        optional_size(record.get("crc32")),
     )
 
 
 def tensor_from(form: Json, blocks: dict[str, Block], ragged_dim: Json = 1) -> SavedTensor:
     """Validate the record of a tensor."""
-    parts = set(blocks) - ({"lengths"} if form == "jagged" else set())
-    expect(parts == set(FORMS[form]), f"the parts {FORMS[form]} of a {form} tensor")
+    if form != "plain" or len(blocks) != 1 or "data" not in blocks:
+        parts = set(blocks) - ({"lengths"} if form == "jagged" else set())
+        expect(parts == set(FORMS[form]), f"the parts {FORMS[form]} of a {form} tensor")
     return SavedTensor(form, blocks, optional_size(ragged_dim) or 1)
 
 

@@ -167,8 +167,9 @@ class Archive:
     def __init__(self, archive: zipfile.ZipFile, data: Tensor, path: str, writable: bool) -> None:
         self.archive, self.data, self.path, self.writable = archive, data, path, writable
         self.content = bytes_of(data)
-        self.members = {info.filename: info for info in archive.infolist() if not info.is_dir()}
-        if len(self.members) < sum(not info.is_dir() for info in archive.infolist()):
+        files = [info for info in archive.filelist if info.filename[-1:] != "/"]
+        self.members = {info.filename: info for info in files}
+        if len(self.members) < len(files):
             raise damaged(path, "two of its members have the same name")
         for name in self.members:
             if not manifests.is_safe_path(name):
@@ -193,22 +194,28 @@ class Archive:
 
     def member(self, name: str) -> tuple[zipfile.ZipInfo, int]:
         """The record of a member, checked against the real size, and where its bytes start."""
-        info, where = self.members.get(name), self.where(name)
+        info = self.members.get(name)
         if info is None:
             raise damaged(self.path, f"the member {name} is missing")
         at = info.header_offset
-        header = self.content[at : at + _LOCAL_HEADER.size] if at >= 0 else b""
-        if len(header) < _LOCAL_HEADER.size or header[:4] != b"PK\x03\x04":
-            raise damaged(where, "its header is not where the index says")
-        _, name_size, extra_size = _LOCAL_HEADER.unpack(header)
+        fits = 0 <= at <= len(self.content) - _LOCAL_HEADER.size
+        mark, name_size, extra_size = (
+            _LOCAL_HEADER.unpack_from(self.content, at) if fits else (b"", 0, 0)
+        )
+        if mark != b"PK\x03\x04":
+            raise damaged(self.where(name), "its header is not where the index says")
         at += _LOCAL_HEADER.size
-        spelling = name.encode() if info.flag_bits & 0x800 else name.encode("cp437")
+        spelling = (
+            name.encode() if info.flag_bits & 0x800 or name.isascii() else name.encode("cp437")
+        )
         if self.content[at : at + name_size] != spelling or info.flag_bits & 1:
-            raise damaged(where, "its header differs from the index, or it is encrypted")
+            raise damaged(self.where(name), "its header differs from the index, or it is encrypted")
         start = at + name_size + extra_size
         limit = info.compress_size * _MAX_RATIO.get(info.compress_type, 1)
         if start + info.compress_size > self.archive.start_dir or info.file_size > limit:
-            raise damaged(where, f"the archive has no room for its {info.file_size} bytes")
+            raise damaged(
+                self.where(name), f"the archive has no room for its {info.file_size} bytes"
+            )
         return info, start
 
     def chunks(self, name: str) -> Iterator[bytes]:
@@ -262,14 +269,19 @@ class Archive:
 
     def map_tensors(self, tree: SavedTree, num_threads: int, content: bool) -> None:
         """Give each block its source. Without `content`, compressed values stay unread."""
+        blocks = blocks_in(tree)
+        if not any([info.compress_type for info in self.members.values()]):
+            for block in blocks:
+                block.source = self.tensor(block)
+            return
         leaves = [item for _, item in items_in(tree) if isinstance(item, SavedTensor)]
         unread = {leaf.blocks["data"] for leaf in leaves if not content and leaf.form != "strided"}
-        blocks = blocks_in(tree)
         infos = [self.members.get(block.name) for block in blocks if block not in unread]
         inflated = sum(info.file_size for info in infos if info and info.compress_type)
         self.check_memory(inflated)
-        threads = num_threads if inflated else 0
-        tensors = on_threads(lambda block: self.tensor(block, block not in unread), blocks, threads)
+        tensors = on_threads(
+            lambda block: self.tensor(block, block not in unread), blocks, num_threads
+        )
         for block, tensor in zip(blocks, tensors, strict=True):
             block.source = tensor
 
@@ -293,13 +305,13 @@ class Archive:
                 self.where(name), f"it has {info.file_size} bytes, but {nbytes} are expected"
             )
         if not info.compress_type and start % block.dtype.itemsize == 0:
-            data = storages.section(self.data, start, nbytes)
-        elif self.writable:
+            return storages.section(self.data, start, block.dtype, block.shape)
+        if self.writable:
             raise RuntimeError(
                 f"mode='r+' needs uncompressed and aligned tensors, but {self.where(name)} is not. "
                 "Load it and save it again without compression."
             )
-        elif not info.compress_type:
+        if not info.compress_type:
             data = self.data[start : start + nbytes].clone()
         elif content:
             data = self.inflated(name, nbytes)

@@ -72,8 +72,10 @@ class Folder:
         with storages.opened(self.where(name), "r", follow_links=False) as file:
             self.stamps[name] = file.inode, file.modified
             check_size(limit or file.size, file.path)
-            with open(file.descriptor, "rb", closefd=False) as stream:
-                return stream.read(min(limit or file.size, file.size))
+            if limit is not None:
+                return os.read(file.descriptor, min(limit, file.size))
+            with open(file.descriptor, "rb", buffering=0, closefd=False) as stream:
+                return stream.readall()
 
     def tensor(self, block: Block) -> Tensor:
         """Map the file of a block. A block without elements has none."""
@@ -86,7 +88,7 @@ class Folder:
             strict = file.size > nbytes and name[: name.rfind("/") + 1] in self.exact
             if strict and not self.has(name + GROWING):
                 raise damaged(file.path, f"it has {file.size} bytes, but {nbytes} are expected")
-            storage = file.mapped(nbytes, os.path.join(self.final, name))
+            storage = file.mapped(nbytes, f"{self.final.rstrip(os.sep)}{os.sep}{name}")
         return MemoryMappedTensor._over_(storages.typed_view(storage, block.dtype, block.shape))
 
 

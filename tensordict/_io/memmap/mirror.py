@@ -132,10 +132,15 @@ class Keeper:
         if self.column is None:
             self.column = Column(self.known.items, count)
         cells = self.cells
-        if cells.pool.items is not self.column:
+        if not self.holds_column():
             cells.pool = Pool(self.column, count)  # type: ignore[arg-type]  # It stands for a list.
         cells.uniform, cells.lookup = False, None
         return self.column
+
+    def holds_column(self) -> bool:
+        """Say whether the cells still read from `column`."""
+        items: object = self.cells.pool.items
+        return items is self.column
 
     def undo(self) -> None:
         """Forget the write."""
@@ -268,7 +273,7 @@ class Mirror(Keeper):
         cells, count = self.cells, math.prod(self.cells.shape)
         if cells.uniform:
             return SavedValues(self.form, cells.shape, cells.pool.values()[:1])
-        if self.column is None or cells.pool.items is not self.column:  # Compiled code wrote.
+        if not self.holds_column():  # Compiled code wrote.
             lookup, written = cells.lookup, cells.pool.values()
             written = written if lookup is None else [written[place] for place in listed(lookup)]
             column = self.spread(count)
@@ -372,7 +377,7 @@ class _MirroredCells(Cells):
 
     @uniform.setter
     def uniform(self, value: bool) -> None:  # pyright: ignore[reportIncompatibleVariableOverride]  # As above.
-        self._uniform = value
+        self._uniform = value  # type: ignore[misc]  # It is a slot of the base under another name.
 
     def take(self, slots: list[int]) -> list[Value]:
         """Read the rows of a table together."""

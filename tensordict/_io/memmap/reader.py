@@ -71,7 +71,8 @@ def records_of(fields: Json) -> dict[str, Json]:
     }
     found |= added.get("entries", {})
     for key in added.get("keys", ()):
-        expect(key in found, f"a record for the key {key!r}")
+        if key not in found:
+            raise ValueError(f"expected a record for the key {key!r}")
     return {**{key: found[key] for key in added.get("keys", ())}, **found}
 
 
@@ -192,18 +193,20 @@ class Reader:
         """A container with keys."""
         shape, names = shape_from(fields["shape"]), fields.get("_names")
         names = None if _is_record(names) else as_names(names, len(shape))
-        group = SavedGroup(shape, names, folder=folder)
+        group, where = SavedGroup(shape, names, folder=folder), self.source.where(folder + MANIFEST)
         for key, record in records_of(fields).items():
             if "type" in record:
                 inner = self.stem(folder, key, f"/{MANIFEST}", fields) + "/"
                 group.entries[key] = self.tree(inner, shape, depth + 1)
             else:
                 stem = self.stem(folder, key, ".memmap", fields)
-                group.entries[key] = self.leaf(record, stem, self.source.where(folder + MANIFEST))
+                group.entries[key] = self.leaf(record, stem, where)
         return group
 
     def stem(self, folder: str, key: str, ending: str, fields: Json) -> str:
         """The name under which a key was saved."""
+        if key.isascii() and key.isidentifier():
+            return folder + key
         name, was_escaped = escaped(key), (fields.get(ADDED) or {}).get("escaped")
         expect(not UNSTORABLE.search(key), f"a key that can name a file, but found {key!r}")
         if name == key or (self.robust_key and (was_escaped or not is_safe(key))):
@@ -218,6 +221,10 @@ class Reader:
     def leaf(self, record: Json, stem: str, where: str) -> SavedTensor:
         """A tensor."""
         form = record.get("form", "strided" if record.get("is_nested") else "plain")
+        if form == "plain" and "parts" not in record:
+            block = block_from(record, where)
+            block.name = block_file(stem, "data")
+            return SavedTensor(form, {"data": block})
         parts = {"data": record, **record.get("parts", {})}
         if form == "strided":
             parts.setdefault("shape", {"shape": record["shape"], "dtype": str(torch.int64)})

@@ -53,7 +53,7 @@ class BeyondHeapError(Exception):
 
 def untraced(function: Callable[P, R]) -> Callable[P, R]:
     """Keep Dynamo out of a function that reads or writes files, without loading it otherwise."""
-    return torch.compiler.disable(function) if is_compiling() else function
+    return torch.compiler.disable(function) if is_compiling() else function  # type: ignore[no-untyped-call]  # torch has no annotations here.
 
 
 def is_large(item: SavedValues) -> bool:
@@ -98,13 +98,18 @@ def write_indexed(item: SavedValues, manifest: IO[bytes]) -> Block:
     starts = np.empty(len(item.items) + 1, np.int64)
     gaps, done = _gaps(item.shape), 0
     for batch in _batches(item.items):
-        before = list(itertools.islice(gaps, len(batch)))
-        records = list(map(record_of, batch))
-        sizes = np.fromiter(map(len, records), np.int64, len(batch))
-        ends = end + np.cumsum(sizes + np.fromiter(map(len, before), np.int64, len(batch)))
-        starts[done : done + len(batch)] = ends - sizes
-        end += manifest.write(b"".join(map(bytes.__add__, before, records)))
-        done += len(batch)
+        if len(item.shape) == 1 and set(map(type, batch)) == {str}:  # One call encodes them all.
+            before = np.ones(len(batch), np.int64)
+            listed = json.dumps(batch, separators=("\n,", ":"))[1:-1]
+            content = f"{',' if done else '['}{listed}\n".encode()
+            gaps = itertools.repeat(b",")
+        else:
+            own = list(itertools.islice(gaps, len(batch)))
+            before = np.fromiter(map(len, own), np.int64, len(batch))
+            content = b"".join(map(bytes.__add__, own, map(record_of, batch)))
+        ends = np.flatnonzero(np.frombuffer(content, np.uint8) == ord("\n")) + 1
+        starts[done : done + len(batch)] = end + np.append(0, ends[:-1]) + before
+        end, done = end + manifest.write(content), done + len(batch)
     # With the size of the manifest, a reader notices that another program has rewritten it.
     starts[-1] = end + manifest.write(b"]" * len(item.shape) + b"}")
     block = Block.of(torch.from_numpy(starts))
@@ -179,7 +184,7 @@ class TextTable(LazyValues):
         found: list[Value] = values.parse_json(text, self.where)
         if len(found) != len(slots):
             raise damaged(self.where, "a line of it does not hold one value")
-        return values.decode(found, self.where) if b'"$td"' in text else found  # type: ignore[no-any-return]  # A list decodes to a list.
+        return values.decode(found, self.where) if b'"$td"' in text else found
 
     def _records(self, starts: Iterable[int]) -> Iterator[bytes]:
         for start in starts:

@@ -78,7 +78,9 @@ class ParquetBatches(IterableDataset[N], Generic[N]):
         """Read the footer of each file."""
         pyarrow, datasets = require("pyarrow", "tables"), require("pyarrow.dataset", "tables")
         source = (
-            os.fspath(path) if isinstance(path, (str, os.PathLike)) else list(map(os.fspath, path))
+            os.fspath(path)
+            if isinstance(path, (str, os.PathLike))
+            else [os.fspath(file) for file in path]
         )
         dataset = datasets.dataset(source, format="parquet", partitioning="hive")
         self._files = sorted(dataset.get_fragments(), key=lambda fragment: fragment.path)
