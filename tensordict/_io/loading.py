@@ -125,7 +125,8 @@ def load_into(out: N, loaded: Node) -> N:
     finally:
         for store in locked:
             store._locked_ = True
-    stays_mapped = was_mapped and isinstance(loaded._backing_, Shared)
+    backing = loaded._backing_
+    stays_mapped = was_mapped and isinstance(backing, Shared) and backing.root is not None
     if was_mapped and not stays_mapped:
         locking.unlock(out)
     for target, source, changes in steps:

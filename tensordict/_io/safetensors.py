@@ -60,8 +60,8 @@ def write(tree: SavedTree, path: PathLike, options: SaveOptions) -> None:
     to_json(tree)
     total = sum(block.nbytes for block in blocks.values())
     with atomic.replacing_file(path) as staged, progress_bar(total, options.progress) as advance:
-        seen: set[int] = set()
-        tensors = {name: _dense(block, staged.parent, seen) for name, block in blocks.items()}
+        densifier = _Densifier(staged)
+        tensors = {name: densifier.dense(block) for name, block in blocks.items()}
         for name, block in blocks.items():
             block.crc = Block.of(tensors[name]).checksum() if options.checksums else None
         try:
@@ -121,23 +121,29 @@ def _named_blocks(tree: SavedTree) -> dict[str, Block]:
     return blocks
 
 
-def _dense(block: Block, scratch: PathLike, seen: set[int]) -> Tensor:
-    """A contiguous CPU tensor that shares memory with no other. Large copies go to the disk."""
-    source = block.source
-    if isinstance(source, Tensor) and source.is_cpu and source.is_contiguous():
-        address = source.untyped_storage().data_ptr()
-        if address not in seen and not (source.is_conj() or source.is_neg()):
-            seen.add(address)
-            return source.detach()
-    if block.nbytes <= CHUNK:
-        tensor = torch.empty(block.shape, dtype=block.dtype, device="cpu")
-        block.copy_into(tensor)
-        return tensor
-    spill = os.path.join(scratch, f"spill{id(block)}")
-    with open(spill, "wb") as stream:
-        block.write(stream, sparse=True)
-    with storages.opened(spill, "r+") as file:
-        return storages.typed_view(file.mapped(block.nbytes), block.dtype, block.shape)
+class _Densifier:
+    """Gives contiguous CPU tensors that share no memory. Past a budget, copies go to the disk."""
+
+    def __init__(self, scratch: PathLike) -> None:
+        self.scratch, self.budget = scratch, 16 * CHUNK
+        self.seen: set[int] = set()
+
+    def dense(self, block: Block) -> Tensor:
+        """The tensor of a block: its source if that will do."""
+        source = block.source
+        if isinstance(source, Tensor) and source.is_cpu and source.is_contiguous():
+            address = source.untyped_storage().data_ptr()
+            if address not in self.seen and not (source.is_conj() or source.is_neg()):
+                self.seen.add(address)
+                return source.detach()
+        if block.nbytes <= min(CHUNK, max(self.budget, CHUNK >> 8)):
+            self.budget -= block.nbytes
+            tensor = torch.empty(block.shape, dtype=block.dtype, device="cpu")
+            block.copy_into(tensor)
+            return tensor
+        with open(spill := f"{self.scratch}.{id(block)}", "wb") as stream:
+            block.write(stream, sparse=True)
+        return storages.mapped_file(spill, block.dtype, block.shape, Tensor)
 
 
 def _node(group: SavedItem) -> Json:

@@ -16,11 +16,10 @@ from tensordict._core.entries import non_tensor
 from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.node import N, Node
 from tensordict._io import atomic, building, storages
-from tensordict._io.memmap.folder import Folder, token_of
+from tensordict._io.memmap.folder import Folder, read_whole, token_of
 from tensordict._io.memmap.manifests import MANIFEST
 from tensordict._io.memmap.mirror import UNREAD, Guard, Link, Mirror, Scratch, nothing
 from tensordict._io.memmap.reader import Reader
-from tensordict._io.memmap.text import TextTable
 from tensordict._io.storages import Origin
 from tensordict._io.stored import SavedGroup, SavedTree, SavedValues, blocks_in, groups_in, tree_of
 from tensordict._io.values import outdated
@@ -107,23 +106,28 @@ class Shared(Backing):
                         return source.tensor(block)
         raise outdated(self.root or self.watched)
 
+    def check_unpickled(self, node: Node) -> None:
+        """Raise if the tensors were found in a later save, whose files got the old numbers."""
+        origins = filter(None, map(_shared_origin, node._read_all_().values()))
+        if self.token is not None and any(o.filename.startswith(f"{self.root}/") for o in origins):
+            fields = read_whole(
+                self.root or "", "r", lambda source: Reader(source).fields(self.folder)
+            )
+            if token_of(fields) != self.token:
+                raise outdated(self.root)
+
     def reduce(self, node: Node) -> tuple[object, ...] | None:
         """Pickle the container so that it still reaches the same memory and files."""
         if node._members_ is not None:
             return None
         entries: dict[str, Any] = dict(node._read_all_())  # Any: some become stand-ins.
-        links: dict[str, Link] = {}
+        links: dict[str, Link | None] = {}
         for key, entry in entries.items():
             is_whole = isinstance(entry, NonTensorNode) and entry._where_ is None
             if is_whole and isinstance(mirror := entry._cells_.on_write, Mirror):
-                mirror.refresh()
-                links[key] = link = dataclasses.replace(mirror.link)
-                if (
-                    isinstance(mirror.known.items, TextTable)
-                    and link.parent is not None
-                    and not mirror.is_cut_off
-                ):
-                    link.stamp, entries[key] = UNREAD, _InFiles(entry)
+                link = links[key] = mirror.link_to_send()
+                if link is not None and link.stamp == UNREAD:
+                    entries[key] = _InFiles(entry)
         plain = build.dense(entries, node._shape_, node._device_, node._names_)
         return _restore, (plain, self, links, node._locked_)
 
@@ -164,9 +168,9 @@ class MappedFile(Backing):
 
 
 def _shared_origin(source: object) -> Origin | None:
-    origin = (
-        storages.origin_of(source.untyped_storage()) if isinstance(source, torch.Tensor) else None
-    )
+    if not isinstance(source, torch.Tensor) or source.layout is not torch.strided:
+        return None
+    origin = storages.origin_of(source.untyped_storage())
     return origin if origin is not None and origin.shared else None
 
 
@@ -177,6 +181,8 @@ def _send(backing: Shared) -> Any:  # Any: a recipe for pickle.
 @pickled_as("shared", safe=True)
 def _restore(node: Node, backing: Shared | None, links: dict[str, Link | None], lock: bool) -> Node:
     # The safe mode of torch.load may call this. It can make neither a Link nor a Shared.
+    if isinstance(backing, Shared):
+        backing.check_unpickled(node)
     for key, link in links.items():
         entry = node._read_(key)
         if isinstance(link, Link) and isinstance(entry, NonTensorNode):
@@ -202,7 +208,7 @@ def mark(
 ) -> N:
     """Give each container of a tree its backing, and tie non-tensor entries to their files.
 
-    Without `writes`, the entries only follow what others write, and containers get no backing.
+    Without `writes`, the entries only follow what others write.
     """
     scratch: Scratch | None = None
     parents = {
@@ -211,7 +217,9 @@ def mark(
     for number, (item, store) in enumerate(building.levels(tree, node)):
         if isinstance(item, SavedGroup):
             own = dataclasses.replace(backing, folder=item.folder, is_class=item.needs_class)
-            store._backing_ = own if writes else None
+            has_table = any(isinstance(e, SavedValues) and e.in_file for e in item.entries.values())
+            # A backing without a directory still keeps large entries out of pickles.
+            store._backing_ = own if writes else Shared() if has_table else None
         elif not isinstance(store, NonTensorNode) or store._where_ is not None:
             continue
         elif backing.root is not None and item.folder and id(item) in parents:

@@ -34,6 +34,7 @@ Mode: TypeAlias = Literal["r", "r+"] | None
 CPU = torch.device("cpu")
 
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_FS_IOC_GETVERSION = 0x80087601
 _NOTHING = contextlib.nullcontext()
 _ORIGIN = "_tensordict_origin_"
 _WITNESS = "_tensordict_witness_"
@@ -54,13 +55,18 @@ class DeviceError(ValueError, RuntimeError):
 
 @pickled_as("FileOrigin")
 class Origin(NamedTuple):
-    """The bytes of a file that a storage maps. Writes reach the file if it is `shared`."""
+    """The bytes of a file that a storage maps. Writes reach the file if it is `shared`.
+
+    Once nothing maps a removed file, a new one may get its `inode`. So an origin that is pickled
+    also has the `generation` of that number, where the file system keeps one.
+    """
 
     filename: str
     inode: int
     shared: bool
     start: int
     nbytes: int
+    generation: bytes | None = None
 
     def is_current(self) -> bool:
         """Say whether the name still leads to the file that was mapped."""
@@ -68,6 +74,12 @@ class Origin(NamedTuple):
             return os.stat(self.filename).st_ino == self.inode
         except OSError:
             return False
+
+    def lasting(self) -> Origin:
+        """This origin, for a pickle."""
+        with contextlib.suppress(OSError), opened(self.filename, "r") as file:
+            return self._replace(generation=file.generation())
+        return self
 
     def is_replaced(self) -> bool:
         """Say whether another file has taken the name. One that was only removed is not."""
@@ -83,6 +95,15 @@ class OpenFile(NamedTuple):
     size: int
     shared: bool
     modified: int
+
+    def generation(self) -> bytes | None:
+        """What tells this file from an earlier one with the same inode, if anything does."""
+        if sys.platform == "linux":
+            import fcntl
+
+            with contextlib.suppress(OSError):
+                return fcntl.ioctl(self.descriptor, _FS_IOC_GETVERSION, bytes(8))
+        return None
 
     def stable_path(self) -> str:
         """A name for libraries that open by name, which a save cannot point at another file."""
@@ -293,7 +314,11 @@ def reference_to(storage: UntypedStorage) -> Origin | None:
 def remap(origin: Origin) -> Tensor:
     """Map again what another process had mapped."""
     with opened(origin.filename, "r+" if origin.shared else "r") as file:
-        if file.inode != origin.inode:
+        is_other = origin.generation is not None and file.generation() not in (
+            None,
+            origin.generation,
+        )
+        if file.inode != origin.inode or is_other:
             raise RuntimeError(
                 f"{origin.filename} was replaced after a tensor that maps it was pickled. Load "
                 "the data again, or pickle a clone() to keep the values themselves."
@@ -313,7 +338,7 @@ def _reduce_storage(storage: UntypedStorage) -> Any:  # Any: a recipe for pickle
 
     reference = reference_to(storage)
     if reference is not None:
-        return _rebuild_storage, (reference,)
+        return _rebuild_storage, (reference.lasting(),)
     if origin_of(storage) is not None:
         storage = as_bytes(storage).clone().untyped_storage()
     return reductions.reduce_storage(storage)  # type: ignore[no-untyped-call]  # torch has no annotations here.

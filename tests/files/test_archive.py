@@ -47,7 +47,8 @@ def test_bad_input(path):
 def test_writes_reach_the_file_only_when_asked(path, folder):
     small(1).save(path)[:] = small(2)
     assert_same(load_memmap(path), small(1))
-    td = small(1).memmap_like(path)
+    with pytest.warns(UserWarning, match="'a' is replaced"):
+        td = small(1).memmap_like(path)
     td["a"][0] = 5
     with pytest.raises(RuntimeError, match="non-tensor"):
         td["words"][0] = "lost"

@@ -86,6 +86,12 @@ def test_hdf5_and_zarr(run, tmp_path, backend):
         tensordict.verify_saved(path)
 
 
+def test_convert(run, folder, tmp_path):
+    small(1).memmap(folder)
+    run("convert", folder, tmp_path / "copy", "--format", "safetensors")
+    assert run("inspect", tmp_path / "copy").startswith("safetensors: TensorDict, batch size [3]")
+
+
 def test_schema(run, folder):
     small().set("one", "text").memmap(folder)
     assert run("schema", folder, "--name", "Step").endswith(

@@ -74,6 +74,21 @@ def test_a_pickled_reader_does_not_switch_to_a_later_save(folder):
             pickle.loads(content)
 
 
+@pytest.mark.parametrize("mode", ["r", "r+"])
+@pytest.mark.parametrize("name", ["data", "data.tdz"])
+def test_nor_when_the_later_files_get_the_old_inodes(tmp_path, name, mode):
+    td = TensorDict(a=torch.ones(2))
+    td.save(tmp_path / name)
+    content = pickle.dumps(load_memmap(tmp_path / name, mode=mode))
+    with storages.opened(__file__, "r") as file:
+        if file.generation() is None and (name, mode) != ("data", "r+"):
+            pytest.skip("this file system does not tell its inodes' generations")
+    for _ in range(4):
+        td.save(tmp_path / name)
+        with pytest.raises(RuntimeError, match="replaced"):
+            pickle.loads(content)
+
+
 def test_make_memmap_after_an_append(folder):
     td = small(1).memmap(folder)
     tensordict.append_memmap(folder, small(2))

@@ -132,13 +132,15 @@ def test_processes_write_side_by_side(folder, shared):
     assert list(td["s"]) == list(pickle.loads(ForkingPickler.dumps(td))["s"]) == expected
 
 
-def test_a_pickle_holds_no_text_and_torch_save_all(folder, tmp_path):
-    td = data().memmap(folder)
+@pytest.mark.parametrize("mode", ["r", "r+"])
+def test_a_pickle_holds_no_text_and_torch_save_all(folder, tmp_path, mode):
+    td = load_memmap(data().memmap(folder).saved_path, mode=mode)
     content = pickle.dumps(td)
     assert len(content) < 3000 and list(pickle.loads(content)["s"]) == words()
     torch.save(td, tmp_path / "copy.pt")
     td[0] = TensorDict(s="later")
     assert list(torch.load(tmp_path / "copy.pt")["s"]) == words()
+    assert pickle.loads(pickle.dumps(td))[0]["s"] == "later"
 
 
 def test_private_writes_stay_private(folder):

@@ -336,7 +336,13 @@ class MemoryMappedTensor(Tensor):
             whole = not self.is_nested and self.nbytes == self.untyped_storage().nbytes()
             plain = self.as_subclass(Tensor) if whole else self.clone()
             return plain.__reduce_ex__(protocol)  # type: ignore[no-untyped-call]  # torch has no annotations here.
-        return _remap, (origin, self.dtype, tuple(self.shape), self.stride(), self.storage_offset())
+        return _remap, (
+            origin.lasting(),
+            self.dtype,
+            tuple(self.shape),
+            self.stride(),
+            self.storage_offset(),
+        )
 
     @classmethod
     def _over_(cls, data: Tensor, sizes: Sizes | None = None, index: Index = None) -> Self:

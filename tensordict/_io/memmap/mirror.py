@@ -8,6 +8,7 @@ import math
 import os
 import shutil
 import tempfile
+import threading
 import time
 import weakref
 from collections.abc import Iterator, Mapping
@@ -168,13 +169,14 @@ class Mirror(Keeper):
     """Brings each write to an entry to its files, and what others wrote there to the entry.
 
     Attributes:
-        busy: Whether the cells are being changed, so that they must not be refreshed.
+        busy: The threads that are changing the cells, whose reads must not refresh them.
         is_cut_off: Whether the files are no longer those of the entry.
     """
 
     def __init__(self, entry: NonTensorNode, link: Link, scratch: Scratch | None = None) -> None:
         self.link, self.scratch, self.entry = link, scratch, weakref.ref(entry)
-        self.busy = self.is_cut_off = False
+        self.busy: list[int] = []
+        self.is_cut_off = False
         super().__init__(entry)
         self.cells.__class__ = _MirroredCells
         if link.stamp == UNREAD:
@@ -191,17 +193,28 @@ class Mirror(Keeper):
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
         """Keep reads of the cells from refreshing them."""
-        before, self.busy = self.busy, True
+        self.busy.append(thread := threading.get_ident())
         try:
             yield
         finally:
-            self.busy = before
+            self.busy.remove(thread)
+
+    def link_to_send(self) -> Link | None:
+        """What ties a pickled entry to the files. Its stamp is `UNREAD` if they have its values."""
+        self.refresh()
+        if self.column is not None and self.column.changed:  # They were written in private.
+            return None
+        is_in_files = isinstance(self.known.items, TextTable) and self.link.parent is not None
+        stamp = UNREAD if is_in_files and not self.is_cut_off else self.link.stamp
+        return dataclasses.replace(self.link, stamp=stamp)
 
     # Reading.
 
     def refresh(self) -> None:
         """Take in what others have written. Rows in a table need no more than its mapping."""
-        if self.busy or self.is_cut_off or self.link.current_stamp() in (None, self.link.stamp):
+        if self.is_cut_off or threading.get_ident() in self.busy:
+            return
+        if self.link.current_stamp() in (None, self.link.stamp):
             return
         try:
             self._reread()
