@@ -34,6 +34,7 @@ from tensordict._io.stored import (
 from tensordict._io.stored_json import to_json
 from tensordict._pickle import pickled_as
 from tensordict._torch.tensors import copy_each
+from tensordict._transforms.carrying import Carried
 from tensordict._tree.casting import Transfer
 
 _WORTH_A_THREAD = 1 << 20
@@ -108,13 +109,14 @@ class Consolidated(Backing):
         tree = self.layout(unwrapped(node))
         if not isinstance(tree, SavedGroup):
             return None
-        return _restore, (_stand_ins(tree, self.data), self.data, self.was_locked)
+        data = Carried(self.data)
+        return _restore, (_stand_ins(tree, data), data, self.was_locked)
 
 
 class _View:
     """Is unpickled as a tensor that views a block."""
 
-    def __init__(self, data: Tensor, leaf: SavedTensor, batch: Shape) -> None:
+    def __init__(self, data: Carried, leaf: SavedTensor, batch: Shape) -> None:
         places = {p: (b.dtype, b.shape, b.start) for p, b in leaf.blocks.items()}
         self.arguments = data, leaf.form, leaf.ragged_dim, places, batch
 
@@ -140,7 +142,7 @@ def _view(
     return assemble(SavedTensor(form, {}, ragged_dim), parts, batch, "A pickled container")
 
 
-def _stand_ins(group: SavedGroup, data: Tensor) -> Node:
+def _stand_ins(group: SavedGroup, data: Carried) -> Node:
     """A tree with a `_View` for each tensor, fit only to be pickled."""
     entries: dict[str, Any] = {}  # Any: the stand-ins are no entries until they are unpickled.
     for key, item in group.entries.items():

@@ -7,6 +7,7 @@ import pickle
 import shutil
 import socket
 import time
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -79,7 +80,7 @@ def test_a_pickled_reader_does_not_switch_to_a_later_save(folder):
 def test_nor_when_the_later_files_get_the_old_inodes(tmp_path, name, mode):
     td = TensorDict(a=torch.ones(2))
     td.save(tmp_path / name)
-    content = pickle.dumps(load_memmap(tmp_path / name, mode=mode))
+    content = ForkingPickler.dumps(load_memmap(tmp_path / name, mode=mode))
     with storages.opened(__file__, "r") as file:
         if file.generation() is None and (name, mode) != ("data", "r+"):
             pytest.skip("this file system does not tell its inodes' generations")

@@ -47,10 +47,6 @@ _RECORD = re.compile(rb"[^\n]*\n")
 _SLACK = 1 << 20
 
 
-class BeyondHeapError(Exception):
-    """The index points past the part of the heap that was mapped, so another has written."""
-
-
 def untraced(function: Callable[P, R]) -> Callable[P, R]:
     """Keep Dynamo out of a function that reads or writes files, without loading it otherwise."""
     return torch.compiler.disable(function) if is_compiling() else function  # type: ignore[no-untyped-call]  # torch has no annotations here.
@@ -190,7 +186,7 @@ class TextTable(LazyValues):
         for start in starts:
             record = _RECORD.match(self.heap, start) if start >= 0 else None
             if record is None:
-                raise BeyondHeapError
+                raise EOFError(f"{self.where} has no value at {start}, as far as it is mapped.")
             yield record[0]
 
     # The methods below change the directory `root`, whose lock the caller holds.
@@ -402,7 +398,7 @@ class Column(LazyValues):
         while isinstance(table := self.base, TextTable):
             try:
                 return table.take(slots)
-            except BeyondHeapError:
+            except EOFError:  # Another may have added to the heap since it was mapped.
                 self.catch_up()
                 if self.base is table and table.has_grown():
                     raise outdated(table.where, "has changed") from None
