@@ -528,8 +528,8 @@ def test_the_examples_of_the_docs_run(cluster):
     assert address.startswith("server = ")
     names = {"server": cluster[0].address}
     exec("\n".join(examples), names)
-    for stored in [names["store"], *names["shards"]]:
-        stored.clear_redis()
+    assert names["store"].get("tokens", as_list=True)[0].tolist() == [0, 1, 2, 3]
+    names["store"].clear_redis()
 
 
 def test_offsets_that_lua_would_write_with_an_exponent(address):
