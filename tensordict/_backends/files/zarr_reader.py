@@ -86,7 +86,7 @@ class ZarrReader(TreeDriver):
         if self.path or isinstance(top.store, ZipStore) or time.monotonic() < self.trusted_until:
             return not self.outdated
         with self.reporting(()):
-            is_current = zarr_groups.reopened(top).attrs.get(REVISION) == self.revision
+            is_current = bool(zarr_groups.reopened(top).attrs.get(REVISION) == self.revision)
         if is_current and zarr_groups.is_remote(top) and not self.writable:
             self.trusted_until = time.monotonic() + _REMOTE_SECONDS
         return is_current

@@ -393,7 +393,7 @@ class ShardedDriver(ServerDriver):
         """New ids whose slots lie on the primaries in turn."""
         link, prefix = self.address.link, self.address.prefix
         slots, save = link.follow_cluster(), uuid.uuid4().hex[:12]
-        primaries = sorted(set(slots.values())) or [None]
+        primaries = [*sorted(set(slots.values()))] if slots else [None]
         if len(primaries) > 1 and "}" in prefix.partition("{")[2]:
             raise ArgumentError(
                 f"The braces in prefix={prefix!r} tie all shards to one node. Leave them out."

@@ -62,10 +62,10 @@ def _placed(
     zeros: Node, storage: str | None, device: DeviceLike | None, options: dict[str, Value]
 ) -> Node:
     target = as_device(device)
-    if storage not in (None, "memmap", "shared"):
+    if storage is not None and storage not in ("memmap", "shared"):
         from tensordict._containers.stores import entry_points
 
-        return entry_points.save_zeros(zeros, cast("str", storage), target, options)
+        return entry_points.save_zeros(zeros, storage, target, options)
     if storage == "memmap":
         if target is not None and target.type != "cpu":
             raise ValueError(f"Memory-mapped tensors lie on the CPU, but got device={device!r}.")

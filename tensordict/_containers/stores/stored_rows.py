@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Self, SupportsIndex, cast
 from torch import Tensor
 
 from tensordict._containers.dense import TensorDict
-from tensordict._containers.view import compose
 from tensordict._core import errors
-from tensordict._core.index import BatchIndex
+from tensordict._core.index import BatchIndex, compose
 from tensordict._core.node import Changes, Entry, Node, Plan, as_child, unwrapped
 from tensordict._core.types import Value
 from tensordict._tree.write import coerce
