@@ -57,9 +57,9 @@ DECLARED = [
     ),
     Declared("`separates`", "keys", "separates", "strings"),
     Declared(
-        "`unsqueeze` or `expand` of one `NonTensorData`",
+        "`unsqueeze`, `expand` or `stack(out=...)` of one `NonTensorData`",
         "non tensor class",
-        r"unsqueeze|expand|atleast_3d|row\.add\(td\)",
+        r"unsqueeze|expand|out=|atleast_3d|row\.add\(td\)",
         places="note|result$",
     ),
     Declared(
@@ -75,9 +75,9 @@ DECLARED = [
         places="scale",
     ),
     Declared(
-        "`td[index] = 0` and `cat(out=...)` with an `UnbatchedTensor`",
+        "`td[index] = 0` and `out=` with an `UnbatchedTensor`",
         "numbers|memory origin",
-        r"\] = 0|cat\(.*out=",
+        r"\] = 0|out=",
         places="scale",
     ),
     Declared("`attrs()` of an `UnbatchedTensor`", "kind", "attrs", places="scale"),
@@ -204,6 +204,9 @@ DECLARED = [
         "lazy",
     ),
     Declared("`tree_map` with an `UnbatchedTensor`", "batch size|names", "tree_map", "unbatched"),
+    Declared(
+        "Pickling an `UnbatchedTensor` that requires grad", "requires grad", "pickle", "unbatched"
+    ),
     Declared("A locked container in `vmap`", "lock", r"vmap.*\(locked\)"),
     Declared("`broadcast` on the source rank", "lock", r"\.broadcast\("),
     Declared("Where `state_dict()` records non-tensor values", "keys", "state_dict", "strings"),
