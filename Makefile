@@ -32,6 +32,7 @@ docs: $(READY)
 
 bench: $(READY) $(PEER)
 	$(BIN)/python benchmarks/run.py --peer $(PEER)
+	$(BIN)/python -m benchmarks.shards
 
 # Rewrites its figures in the docs, unless given options: make bench-wide OPTIONS="--revision main"
 bench-wide: $(READY) $(PEER)

@@ -104,6 +104,12 @@ DECLARED = [
         places="note",
     ),
     Declared("`is_contiguous()` beside per-row values", "value", "is_contiguous", "strings"),
+    Declared("A negative step on the stack dimension of a lazy stack", "error", "::-1"),
+    Declared(
+        "The lock of a view of a locked lazy stack or of mapped data",
+        "lock",
+        r"^(mapped\[|locked(\[|\.expand))|consolidate\(\)\[",
+    ),
     Declared("`rot90` by whole turns", ORIGIN, r"rot90\([04]\)"),
     Declared("A string in shared memory", "non tensor value", "share_memory_"),
     Declared("`is_memmap()` of a slice or a reshaped view of mapped data", "storage", "^mapped"),

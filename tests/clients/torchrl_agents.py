@@ -75,7 +75,8 @@ def steps_of_unlike_agents():
     env = mocks.HeterogeneousCountingEnv(batch_size=(2,))
     td = env.rand_step(env.reset())
     for keep_other in (False, True):
-        show("stepped", envs.step_mdp(td, keep_other=keep_other, exclude_action=False))
+        keys = {"action_keys": env.action_keys, "keep_other": keep_other}
+        show("stepped", envs.step_mdp(td, exclude_action=False, **keys))
 
 
 @part
