@@ -46,7 +46,7 @@ DECLARED = [
         "Shape operations on a lazy stack",
         f"{ORIGIN}|{CLASS}",
         r"narrow|expand|broadcast_to|flatten\(|reshape|transpose|permute|swap|move|flip|roll|rot90"
-        r"|tile|pair, update_batch_size",
+        r"|tile|partial.new_|pair, update_batch_size",
         "lazy",
     ),
     Declared(
@@ -110,6 +110,7 @@ DECLARED = [
         "lock",
         r"^(mapped\[|locked(\[|\.expand))|consolidate\(\)\[",
     ),
+    Declared("`names` of a non-tensor entry", "value", r'"text"\)\.names'),
     Declared("`rot90` by whole turns", ORIGIN, r"rot90\([04]\)"),
     Declared("A string in shared memory", "non tensor value", "share_memory_"),
     Declared("`is_memmap()` of a slice or a reshaped view of mapped data", "storage", "^mapped"),
@@ -181,6 +182,12 @@ DECLARED = [
         r"norm\(|amax\(0|cummax\(0|logsumexp|all\(0",
         "strings",
     ),
+    Declared(
+        "One string that all members of a lazy stack hold, in a reduction or a loss",
+        "kind|keys",
+        r"norm\(|amax\(0|cummax\(0|logsumexp|all\(0|_loss",
+        "lazy strings",
+    ),
     Declared("`max(dim)`, `min(dim)`, `cummax`, `cummin`", "keys", r"\.(max|min)\(", "strings"),
     Declared("`grad` when no leaf has one, beside non-tensor entries", "kind", r"trainable\.grad"),
     Declared(
@@ -194,7 +201,7 @@ DECLARED = [
     Declared("The source of `map` and `map_iter`", "memory origin", r"\.map(_iter)?\("),
     Declared(
         "Batch size after a `tree_map` that changes the leading dimensions",
-        "batch size|names|shape|stack dim",
+        "batch size|names|shape|stack dim|non tensor value",
         r"tree_map\(lambda leaf: leaf\[0\]",
     ),
     Declared(
@@ -209,7 +216,19 @@ DECLARED = [
         "vmap",
         "lazy",
     ),
-    Declared("`tree_map` with an `UnbatchedTensor`", "batch size|names", "tree_map", "unbatched"),
+    Declared(
+        "`tree_map`, `torch.func.grad` and `autograd.grad` with an `UnbatchedTensor`",
+        "batch size|names",
+        r"tree_map|func\.grad",
+        "unbatched",
+    ),
+    Declared(
+        "`tree_map`, `torch.func.grad` and `autograd.grad` with an `UnbatchedTensor`",
+        "tensor class",
+        r"autograd\.grad",
+        "unbatched",
+    ),
+    Declared("A per-row entry in `tree_flatten`", "length|value", "tree_flatten", "strings"),
     Declared(
         "Pickling an `UnbatchedTensor` that requires grad", "requires grad", "pickle", "unbatched"
     ),
@@ -233,6 +252,7 @@ DECLARED = [
         "memory origin",
         "make_memmap_from_storage",
     ),
+    Declared("An `UnbatchedTensor` in HDF5 and Zarr", "tensor class", "h5|zarr", places="scale"),
     Declared("Strings in HDF5", "non tensor value", "h5"),
     Declared("Batch size and names of an HDF5 file", "batch size|names", "from_h5"),
 ]
