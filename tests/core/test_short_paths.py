@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tensordict import TensorCollection, TensorDict, is_leaf_nontensor
+from tensordict import TensorCollection, TensorDict, default_is_leaf, is_leaf_nontensor
 from tensordict._core.index import normalize
 from tensordict._core.node import Node
 from tensordict._tree.write import assign, rows
@@ -100,3 +100,11 @@ def test_to(device):
     target = torch.device(device or cpu)
     short, general = td.to(target), TensorCollection.to(td, target)
     assert (short is td, short.device) == (general is td, general.device)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_listing_leaves(kind):
+    box = KINDS[kind](sample(ROWS))
+    short, general = list(box.items(True, True)), list(box.items(True, True, default_is_leaf))
+    assert [key for key, _ in short] == [key for key, _ in general] == list(box.keys(True, True))
+    assert len(short) == 3 and all(map(torch.equal, box.values(True, True), dict(general).values()))
