@@ -153,7 +153,7 @@ class AccessOps(Node):
 
     def set_(self, key: NestedKey, item: Value, *, non_blocking: bool = False) -> Self:
         """Copy a value into an existing entry. This works on a locked container."""
-        rows.write_whole_entry(self, as_path(key), item, non_blocking)
+        rows.write_whole_entry(self, as_path(key), item, rows.Missing.RAISE, non_blocking)
         return self
 
     def set_at_(
@@ -211,7 +211,13 @@ class AccessOps(Node):
 
     def clear(self) -> Self:
         """Remove every entry."""
-        _remove(self, [(key,) for key in stacked.every_key(self)])
+
+        def make_plan(plan: Plan) -> None:
+            for holder in stacked.holders(self):
+                if removed := dict.fromkeys(holder._keys_()):
+                    assign.plan_changes(plan, holder, removed)
+
+        self._transact_(make_plan)
         return self
 
     def rename_key_(self, old_key: NestedKey, new_key: NestedKey, safe: bool = False) -> Self:

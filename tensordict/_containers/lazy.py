@@ -87,7 +87,7 @@ class LazyStackedTensorDict(TensorDictBase, DeprecatedStackMembers):
         self._members_ = []
         self._vacant_ = as_shape(batch_size), as_device(device)
         for member in tensordicts:
-            combine.check_member(self, tensordicts[0], member, strict_shape)
+            combine.check_member(None, tensordicts[0], member, strict_shape)
             if device is not None and member._device_ != self._vacant_[1]:
                 raise RuntimeError(
                     f"Expected members on {device}, but one is on {member._device_}."

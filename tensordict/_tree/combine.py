@@ -63,14 +63,18 @@ def lazy_stack(
     for node in nodes:
         if not isinstance(node, Node) or node._is_leaf_ or node._shape_ != shape:
             _check_batch(first, node, strict)
-        if checked:
+        if checked and node._members_ is not None:  # Any other was checked when it was built.
             check_depth(node)
     return build.lazy(list(nodes), dim, name)  # type: ignore[return-value]  # It has the same interface.
 
 
-def check_member(stacked: Node, first: Node, member: object, strict: bool = False) -> None:
-    """Raise unless `member` may join `first` in a lazy stack."""
-    check_nesting(stacked, "member", _check_batch(first, member, strict))
+def check_member(stacked: Node | None, first: Node, member: object, strict: bool = False) -> None:
+    """Raise unless `member` may join `first` in a lazy stack, or in a new one if that is None."""
+    node = _check_batch(first, member, strict)
+    if stacked is not None:
+        check_nesting(stacked, "member", node)
+    elif node._members_ is not None:
+        check_depth(node)
 
 
 def _check_batch(first: Node, member: object, strict: bool) -> Node:

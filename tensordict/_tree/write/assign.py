@@ -19,7 +19,7 @@ from tensordict._tree import structure, walk
 from tensordict._tree.nesting import level
 from tensordict._tree.split import unbind
 from tensordict._tree.write import coerce
-from tensordict._tree.write.rows import Missing, RowWriter, nested_under, write
+from tensordict._tree.write.rows import Missing, RowWriter, write_whole_entry
 
 
 def set_entry(
@@ -32,7 +32,7 @@ def set_entry(
 ) -> None:
     """Store a value, and make the containers that lead to it."""
     if inplace and walk.has(node, path):
-        return write(node, None, nested_under(path, value), Missing.CREATE, None, non_blocking)
+        return write_whole_entry(node, path, value, Missing.CREATE, non_blocking)
     if type(value) is Tensor:  # One entry that plainly fits needs no plan.
         holder = node if len(path) == 1 else walk.owner_of(node, path) if node._is_dense_ else None
         if holder is not None and holder._takes_(path[-1], value):
@@ -105,6 +105,10 @@ def plan_delete(plan: Plan, node: Node, path: KeyPath) -> bool:
 
 def delete(node: Node, path: KeyPath) -> None:
     """Remove an existing entry."""
+    holder = walk.owner_of(node, path) if node._is_dense_ else None
+    if holder is not None and holder._is_dense_ and not holder._locked_ and holder._has_(path[-1]):
+        holder._delete_(path[-1])  # As in `set_entry`.
+        return
 
     def make_plan(plan: Plan) -> None:
         if not plan_delete(plan, node, path) and (path[1:] or path[0] not in node._unset_fields_()):

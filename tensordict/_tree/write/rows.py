@@ -67,10 +67,22 @@ def write(
     node._transact_(make_plan)
 
 
-def write_whole_entry(node: Node, path: KeyPath, value: Value, non_blocking: bool = False) -> None:
-    """Copy a value into the existing entry at `path`."""
-    if non_blocking or not write_at_once(walk.owner_of(node, path), path[-1], ..., value):
-        write(node, None, nested_under(path, value), Missing.RAISE, None, non_blocking)
+def write_whole_entry(
+    node: Node, path: KeyPath, value: Value, missing: Missing, non_blocking: bool = False
+) -> None:
+    """Copy a value into the entry at `path`."""
+    holder, key = walk.owner_of(node, path), path[-1]
+    if not non_blocking and write_at_once(holder, key, ..., value):
+        return
+    if holder is None or not holder._has_(key):  # Members may differ, or the error needs the root.
+        write(node, None, nested_under(path, value), missing, None, non_blocking)
+        return
+    source = {key: value}
+    holder._transact_(
+        lambda plan: RowWriter(plan, missing, non_blocking).container(
+            holder, None, source, path[:-1]
+        )
+    )
 
 
 def write_entry(
@@ -281,14 +293,16 @@ class RowWriter:
                 f"but got a {type(value).__name__}."
             )
         items: dict[str, Value] = {}
-        numbers: dict[torch.dtype, Tensor] = {}  # A number is converted once for each dtype.
+        numbers: dict[torch.dtype, tuple[Tensor, Tensor]] = {}  # As given, and as cast.
         for key, entry in node._describe_all_().items():
             if type(entry) is Tensor and isinstance(value, NUMBERS):
-                if entry.dtype not in numbers:
-                    numbers[entry.dtype] = as_tensor(value, entry.dtype, path)
-                if numbers[entry.dtype].dtype is not entry.dtype:
-                    node._check_cast_(key, numbers[entry.dtype], entry.dtype)
-                items[key] = numbers[entry.dtype].to(entry.dtype)
+                dtype = entry.dtype
+                if dtype not in numbers:
+                    number = as_tensor(value, dtype, path)
+                    numbers[dtype] = number, number.to(dtype)
+                number, items[key] = numbers[dtype]
+                if number.dtype is not dtype:
+                    node._check_cast_(key, number, dtype)
             elif walk.is_tensor(entry) or as_child(entry) is not None:
                 items[key] = value
         self._entries(node, index, items, None, path, None)

@@ -68,6 +68,8 @@ def _spread_item(item: Value, target: Shape, path: KeyPath) -> Value:
 
 def part(value: Value, row: tuple[Item, ...]) -> Value:
     """The rows of a spread value that go to one member."""
+    if type(value) is Tensor and value.ndim:
+        return value[row[0] if len(row) == 1 else row]
     if isinstance(value, Node):
         return value._index_(normalize(row[0] if len(row) == 1 else row, value._shape_))
     if isinstance(value, dict):
@@ -80,16 +82,20 @@ def overlaps(value: Value, members: list[Node]) -> bool:
     """Whether a source may share memory with the members that it is written into."""
     if is_traced():
         return True
-    read = _read_storages(value)
-    return bool(read) and any(read & _read_storages(member) for member in members)
+    read = storages(_tensors_in(value, value))
+    return bool(read) and any(read & storages(_tensors_in(member, value)) for member in members)
 
 
-def _read_storages(value: Value) -> set[int]:
-    if isinstance(value, Node):
-        return storages(walk.live_tensors(value))
-    if isinstance(value, dict):
-        return {address for item in value.values() for address in _read_storages(item)}
-    return storages([value])
+def _tensors_in(tree: Value, written: Value) -> list[object]:
+    """The tensors in memory that a container or a dict holds under the keys that are written."""
+    if isinstance(written, dict) and (isinstance(tree, dict) or _is_dense(tree)):
+        items = tree if isinstance(tree, dict) else tree._entries_
+        return [t for key, below in written.items() for t in _tensors_in(items.get(key), below)]
+    return list(walk.live_tensors(tree)) if isinstance(tree, Node) else [tree]
+
+
+def _is_dense(tree: object) -> bool:
+    return isinstance(tree, Node) and unwrapped(tree)._is_dense_
 
 
 def features(to: Destination, shape: Shape) -> Shape:
