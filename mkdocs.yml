@@ -37,8 +37,8 @@ nav:
   - index.md
   - choosing.md
   - Containers: [tensordict.md, tensorclass.md, typed_tensordict.md, lazy_stack.md, non_tensor.md]
-  - Types: [typing.md, strict.md]
-  - Computing: [devices.md, arithmetic.md, modules.md, data_loading.md, compiling.md, torch_func.md, distributed.md]
-  - Data: [storage.md, hdf5_zarr.md, redis.md, conversions.md, tables.md, formats.md]
-  - Switching: [from_dataclass.md, compatibility.md]
-  - Reference: [api.md, operations.md, performance.md, architecture.md, new_backend.md]
+  - Checking: [typing.md, strict.md, dry_runs.md, debugging.md]
+  - Computing: [devices.md, arithmetic.md, sequences.md, modules.md, data_loading.md, compiling.md, torch_func.md, distributed.md]
+  - Data: [storage.md, schemas.md, hdf5_zarr.md, redis.md, conversions.md, tables.md, pickles.md, formats.md]
+  - Switching: [switching.md, from_dataclass.md, compatibility.md]
+  - Reference: [api.md, operations.md, performance.md, architecture.md, import_effects.md, new_backend.md]

@@ -11,7 +11,7 @@ from torch import Tensor
 from tensordict._core import context, locking, shapes
 from tensordict._core.batchop import BatchOp
 from tensordict._core.entries.cell_view import clone_tensor
-from tensordict._core.entries.stacked import is_stack
+from tensordict._core.entries.stacked import is_regular, is_stack
 from tensordict._core.errors import DimensionError
 from tensordict._core.index import along, normalize
 from tensordict._core.layout import as_dim, as_shape, int_arguments
@@ -19,8 +19,9 @@ from tensordict._core.locking import locked_like
 from tensordict._core.node import N, Node
 from tensordict._core.types import KeyPath, Shape, ShapeLike
 from tensordict._torch.tensors import shares_storage
-from tensordict._tree import casting, resize, walk
+from tensordict._tree import casting, resize, structure, walk
 from tensordict._tree.write import assign, rows, writeback
+from tensordict._tree.write.coerce import same_tensor
 
 if TYPE_CHECKING:
     from tensordict._api.collection import TensorCollection
@@ -151,9 +152,16 @@ class ShapeOps(Node):
         shape: Sequence[int] | None = None,
         size: Sequence[int] | None = None,
     ) -> Self:
-        """Broadcast the batch to a larger shape, without copying."""
+        """Broadcast the batch to a larger shape, without copying.
+
+        A lazy stack of like members that gains dimensions is read into a dense container first.
+        """
         wanted = int_arguments(sizes, shape if size is None else size)
-        return _view(self, shapes.expand(self._shape_, wanted))
+        op = shapes.expand(self._shape_, wanted)
+        if len(wanted) > len(self._shape_) and is_stack(self) and is_regular(self):
+            # Replay buffers are allocated this way, and a lazy one would be slow for good.
+            return structure.densified(self, same_tensor)._transform_(op)
+        return _view(self, op)
 
     def broadcast_to(self, shape: ShapeLike) -> Self:
         """Broadcast the batch, as `expand` does."""

@@ -109,3 +109,9 @@ def test_lazy_stack_of_tensors_takes_the_forms_of_get():
     assert padded.tolist() == [[0, 1], [1, 1]]
     with pytest.raises(TypeError, match="only with tensors"):
         lazy_stack([TensorDict()], as_list=True)
+
+
+def test_expand_makes_like_members_dense_and_keeps_unlike_ones():
+    like = lazy_stack([TensorDict(obs=1.0), TensorDict(obs=2.0)]).expand(3, 2)
+    assert type(like) is TensorDict and like["obs"].tolist() == [[1, 2]] * 3
+    assert widths(agents().expand(3, 2, 4)) == [2, 5]
