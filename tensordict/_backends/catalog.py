@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Iterable
 from typing import Self
 from urllib.parse import quote
 
@@ -73,6 +74,10 @@ class Group(StoredGroup[Leaf]):
         for name, value in {"schema_version": 1, **state[1]}.items():  # Older pickles lack it.
             setattr(self, name, value)
 
+    def groups(self) -> dict[KeyPath, Group]:
+        """This group and all below it, each before those below it."""
+        return {path: item for path, item in self.walk() if isinstance(item, Group)}
+
     def copy(self) -> Group:
         """New groups around the same leaves."""
         entries = {k: e.copy() if isinstance(e, Group) else e for k, e in self.entries.items()}
@@ -80,6 +85,14 @@ class Group(StoredGroup[Leaf]):
         return Group(
             self.shape, self.names, self.kind, entries, self.declared, schema_version=version
         )
+
+    def take_header(self, model: Group, keys: Iterable[str]) -> None:
+        """Take the layout and the class of another group, and put these keys first, in order."""
+        self.shape, self.names = model.shape, model.names
+        self.kind, self.schema_version = model.kind, model.schema_version
+        self.entries = {
+            key: self.entries[key] for key in keys if key in self.entries
+        } | self.entries
 
     def header(self) -> dict[str, Json]:
         """The layout, the class and the keys, as JSON data."""
@@ -131,8 +144,8 @@ def follows_rows(leaf: Leaf, batch: Shape) -> bool:
 
 def misfit(group: Group, strict: bool) -> tuple[KeyPath, Leaf, Shape] | None:
     """A leaf that does not start with its batch size. Only `strict` looks at Python values."""
-    for path, item in group.walk():
-        for key, leaf in item.entries.items() if isinstance(item, Group) else ():
+    for path, item in group.groups().items():
+        for key, leaf in item.entries.items():
             if isinstance(leaf, Group) or leaf.metadata:
                 continue
             counts = leaf.dtype is not None or (strict and leaf.shape)

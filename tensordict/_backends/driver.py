@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,6 +23,9 @@ from tensordict._io.storages import bytes_of, memory_size
 BLOCK_BYTES = 32 * 2**20
 """About how much of one tensor is in memory at a time while it is saved."""
 
+BLOCK_VALUES = 2**14
+"""The same for the values of a column, whose sizes are not known before they are read."""
+
 Region: TypeAlias = tuple[slice | NDArray[np.int64], ...]
 """Part of a leaf: slices of its first dimensions, with explicit bounds and a positive step.
 
@@ -38,7 +41,7 @@ Request: TypeAlias = tuple[KeyPath, Leaf, Region]
 
 @dataclasses.dataclass
 class Contents:
-    """The data of a leaf that is about to be stored. A tensor is read only when it is asked for.
+    """The data of a leaf that is about to be stored. It is read only when it is asked for.
 
     Attributes:
         shape: The shape of the leaf.
@@ -86,9 +89,10 @@ class Contents:
         return numel(self.shape) * (self.dtype.itemsize if self.dtype else 8)
 
     def blocks(self, multiple: int = 1) -> Iterator[tuple[Region, Block]]:
-        """Yield the data in pieces of about `BLOCK_BYTES`, each a `multiple` of rows."""
+        """Yield pieces of about `BLOCK_BYTES` or `BLOCK_VALUES`, each a `multiple` of rows."""
         size, count = self.nbytes, self.shape[0] if self.shape else 1
-        step = max(BLOCK_BYTES * count // max(size, 1) // multiple, 1) * multiple
+        most = BLOCK_BYTES if self.dtype else 8 * BLOCK_VALUES
+        step = max(most * count // max(size, 1) // multiple, 1) * multiple
         for start in range(0, count if size else 0, step):
             rows = slice(start, min(start + step, count), 1)
             yield ((), self.read()) if step >= count else ((rows,), self.read(rows))
@@ -182,6 +186,10 @@ class Driver:
     def is_current(self) -> bool:
         """Whether what `load` gave is still true. Raises `StaleHandleError` if no load can be."""
         return True
+
+    def load_changes(self, root: Group) -> Mapping[KeyPath, Group] | None:
+        """In place of `load`, give a new root, and each other group that differs from `root`'s."""
+        return None
 
     def reserved(self) -> contextlib.AbstractContextManager[object]:
         """Keep other writers out, while a call that met a `ConflictError` is made again."""

@@ -7,14 +7,15 @@ from torch import Tensor
 
 from tensordict._backends.catalog import Leaf, follows_rows
 from tensordict._backends.codec import Values, as_values
-from tensordict._backends.driver import Block, Contents, Driver
+from tensordict._backends.driver import BLOCK_VALUES, Block, Contents, Driver
 from tensordict._core import build
 from tensordict._core.entries import non_tensor
 from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.entries.unbatched import UnbatchedTensor
 from tensordict._core.errors import show_key
 from tensordict._core.index import normalize
-from tensordict._core.node import Entry, EntryInfo, Node
+from tensordict._core.layout import numel
+from tensordict._core.node import Described, Entry, EntryInfo, Node, as_child, entry_shape, kind_of
 from tensordict._core.types import KeyPath, Shape
 from tensordict._io.storages import bytes_of
 from tensordict._io.values import NotEncodableError
@@ -58,15 +59,25 @@ def contents_of(entry: Tensor | NonTensorNode, path: KeyPath, driver: Driver) ->
     return Contents.of(tensor, is_unbatched)
 
 
-def streamed(holder: Node, key: str, info: EntryInfo) -> Contents:
-    """A tensor that is read from its container block by block, as it is stored."""
+def streamed(holder: Node, key: str, entry: Described) -> Contents | None:
+    """An entry that is read from its container block by block, if it can be and that is of use."""
+    kind, shape = kind_of(entry), entry_shape(entry)
+    dtype = None if isinstance(entry, Node) else entry.dtype
+    # Only a container over a store can read rows of a tensor that lie beyond its batch size.
+    reads_rows = bool(holder._shape_) or (
+        isinstance(entry, EntryInfo) and hasattr(holder, "_session_")
+    )
+    is_long = numel(shape) > BLOCK_VALUES if dtype is None else isinstance(entry, EntryInfo)
+    if as_child(entry) is not None or kind.is_constant(entry) or not (reads_rows and is_long):
+        return None
 
-    def fetch(rows: slice | None) -> Tensor:
-        tensor = holder._read_(key, None if rows is None else normalize(rows, info.shape))
-        assert isinstance(tensor, Tensor)
-        return storable(tensor, (key,))
+    def fetch(rows: slice | None) -> Block:
+        found = holder._read_(key, None if rows is None else normalize(rows, shape))
+        if isinstance(found, Tensor):
+            return storable(found, (key,))
+        return as_values(kind_of(found).elements(found), found._shape_)
 
-    return Contents(info.shape, info.dtype, fetch)
+    return Contents(shape, dtype, fetch)
 
 
 def values_of(entry: NonTensorNode) -> Values:

@@ -50,7 +50,7 @@ class Session:
     def __init__(self, driver: Driver, root: Group | None = None) -> None:
         self.driver = driver
         self.root = driver.load() if root is None else root
-        self.recorded = _declared_layouts(self.root)
+        self.recorded = _layouts(self.root.groups())
         self.stage: Stage | None = None
         self.closed = self.outdated = self.has_restructured = False
         self.lock = threading.RLock()
@@ -109,34 +109,48 @@ class Session:
 
     def own_layouts(self) -> Layouts:
         """The layouts that were inferred for this handle or given to it, and are not recorded."""
-        return {
-            path: (item.shape, item.names)
-            for path, item in self.root.walk()
-            if isinstance(item, Group) and self.recorded.get(path) != (item.shape, item.names)
-        }
+        layouts = {path: (g.shape, g.names) for path, g in self.root.groups().items()}
+        return {path: own for path, own in layouts.items() if self.recorded.get(path) != own}
 
     def _reload(self) -> None:
+        changed = None if self.outdated else self.driver.load_changes(self.root)
         self.outdated = True  # Until the end, since a load that fails leaves the driver half way.
-        try:
-            found = self.driver.load()
-        except StoreKindError:
-            raise stale(self.driver.where, "was saved over with another kind of store") from None
-        for path, group in found.walk():
-            old = self.root.find(path) if isinstance(group, Group) else None
-            if isinstance(old, Group) and isinstance(group, Group) and _other_schema(old, group):
+        if changed is not None:
+            self._check_schemas(changed)
+            self.root = changed[()]
+            self.recorded.update(_layouts(changed))
+        else:
+            try:
+                found = self.driver.load()
+            except StoreKindError:
+                event = "was saved over with another kind of store"
+                raise stale(self.driver.where, event) from None
+            self._check_schemas(found.groups())
+            self.adopt(found, self.own_layouts(), self.recorded)
+        self.outdated = False
+
+    def _check_schemas(self, groups: Mapping[KeyPath, Group]) -> None:
+        """The class of a container that is open would misread data of another version."""
+        for path, group in groups.items():
+            old = self.root.find(path)
+            if (
+                isinstance(old, Group)
+                and old.entries
+                and old.schema_version != group.schema_version
+            ):
                 event = f"now has schema version {group.schema_version}{show_place(path)}"
                 raise stale(self.driver.where, event)
-        self.adopt(found, self.own_layouts(), self.recorded)
-        self.outdated = False
 
     def adopt(self, root: Group, own: Layouts, recorded: Layouts | None) -> None:
         """Take a new catalog, with each `own` layout whose group still has the `recorded` one."""
-        now = _declared_layouts(root)
+        root = root.copy() if own else root  # The driver's own has what is recorded.
+        groups = root.groups()
+        now = _layouts(groups)
         for path, (shape, names) in own.items():
             unchanged = recorded is None or now.get(path) == recorded.get(path)
-            if unchanged and isinstance(group := root.find(path), Group):
+            if unchanged and (group := groups.get(path)) is not None:
                 group.shape, group.names, group.declared = shape, names, True
-        if own or len(now) < sum(isinstance(item, Group) for _, item in root.walk()):
+        if own or len(now) < len(groups):
             catalog.impose(root, root.shape)
             if (found := catalog.misfit(root, False)) is not None:
                 path, leaf, batch = found
@@ -235,7 +249,7 @@ class Session:
             self.stage = None
         self.has_restructured = self.has_restructured or stage.root is not self.root
         self.root = stage.root
-        self.recorded.update({path: (g.shape, g.names) for path, g in stage.headers.items()})
+        self.recorded.update(_layouts(stage.headers))
         for step in stage.afterwards:
             step()
 
@@ -255,14 +269,9 @@ class Session:
             raise ConflictError
 
 
-def _declared_layouts(root: Group) -> dict[KeyPath, tuple[Shape, Names]]:
-    groups = [(path, item) for path, item in root.walk() if isinstance(item, Group)]
-    return {path: (group.shape, group.names) for path, group in groups if group.declared}
-
-
-def _other_schema(old: Group, new: Group) -> bool:
-    """Whether the class of a container over `old` would misread `new`."""
-    return bool(old.entries) and old.schema_version != new.schema_version
+def _layouts(groups: Mapping[KeyPath, Group]) -> dict[KeyPath, tuple[Shape, Names]]:
+    """Those that are declared."""
+    return {path: (group.shape, group.names) for path, group in groups.items() if group.declared}
 
 
 def _typed_class(kind: str) -> type[Node] | None:

@@ -100,11 +100,8 @@ class Stage:
         if not isinstance(self.root.find(path), Group):
             self._place(path, Group())
         draft = self._draft(path)
-        group, draft.grew_only = draft.group, False
-        group.shape, group.names = model.shape, model.names
-        group.kind, group.schema_version = model.kind, model.schema_version
-        order = [key for key in model.entries if key in group.entries]
-        group.entries = {key: group.entries[key] for key in (*order, *group.entries)}
+        draft.grew_only = False
+        draft.group.take_header(model, model.entries)
 
     def bind(self, path: KeyPath, entry: Entry, stream: bool = False) -> None:
         """Store an entry. With `stream`, a container is read piece by piece as it is written."""
@@ -139,16 +136,13 @@ class Stage:
             source = coerce.shallow_copy(source)  # It may lie in this very store, so read it first.
         kind = class_name(type(node)) if hasattr(type(node), "_schema_") else None
         self._place(path, Group(source._shape_, source._names_, kind))
-        # Only a container over a store can read rows of a tensor that lie beyond its batch size.
-        reads_rows = bool(source._shape_) or hasattr(source, "_session_")
         for key in list(source._keys_()):
             found = source._describe_(key)
-            if not isinstance(found, EntryInfo):
-                self._bind((*path, key), found, stream)
-            elif found.dtype is not None and kind_of(found).has_rows and reads_rows:
-                self.put((*path, key), entries.streamed(source, key, found))
+            if stream and (contents := entries.streamed(source, key, found)) is not None:
+                self.put((*path, key), contents)
             else:
-                self._bind((*path, key), source._read_(key), False)
+                entry = source._read_(key) if isinstance(found, EntryInfo) else found
+                self._bind((*path, key), entry, stream)
 
     def put(self, path: KeyPath, contents: Contents) -> None:
         """Add or replace a leaf."""

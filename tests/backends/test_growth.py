@@ -7,16 +7,16 @@ import torch
 import zarr
 
 from tensordict import PersistentTensorDict, TensorDict
-from tensordict._backends import driver
-from tensordict._backends.files import tree
-from tensordict._backends.redis import driver as redis_driver
+from tensordict._backends import driver, entries, reading
+from tensordict._backends.files import tree, zarr_chunks
+from tensordict._backends.redis import log
 from tests.containers import Sample, ids, sample
 
 
 @pytest.fixture
 def _small_is_large(monkeypatch):
     monkeypatch.setattr(tree, "FEW", 4)
-    monkeypatch.setattr(redis_driver, "_SHORT_MANIFEST", 0)
+    monkeypatch.setattr(log, "_SHORT_MANIFEST", 0)
 
 
 def episodes(count):
@@ -86,3 +86,25 @@ def test_a_cast_or_a_move_goes_block_by_block(place, monkeypatch, typed):
     cast = saved.to(torch.float64)
     assert torch.equal(cast.get(("inner", "y")), rows.double() + 0.5)
     assert (saved.to("cpu").to_tensordict() == data).all()
+
+
+def test_a_long_column_of_text_is_saved_block_by_block(place, tmp_path, monkeypatch):
+    monkeypatch.setattr(driver, "BLOCK_VALUES", 12)
+    monkeypatch.setattr(entries, "BLOCK_VALUES", 12)
+    monkeypatch.setattr(zarr_chunks, "_TEXT_ROWS", 12)
+    data = sample(ids(10, 3)).set("numbers", ids(10, 3).tolist())
+    source, sizes = data.select("label").to_h5(tmp_path / "source"), []
+    monkeypatch.setattr(reading, "check_room", lambda shape, *_: sizes.append(shape[0]))
+    saved = place.save(source)
+    assert set(sizes) == {4, 2} and saved["label"] == data["label"]
+    assert (place.save(data) == data).all()
+
+
+@pytest.mark.usefixtures("_small_is_large")
+def test_catching_up_with_another_writer_of_redis_does_not_follow_the_episodes(store):
+    def cost(count):
+        first, second = store.save(episodes(count)), store.open()
+        first["data", "a"] = second["data", "b"] = first["data", "c"] = {"obs": ids(2)}
+        return calls_made(lambda: second.set(("data", "d"), {"obs": ids(2)}))
+
+    assert cost(200) < 1.03 * cost(40)

@@ -14,7 +14,7 @@ import zarr
 
 from tensordict import PersistentTensorDict, TensorDict, lazy_stack
 from tensordict._backends.files import tree
-from tensordict._backends.redis import driver as redis_driver
+from tensordict._backends.redis import log
 from tensordict.backend import ExternalTensorDict, StaleHandleError
 from tests.backends.conftest import Child, File, Store, in_child
 from tests.backends.test_contract import EXAMPLE
@@ -30,7 +30,7 @@ class Large(TwoHandles):
     @pytest.fixture(autouse=True)
     def _every_store_counts_as_large(self, monkeypatch):
         monkeypatch.setattr(tree, "FEW", 2)
-        monkeypatch.setattr(redis_driver, "_SHORT_MANIFEST", 0)
+        monkeypatch.setattr(log, "_SHORT_MANIFEST", 0)
 
 
 class TestHdf5(Large):

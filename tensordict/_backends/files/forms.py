@@ -29,14 +29,13 @@ _NONE = "\uffff"  # A noncharacter, for the rows of a text column that are None.
 _FINER_THAN_PYTHON = ("ns", "ps", "fs", "as")
 
 
-# Tensors.
-
-
-def to_array(tensor: Tensor) -> Array:
-    """A CPU tensor as NumPy sees it. A dtype that NumPy lacks is widened, which is exact."""
-    if tensor.dtype not in NUMPY_DTYPES:
-        tensor = tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
-    return tensor.numpy(force=True)
+def to_array(block: Tensor | Values) -> Array:
+    """A CPU tensor, or text, as it is stored. A dtype that NumPy lacks is widened, exactly."""
+    if not isinstance(block, Tensor):
+        return as_values([_NONE if v is None else v for v in block.ravel().tolist()], block.shape)
+    if block.dtype not in NUMPY_DTYPES:
+        block = block.to(torch.complex64 if block.is_complex() else torch.float32)
+    return block.numpy(force=True)
 
 
 def stored_dtype(path: KeyPath, dtype: torch.dtype) -> np.dtype[Any]:
@@ -63,9 +62,6 @@ def fitted_chunks(chunks: Sequence[int], shape: Shape) -> Shape:
     return tuple([max(min(chunk, size), 1) for chunk, size in zip(sizes, shape, strict=True)])
 
 
-# Text.
-
-
 def is_text(values: Values) -> bool:
     """Whether each value is None, or a string that both formats give back as it is."""
     items = values.ravel().tolist()
@@ -79,22 +75,14 @@ def is_text(values: Values) -> bool:
     return "\0" not in text and _NONE not in text
 
 
-def text_array(values: Values) -> Values:
-    """Strings to store, with a stand-in for None."""
-    return as_values([_NONE if v is None else v for v in values.ravel().tolist()], values.shape)
-
-
 def as_text(value: Value) -> Value:
-    """Undo `text_array` for one value. Bytes that are not UTF-8 stay bytes."""
+    """Undo `to_array` for one string. Bytes that are not UTF-8 stay bytes."""
     if type(value) is bytes:
         try:
             value = value.decode()
         except UnicodeDecodeError:
             return value
     return None if type(value) is str and value == _NONE else value
-
-
-# Dates.
 
 
 def times_of(array: Array) -> list[Value]:

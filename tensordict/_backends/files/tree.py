@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from tensordict._backends.catalog import MAX_ENTRIES, Group, Leaf, checked_shape
 from tensordict._backends.codec import Values, as_values, is_pickle
@@ -48,7 +47,7 @@ class Encoded(NamedTuple):
     """Python values as an array of the store, with the attributes that explain it."""
 
     form: str
-    array: Array
+    array: Array | None  # None for a column of text, which is written block by block.
     attrs: dict[str, Json]
 
 
@@ -364,7 +363,7 @@ class TreeDriver(Driver):
             forms.stored_dtype(path, contents.dtype)
             return Leaf(shape, contents.dtype, contents.metadata, partial=True)
         encoded = contents.encoded = self._encode(path, contents)
-        if shape and encoded.array.ndim:
+        if shape and (encoded.array is None or encoded.array.ndim):
             encoded.attrs[STACK] = list(shape)
         elif shape:
             encoded.attrs[ENCODED]["shape"] = list(shape)
@@ -374,9 +373,10 @@ class TreeDriver(Driver):
         return Leaf(shape, None, contents.metadata, partial, encoded.form)
 
     def _encode(self, path: KeyPath, contents: Contents) -> Encoded:
-        values, shape = contents.read(), list(contents.shape)
-        if shape and forms.is_text(values):
-            return Encoded("text", forms.text_array(values), {EXTRA: {"shape": shape}})
+        shape = list(contents.shape)
+        if shape and all(forms.is_text(block) for _, block in contents.blocks()):
+            return Encoded("text", None, {EXTRA: {"shape": shape}})
+        values = contents.read()
         if (array := self.native(values)) is not None:
             if array.dtype.kind == "O":
                 return Encoded("text", array, {TEXT: True, EXTRA: {"shape": shape}})
@@ -389,9 +389,13 @@ class TreeDriver(Driver):
         """Store a leaf. A tensor like the old one keeps its array, with its chunks and filters."""
         if leaf.dtype is None:
             _, array, attrs = contents.encoded
-            self._put_array(path, array.shape, array.dtype, attrs, False)
-            if array.size:
-                self.set(path, (), array)
+            if array is None:
+                self._put_array(path, leaf.shape, np.dtype(object), attrs, False)
+                self.fill(path, contents)
+            else:
+                self._put_array(path, array.shape, array.dtype, attrs, False)
+                if array.size:
+                    self.set(path, (), array)
             return
         if self.tensors.get(path) != leaf or contents.fetch is None:
             extra: dict[str, Json] = {"shape": list(leaf.shape)}
@@ -438,11 +442,8 @@ class TreeDriver(Driver):
 
     def write(self, path: KeyPath, leaf: Leaf, region: Region, block: Block) -> None:
         """Write a region, piece by piece, since the block may be one number broadcast."""
-        if not isinstance(block, Tensor):
-            return self.set(path, region, forms.text_array(block))
         for part, piece in Contents.of(block).blocks():
             self.set(path, _narrowed(region, part), forms.to_array(piece))
-        return None
 
     def delete(self, path: KeyPath) -> None:
         """Remove an array or a group."""

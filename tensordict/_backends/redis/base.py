@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 from tensordict._backends.catalog import Group
 from tensordict._backends.driver import Driver
 from tensordict._backends.errors import NoStoreError
+from tensordict._backends.redis import log
 from tensordict._backends.redis.link import Link
 from tensordict._backends.redis.scripts import MANIFEST
 from tensordict._backends.redis.space import ABSENT, SHARDS, Call, Space
@@ -18,8 +19,6 @@ from tensordict._io.values import DamagedDataError, Json, damaged, parse_json
 from tensordict._pickle import pickled_as
 
 Fields: TypeAlias = Mapping[str, str]
-
-LOG = "__changes__"
 
 _HEADERS = ("__batch_size__", "__device__", "__tensorclass__", MANIFEST, "__type__", SHARDS)
 _STACK_HEADERS = ("__count__", "__stack_dim__", "__inner_batch_size__")
@@ -42,13 +41,13 @@ class Listing(NamedTuple):
     """What the server says of a store, at one moment.
 
     Attributes:
-        log: The changes of the groups since the manifest was written.
+        steps: The items of the log.
         leaves: The fields and the size of each, by name.
     """
 
     headers: Mapping[str, str]
     manifest: Mapping[str, Json]
-    log: list[bytes]
+    steps: list[bytes]
     leaves: Mapping[str, tuple[Fields, int]]
 
 
@@ -149,8 +148,8 @@ class ServerDriver(Driver):
     def _list(self) -> tuple[str, Listing] | None:
         """Two trips: the first tells which leaves to ask about. None if the second finds others."""
         suffixes = (*_HEADERS, *_STACK_HEADERS)
-        general = [("SMEMBERS", "__keys__"), ("LRANGE", LOG, "0", "-1")]
-        layout, (keys, log, *texts) = self.space.look([*general, *[("GET", s) for s in suffixes]])
+        general = [("SMEMBERS", "__keys__"), ("LRANGE", log.KEY, "0", "-1")]
+        layout, (keys, steps, *texts) = self.space.look([*general, *[("GET", s) for s in suffixes]])
         headers = {
             s: _text(text) for s, text in zip(suffixes, texts, strict=True) if text is not None
         }
@@ -159,10 +158,10 @@ class ServerDriver(Driver):
         if not isinstance(manifest, dict) or manifest.get("version", 1) != version:
             raise damaged(self.where, f"{MANIFEST} is not a manifest of format version {version}")
         # An earlier release leaves the log as it is when it writes a manifest, without this field.
-        log = log if manifest.get("log") else []
+        steps = steps if manifest.get("log") else []
         # Leaves that PyPI's tensordict could not read are kept out of the set that it lists.
         names = sorted({*map(_text, keys), *map(str, manifest.get("unlisted", ()))})
-        if manifest.get("listed") and not (keys or log) and layout != ABSENT:
+        if manifest.get("listed") and not (keys or steps) and layout != ABSENT:
             raise damaged(self.where, "its set __keys__ has vanished")
         asked = [
             (c, f"{k}:{name}") for name in names for c, k in (("HGETALL", "m"), ("STRLEN", "d"))
@@ -172,7 +171,7 @@ class ServerDriver(Driver):
             dict(zip(map(_text, r[::2]), map(_text, r[1::2]), strict=True)) for r in replies[::2]
         ]
         leaves = dict(zip(names, zip(fields, replies[1::2], strict=True), strict=True))
-        return (layout, Listing(headers, manifest, log, leaves)) if again == layout else None
+        return (layout, Listing(headers, manifest, steps, leaves)) if again == layout else None
 
 
 def _text(data: bytes) -> str:

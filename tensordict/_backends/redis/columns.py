@@ -7,12 +7,13 @@ each padded with spaces. The text stays valid JSON, which is what PyPI's tensord
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tensordict._backends.codec import Values
-from tensordict._backends.driver import Region
+from tensordict._backends.driver import Contents, Region
 from tensordict._backends.redis.runs import Runs, byte_runs
 from tensordict._core.layout import numel
 from tensordict._core.types import Shape
@@ -27,11 +28,23 @@ def items_of(values: Values) -> list[str] | None:
     return list(map(json.dumps, items)) if is_plain(items) else None
 
 
-def width_for(items: list[str], old: int) -> int:
-    """Room for longer values to come, or 0 if a few long ones would waste too much."""
-    longest = max(map(len, items))
+def width_for(contents: Contents, old: int) -> int:
+    """A width with room for longer values. 0 if any is not plain, or padding wastes too much."""
+    longest = total = 0
+    for _, block in contents.blocks() if contents.shape else ():
+        if (items := items_of(block)) is None:
+            return 0
+        longest, total = max(longest, *map(len, items)), total + sum(map(len, items))
     width = old if longest <= old <= 4 * longest + 16 else max(longest + longest // 2, 15)
-    return width if width * len(items) <= max(_MAX_PADDED_BYTES, 8 * sum(map(len, items))) else 0
+    is_worth_it = width * numel(contents.shape) <= max(_MAX_PADDED_BYTES, 8 * total)
+    return width if total and is_worth_it else 0
+
+
+def pieces_of(contents: Contents, width: int) -> Iterator[bytes]:
+    """The text of a whole column."""
+    yield b"["
+    for region, block in contents.blocks():
+        yield to_cells(block, contents.shape, width, region)
 
 
 def size_of_column(shape: Shape, width: int) -> int:
@@ -44,8 +57,11 @@ def runs_of(shape: Shape, width: int, region: Region) -> Runs:
     return byte_runs(shape, _cell_size(shape, width), region, 1)
 
 
-def to_cells(items: list[str], shape: Shape, width: int, region: Region) -> bytes:
+def to_cells(values: Values, shape: Shape, width: int, region: Region) -> bytes:
     """The cells of a region."""
+    items = items_of(values)
+    if items is None or max(map(len, items)) > width:
+        raise RuntimeError("A column of text changed while it was being saved. Save it again.")
     positions = [np.arange(size) for size in shape[1:]]
     positions[: max(len(region) - 1, 0)] = [
         p[i] for p, i in zip(positions, region[1:], strict=False)

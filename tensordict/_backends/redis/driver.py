@@ -14,8 +14,8 @@ from tensordict._backends.catalog import Group, Leaf, checked_shape
 from tensordict._backends.codec import Values, is_pickle, tensor_over
 from tensordict._backends.driver import Block, Contents, Region, Request, region_shape
 from tensordict._backends.errors import StoreKindError
-from tensordict._backends.redis import columns
-from tensordict._backends.redis.base import LOG, Address, Fields, Listing, ServerDriver
+from tensordict._backends.redis import columns, log
+from tensordict._backends.redis.base import Address, Fields, Listing, ServerDriver
 from tensordict._backends.redis.link import Trips
 from tensordict._backends.redis.runs import Runs, Stored, byte_runs, size_of
 from tensordict._backends.redis.scripts import MANIFEST
@@ -25,10 +25,9 @@ from tensordict._core.layout import numel
 from tensordict._core.types import KeyPath, Shape, Value
 from tensordict._io.classes import find_class
 from tensordict._io.storages import bytes_of
+from tensordict._io.stored_json import checked
 from tensordict._io.values import Json, damaged, dtype_named, parse_json
 from tensordict._pickle import pickled_as
-
-_SHORT_MANIFEST = 4096  # Up to this many bytes, it is written anew at each change.
 
 
 class Placement(NamedTuple):
@@ -42,23 +41,20 @@ class Placement(NamedTuple):
 class RedisDriver(ServerDriver):
     """A store in one slot. Each read and each transaction is one step on the server.
 
-    A change of the groups is added to a log, which is folded into the manifest once it is as long.
-
     Attributes:
-        records: The entries for the log, from the transaction under way. Each is a path with its
-            header, with further keys, or with None if it is no longer a group.
-        log_room: How many more bytes the log may take.
+        changes: Those of the transaction under way, for the log.
+        log: The state of the log on the server, and `next_log` that after the transaction.
     """
 
     def __init__(self, address: Address) -> None:
         super().__init__(address)
-        self.records: list[tuple[KeyPath, Json]] = []
-        self.log_room = self.next_log_room = 0
+        self.changes: list[log.Change] = []
+        self.log = self.next_log = log.State()
 
     def clear(self, empty: Group) -> None:
         """The next change writes a manifest."""
         super().clear(empty)
-        self.log_room = 0
+        self.log = log.State()
 
     # Describing.
 
@@ -68,7 +64,9 @@ class RedisDriver(ServerDriver):
             is_stack = listing.headers["__type__"] == "lazy_stack"
             raise StoreKindError(f"{self.where} {'is a lazy stack' if is_stack else 'has shards'}.")
         shape = checked_shape(parse_json(listing.headers["__batch_size__"], self.where), self.where)
-        root, known = self.skeleton(self._groups(listing), shape)
+        changes = log.changes_in(listing.steps, self.where)
+        groups = log.headers_after(listing.manifest.get("groups", ()), changes)
+        root, known = self.skeleton(groups, shape)
         root.kind = root.kind or listing.headers.get("__tensorclass__")
         for name, (fields, size) in listing.leaves.items():
             path = self.path_of(name, known, listing)
@@ -77,22 +75,26 @@ class RedisDriver(ServerDriver):
             root.add(path, self._leaf(path, name, fields, size, batch))
         if (found := catalog.misfit(root, True)) is not None:
             raise damaged(self.place(found[0]), f"its shape does not start with {list(found[2])}")
-        has_log = listing.manifest.get("log")
-        size = len(listing.headers[MANIFEST]) if has_log else 0
-        self.log_room = _log_room(size) - sum(map(len, listing.log))
+        size = len(listing.headers[MANIFEST]) if listing.manifest.get("log") else 0
+        self.log = log.State.beside(size).after(listing.steps)
         return ordered(root, known.values())
 
-    def _groups(self, listing: Listing) -> list[tuple[KeyPath, Json]]:
-        """The header of each group, parents first, with the changes of the log made."""
-        headers = {tuple(path): header for path, header in listing.manifest.get("groups", ())}
-        for text in listing.log:
-            for path, change in parse_json(text, self.where):
-                if isinstance(change, list):
-                    headers[tuple(path)]["keys"] += change
-                else:
-                    headers[tuple(path)] = change
-        groups = [(path, header) for path, header in headers.items() if header is not None]
-        return sorted(groups, key=lambda group: len(group[0]))
+    def load_changes(self, root: Group) -> Mapping[KeyPath, Group] | None:
+        """Read the steps of the log that this handle has missed, if they are still there."""
+        if root is not self.root or self.log.room <= 0 or not self.address.cache_metadata:
+            return None
+        layout, [steps] = self.space.look([("LRANGE", log.KEY, str(self.log.length), "-1")])
+
+        def leaf_at(path: KeyPath, stored: Json, parent: Group) -> Leaf:
+            name, fields, size = stored
+            return self._leaf(self.checked(path), name, fields, size, parent.shape)
+
+        with checked(self.where):
+            if not log.leads(steps, self.space.layout, layout, self.where):
+                return None
+            groups = log.groups_after(root, log.changes_in(steps, self.where), leaf_at, self.where)
+        self.root, self.space.layout, self.log = groups[()], layout, self.log.after(steps)
+        return groups
 
     def skeleton(self, groups: Iterable[Json], shape: Shape) -> tuple[Group, dict[str, KeyPath]]:
         """The groups of a manifest, and the paths that they list, by name."""
@@ -188,7 +190,7 @@ class RedisDriver(ServerDriver):
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
         """Start a transaction. `finish` and `committing` end it."""
-        self.next_root, self.records, self.next_log_room = None, [], self.log_room
+        self.next_root, self.changes, self.next_log = None, [], self.log
         with self.space.collecting() as call:
             if self.replaces:
                 self.space.purge(call)
@@ -203,23 +205,22 @@ class RedisDriver(ServerDriver):
     def committed(self) -> None:
         """Count what was added to the log."""
         super().committed()
-        self.log_room = self.next_log_room
+        self.log = self.next_log
 
     def finish(self) -> None:
         """Record the new catalog, if there is one."""
         root, call = self.next_root, self.call
         if root is None:
             return
-        call.restructure()
         call.add("SET", "__batch_size__", json.dumps(root.shape))
-        record = json.dumps(self.records)
-        if len(record) <= self.log_room:
-            call.add("RPUSH", LOG, record)
-            self.next_log_room -= len(record)
+        step = log.step(self.space.layout, call.restructure(), self.changes)
+        if len(step) <= self.log.room:
+            call.add("RPUSH", log.KEY, step)
+            self.next_log = self.log.after([step])
             return
-        call.add("UNLINK", LOG)
+        call.add("UNLINK", log.KEY)
         manifest = {"groups": groups_of(root), "listed": bool(root.leaves()), "log": True}
-        self.next_log_room = _log_room(self.put_headers(root, manifest))
+        self.next_log = log.State.beside(self.put_headers(root, manifest))
 
     def put_headers(self, root: Group, manifest: Mapping[str, Json]) -> int:
         """Record what every kind of store has, and give the size of the manifest."""
@@ -233,12 +234,11 @@ class RedisDriver(ServerDriver):
 
     def put_group(self, path: KeyPath, group: Group) -> None:
         """Note a header for the log."""
-        if self.log_room > 0:
-            self.records.append((path, group.header()))
+        self.changes.append(("group", path, group.header()))
 
     def append_keys(self, path: KeyPath, group: Group, keys: Sequence[str]) -> None:
         """Note the keys for the log."""
-        self.records.append((path, list(keys)))
+        self.changes.append(("keys", path, list(keys)))
 
     def prepare(self, path: KeyPath, contents: Contents) -> Leaf:
         """Pad a column of plain values, so that its rows can be read and written one by one."""
@@ -246,11 +246,12 @@ class RedisDriver(ServerDriver):
         name = old.detail.stored.name if isinstance(old, Leaf) else name_of(path)
         size, width = contents.nbytes, 0
         if contents.dtype is None:
-            if items := shape and columns.items_of(contents.read()):
-                width = columns.width_for(items, old.detail.width if isinstance(old, Leaf) else 0)
-                if width:
-                    contents.encoded = b"[" + columns.to_cells(items, shape, width, ())
-            size = len(self.to_bytes(path, contents))
+            width = columns.width_for(contents, old.detail.width if isinstance(old, Leaf) else 0)
+            size = (
+                columns.size_of_column(shape, width)
+                if width
+                else len(self.to_bytes(path, contents))
+            )
         placement = Placement(self.space.stored(name, size), width)
         partial = bool(contents.dtype or width)
         return Leaf(shape, contents.dtype, contents.metadata, partial, placement)
@@ -260,21 +261,25 @@ class RedisDriver(ServerDriver):
         stored: Stored = leaf.detail.stored
         if isinstance(old := self.root.find(path), Leaf):
             self.remove(old.detail.stored)
-        self.space.put(self.call, stored, pieces_of(contents))
+        width = leaf.detail.width
+        pieces = columns.pieces_of(contents, width) if width else pieces_of(contents)
+        self.space.put(self.call, stored, pieces)
         if leaf.dtype is not None:
             fields = {"shape": json.dumps(leaf.shape), "dtype": str(leaf.dtype)}
         else:
             plain = "json_array" if len(leaf.shape) == 1 else "json"
             fields = {
                 "is_non_tensor": "1",
-                "encoding": "pickle" if is_pickle(contents.encoded) else plain,
+                "encoding": "pickle" if not width and is_pickle(contents.encoded) else plain,
             }
-            extra = {"rows": leaf.shape, "width": leaf.detail.width, "metadata": leaf.metadata}
+            extra = {"rows": leaf.shape, "width": width, "metadata": leaf.metadata}
             fields.update({name: json.dumps(value) for name, value in extra.items() if value})
-        self.put_fields(stored, fields, True)
+        described = self.put_fields(stored, fields, True)
+        if leaf != old:
+            self.changes.append(("leaf", path, (stored.name, described, stored.size)))
 
-    def put_fields(self, stored: Stored, fields: Fields, listed: bool) -> None:
-        """Describe a string."""
+    def put_fields(self, stored: Stored, fields: Fields, listed: bool) -> Fields:
+        """Describe a string, and give all its fields."""
         if stored.segment:
             fields = {**fields, "segment": str(stored.segment), "size": str(stored.size)}
         self.call.add(
@@ -282,6 +287,7 @@ class RedisDriver(ServerDriver):
         )
         if listed:
             self.call.add("SADD", "__keys__", stored.name)
+        return fields
 
     def remove(self, stored: Stored) -> None:
         """Remove a string and its description."""
@@ -293,8 +299,7 @@ class RedisDriver(ServerDriver):
         """Remove a leaf or a group."""
         if isinstance(old := self.root.find(path), Leaf):
             self.remove(old.detail.stored)
-        else:
-            self.records.append((path, None))
+        self.changes.append(("removal", path, None))
 
     def takes(self, leaf: Leaf, values: Values) -> bool:
         """Whether the values fit the padded column."""
@@ -305,8 +310,7 @@ class RedisDriver(ServerDriver):
         """Overwrite a region. A whole tensor is sent ahead, as a new one would be."""
         stored, runs = leaf.detail.stored, _runs_of(leaf, region)
         if leaf.dtype is None:
-            items = columns.items_of(block) or []
-            cells = columns.to_cells(items, leaf.shape, leaf.detail.width, region)
+            cells = columns.to_cells(block, leaf.shape, leaf.detail.width, region)
             self.space.write(self.call, stored, runs, cells)
         elif runs == [0, stored.size]:
             self.space.put(self.call, stored, pieces_of(Contents.of(block)))
@@ -325,16 +329,15 @@ def name_of(path: KeyPath) -> str:
 
 def groups_of(root: Group) -> list[Json]:
     """The groups of a tree, for a manifest."""
-    return [[path, item.header()] for path, item in root.walk() if isinstance(item, Group)]
+    return [[path, group.header()] for path, group in root.groups().items()]
 
 
 def ordered(root: Group, paths: Iterable[KeyPath]) -> Group:
     """Put the entries in the order of `paths`, and those that it lacks last."""
     ranks = {path: rank for rank, path in enumerate(paths)}
-    for path, group in list(root.walk()):
-        if isinstance(group, Group):
-            keys = sorted(group.entries, key=lambda key: ranks.get((*path, key), len(ranks)))
-            group.entries = {key: group.entries[key] for key in keys}
+    for path, group in root.groups().items():
+        keys = sorted(group.entries, key=lambda key: ranks.get((*path, key), len(ranks)))
+        group.entries = {key: group.entries[key] for key in keys}
     return root
 
 
@@ -359,7 +362,3 @@ def _runs_of(leaf: Leaf, region: Region) -> Runs:
     if leaf.partial:
         return columns.runs_of(leaf.shape, leaf.detail.width, region)
     return [0, leaf.detail.stored.size]
-
-
-def _log_room(manifest_size: int) -> int:
-    return manifest_size if manifest_size > _SHORT_MANIFEST else 0

@@ -81,9 +81,10 @@ class Call:
         """Add a command on one key."""
         self.steps.append([command, self.key(suffix), *map(self.argument, arguments)])
 
-    def restructure(self) -> None:
-        """Have other handles describe the store again."""
+    def restructure(self) -> str:
+        """Give the layout a new token, so that other handles catch up."""
         self.next_layout = uuid.uuid4().hex
+        return self.next_layout
 
     def command(self, script: str, **plan: Value) -> Command:
         """The command that makes this call."""

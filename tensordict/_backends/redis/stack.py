@@ -211,6 +211,9 @@ class StackDriver(RedisDriver):
         """Note the new leaf of one member."""
         self.replaced.setdefault(path[1:], {})[int(path[0])] = leaf, contents
 
+    def put_group(self, path: KeyPath, group: Group) -> None:
+        """A stack keeps no log."""
+
     def delete(self, path: KeyPath) -> None:
         """Note that a member has lost a leaf."""
         if isinstance(self.root.find(path), Leaf):

@@ -26,10 +26,11 @@ from tensordict._containers.stores.lazy_store import (
 from tensordict._containers.stores.persistent import sized
 from tensordict._containers.stores.schema import blank
 from tensordict._core import build, locking
+from tensordict._core.entries import stacked
 from tensordict._core.errors import DimensionError
 from tensordict._core.index import BatchIndex
 from tensordict._core.layout import as_device, as_names, as_shape
-from tensordict._core.node import Node, unwrapped
+from tensordict._core.node import Node
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
 from tensordict._io.classes import find_class
 from tensordict._tree import resize
@@ -185,7 +186,7 @@ class TensorDictStore(opening.OnRedis, ExternalTensorDict):
         is_new = kwargs.get("td_id") is None
         address = opening.address(backend, host, port, db, unix_socket_path, prefix, **kwargs)
         target = td._device_ if device is None else as_device(device)
-        if unwrapped(td)._members_ and shards is None:
+        if shards is None and stacked.is_stack(td) and stacked.members_of(td):
             return upload_stack(td, address, target, is_new, progress)
         session = opening.upload(_driver(address, shards), td, target, is_new, progress)
         return handle(cls, session, (), target)
