@@ -315,7 +315,9 @@ class ReductionOps(Node):
     def all(self, dim: ShapeLike | None = None) -> bool | Self:
         """Say whether every element of every tensor is true, or test that along `dim`."""
         if dim is None:
-            return not search.any_tensor(self, lambda leaf: not reduction.flat(leaf).all(), True)
+            return not search.any_tensor(
+                self, lambda leaf: not reduction.as_regular(leaf).all(), True
+            )
         dims = reduction.batch_dims(self, reduction.as_tuple(dim))
         return reduction.Along(torch.all).along(self, dims)
 
@@ -326,7 +328,7 @@ class ReductionOps(Node):
     def any(self, dim: ShapeLike | None = None) -> bool | Self:
         """Say whether any element of any tensor is true, or test that along `dim`."""
         if dim is None:
-            return search.any_tensor(self, lambda leaf: reduction.flat(leaf).any(), True)
+            return search.any_tensor(self, lambda leaf: reduction.as_regular(leaf).any(), True)
         dims = reduction.batch_dims(self, reduction.as_tuple(dim))
         return reduction.Along(torch.any).along(self, dims)
 

@@ -13,7 +13,8 @@ from torch import Tensor
 from tensordict._core.entries import non_tensor
 from tensordict._core.entries.cell_view import clone_tensor
 from tensordict._core.entries.cells import nest
-from tensordict._core.entries.stacked import every_key, is_stack
+from tensordict._core.entries.stacked import is_stack
+from tensordict._core.errors import KeyMismatchError
 from tensordict._core.index import normalize
 from tensordict._core.node import Entry, N, Node, kind_of, unwrapped
 from tensordict._core.types import KeyPath, Value
@@ -120,9 +121,11 @@ class _PlainCopy(Rebuild):
         return result
 
     def stack(self, node: Node, others: Others, path: KeyPath) -> Node | None:
-        if len(every_key(node)) > len(node._keys_()):  # It leaves the others out, and warns.
-            node = structure.densified(node, coerce.same_tensor, common_keys=True)
-        return self.level(node, others, path)
+        try:
+            return self.level(node, others, path)
+        except KeyMismatchError:  # Some members lack a key. This leaves it out, and warns.
+            dense = structure.densified(node, coerce.same_tensor, common_keys=True)
+        return self.level(dense, others, path)
 
 
 def to_namedtuple(node: Node, kind: Callable[..., Value] | None) -> Value:

@@ -9,7 +9,6 @@ import torch
 from tensordict._core.node import Entry, N, Node, kind_of
 from tensordict._core.types import KeyPath
 from tensordict._math import lockstep, pairwise, values
-from tensordict._math.closeness import assert_close as assert_close
 from tensordict._math.operands import Operand, OperandLike, line_up
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import torch
@@ -24,6 +25,7 @@ from tensordict._tree import split
 Column: TypeAlias = Any
 
 _PLAIN = frozenset([Tensor, torch.nn.Parameter])
+_LAYOUT = attrgetter("shape", "dtype", "device")
 _NUMBERS = (float, int, bool)
 _FUSED_NAMES = """
     abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min cos cosh div erf erfc exp expm1
@@ -171,12 +173,9 @@ def _fit(leaves: list[Tensor], partners: list[list[Tensor]]) -> bool:
     """Whether each partner is just like its leaf, and none changes midway as a leaf does."""
     if not partners:
         return True
-    for column in partners:
-        for leaf, tensor in zip(leaves, column, strict=True):
-            if tensor.shape != leaf.shape or tensor.dtype is not leaf.dtype:
-                return False
-            if tensor.device != leaf.device:
-                return False
+    layouts = list(map(_LAYOUT, leaves))
+    if any([list(map(_LAYOUT, column)) != layouts for column in partners]):
+        return False
     # A sparse partner has no storage, and raises.
     read = {tensor.untyped_storage().data_ptr() for column in partners for tensor in column}
     return read.isdisjoint([leaf.untyped_storage().data_ptr() for leaf in leaves])

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from tensordict._core import build, deprecations, shapes
 from tensordict._core.batchop import BatchOp, follow_names
@@ -25,6 +26,8 @@ Dim: TypeAlias = int | Sequence[int] | Literal["feature"] | None
 Rename: TypeAlias = Callable[[str], NestedKey]
 Reducer: TypeAlias = Callable[[Tensor, Any], Tensor]  # Any: some of torch's stubs refuse None.
 """Takes a tensor and the dimensions to remove from it: a tuple, or None for all."""
+
+_SMALL = 8192  # Up to so many elements, copying a leaf costs less than reducing it by itself.
 
 
 def run(
@@ -49,7 +52,7 @@ def run(
         if isinstance(dim, str):
             return _features_together(node, fn, len(lead))
         if not dims:
-            return fn(torch.cat([flat(leaf) for leaf in _some_tensors(node)]), None)
+            return _all_together(node, fn)
         joined, dims = side_by_side(node, dims)
         return _reduced(fn, joined, dims, keepdim, len(lead))
     if isinstance(dim, str):
@@ -90,6 +93,11 @@ def over_one_dim(fn: Callable[[Tensor, int], Tensor]) -> Reducer:
 def flat(tensor: Tensor) -> Tensor:
     """All elements of any tensor, in one dimension."""
     return kind_of(tensor).flat(tensor)
+
+
+def as_regular(tensor: Tensor) -> Tensor:
+    """All elements of any tensor, in one that torch can reduce."""
+    return tensor if kind_of(tensor).is_regular else flat(tensor)
 
 
 def as_features(tensor: Tensor, batch_ndim: int) -> Tensor:
@@ -374,6 +382,20 @@ def _reduced(fn: Reducer, tensor: Tensor, dims: Shape, keepdim: bool, lead: int)
     return result
 
 
+def _all_together(node: Node, fn: Reducer) -> Tensor:
+    leaves = [flat(leaf) for leaf in walk.tensors(node)]
+    if not leaves:
+        raise _no_tensors()
+    if not is_compiling() and (fn is torch.sum or fn is torch.mean):
+        # Sums add up, so large leaves need not be copied. In 16 bits the parts would be rounded.
+        count = sum([leaf.numel() for leaf in leaves])
+        dtypes = {leaf.dtype for leaf in leaves} if count > _SMALL * len(leaves) else None
+        if dtypes in ({torch.float32}, {torch.float64}):
+            total = torch.stack([leaf.sum() for leaf in leaves]).sum()
+            return total if fn is torch.sum else total / count
+    return fn(torch.cat(leaves), None)
+
+
 def _features_together(node: Node, fn: Reducer, lead: int) -> Tensor:
     ndim, found = len(node._shape_), walk.entries(node, by_member=True)
     stored = [(path, entry) for path, _, entry in found if walk.is_tensor(entry)]
@@ -386,7 +408,7 @@ def _features_together(node: Node, fn: Reducer, lead: int) -> Tensor:
                 "each row. Exclude it first."
             )
     if not ndim:
-        return fn(torch.cat([flat(leaf) for leaf in walk.tensors(node)]), None)
+        return _all_together(node, fn)
     has_stack = stacked.is_stack(node) or any(
         [isinstance(entry, Node) and stacked.is_stack(entry) for _, _, entry in found]
     )
@@ -419,13 +441,6 @@ def _pool(column: list[Entry], path: KeyPath) -> Entry:
     if tensors or len({node._is_leaf_ for node in nodes}) > 1:
         raise pairwise.unlike_kinds(path)
     return values.pooled(nodes) if nodes[0]._is_leaf_ else _pooled(nodes, path)
-
-
-def _some_tensors(node: Node) -> list[Tensor]:
-    tensors = walk.tensors(node)
-    if not tensors:
-        raise _no_tensors()
-    return tensors
 
 
 def _no_tensors() -> ValueError:

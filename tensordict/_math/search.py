@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tensordict._core.entries.stacked import holders
+from tensordict._core.entries.stacked import is_stack, members_of
 from tensordict._core.node import Node
 from tensordict._tree import walk
 
@@ -20,16 +20,18 @@ def any_tensor(
     The tensors of a file or a server are tested only with `reads`.
     """
     entry: Any  # Any: its kind is told by exact type.
-    for holder in (node,) if node._is_dense_ else holders(node):
-        for key, entry in holder._describe_all_().items():
-            if type(entry) is Tensor or isinstance(entry, Tensor):
-                found = test is None or test(entry)
-            elif isinstance(entry, Node):
-                found = not entry._is_leaf_ and any_tensor(entry, test, reads)
-            elif test is None or not walk.is_tensor(entry):
-                found = walk.is_tensor(entry)
-            else:
-                found = reads and test(holder._read_(key))  # type: ignore[arg-type]  # It was described as a tensor.
-            if found:
-                return True
+    store = node if node._source_ is None else node._source_
+    if is_stack(store):
+        return any(any_tensor(member, test, reads) for member in members_of(store))
+    for key, entry in store._describe_all_().items():
+        if type(entry) is Tensor or isinstance(entry, Tensor):
+            found = test is None or test(entry)
+        elif isinstance(entry, Node):
+            found = not entry._is_leaf_ and any_tensor(entry, test, reads)
+        elif test is None or not walk.is_tensor(entry):
+            found = walk.is_tensor(entry)
+        else:
+            found = reads and test(store._read_(key))  # type: ignore[arg-type]  # It was described as a tensor.
+        if found:
+            return True
     return False

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tensordict._core import build, errors
 from tensordict._core.errors import DimensionError, show_key
-from tensordict._core.index import EVERYTHING, along
+from tensordict._core.index import along
 from tensordict._core.keys import key_tree
 from tensordict._core.layout import tidy_names
 from tensordict._core.node import (
@@ -82,7 +82,7 @@ class Padder:
                 entries[key] = self.tensors(column, len(shapes[0]), below)
             elif head._is_leaf_:
                 if key in holder._uniform_keys_() and varying:
-                    column = [kind_of(entry).carried(entry, shape[1:]) for entry in column]
+                    column = [kind_of(entry).rebatched(entry, shape[1:]) for entry in column]
                 entries[key] = self._values(holder, column, shapes, below)
             else:
                 entries[key] = self.container(column, below)
@@ -197,6 +197,7 @@ def unpad_sequence(padded: N, mask: Node | Tensor | None, pad_dim: int) -> N:
 
 def _cuts(data: Node, mask: Node | Tensor, pad_dim: int) -> dict[KeyPath, Cut]:
     cuts: dict[KeyPath, Cut] = {}
+    last: tuple[Tensor, list[slice]] | None = None
     for path, leaf in walk.leaves(data).items():
         if isinstance(leaf, Node) or not kind_of(leaf).has_rows:
             continue
@@ -215,7 +216,10 @@ def _cuts(data: Node, mask: Node | Tensor, pad_dim: int) -> dict[KeyPath, Cut]:
                 f"Key {show_key(path)} needs a mask of shape {expected}, but got "
                 f"{list(valid.shape)}."
             )
-        cuts[path] = dim, _runs(valid.bool(), path)
+        # Most entries have the mask of the one before, and comparing is the cheaper.
+        if last is None or not (valid.device == last[0].device and torch.equal(valid, last[0])):
+            last = valid, _runs(valid.bool(), path)
+        cuts[path] = dim, last[1]
     return cuts
 
 
@@ -259,7 +263,8 @@ def _rows(node: Node, cuts: dict[KeyPath, Cut], path: KeyPath, cut: Cut | None) 
 
 def _row(entry: Entry, batch: Shape, row: int, cut: Cut | None) -> Entry:
     if cut is not None and type(entry) is Tensor:
-        return entry[(row, *[EVERYTHING] * cut[0], cut[1][row])]
+        span = cut[1][row]
+        return entry[row].narrow(cut[0], span.start, span.stop - span.start)
     entry = index_entry(entry, along(0, row, batch))
     if cut is None:
         return entry

@@ -233,3 +233,10 @@ def test_softmax_keeps_the_stack_dimension_of_unlike_members():
 def test_key_transform_may_give_nested_keys():
     result = TensorDict(a=torch.ones(2), b=torch.ones(3)).sum(key_transform=lambda k: ("sum", k))
     assert result.to_dict(convert_tensors=True) == {"sum": {"a": 2, "b": 3}}
+
+
+@pytest.mark.parametrize("name", ["sum", "mean"])
+def test_large_leaves_are_reduced_together(name):
+    td = TensorDict(a=torch.rand(30000), b=torch.rand(100, 7))
+    expected = getattr(torch.cat([td["a"], td["b"].flatten()]), name)()
+    torch.testing.assert_close(getattr(td, name)(reduce=True), expected)
