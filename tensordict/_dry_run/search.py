@@ -36,7 +36,7 @@ def run(subject: Subject, timeout: float = TIMEOUT) -> list[Finding]:
     """Dry-run one subject."""
     try:
         subject.read()
-    except (TypeError, ValueError) as error:
+    except Exception as error:  # Reading runs default factories, which may raise anything.
         problem = Problem("argument", (str(error),))
         return unless_ignored(problem, str(error), subject)
     clock, recipe = Clock(timeout), Recipe()
@@ -142,7 +142,8 @@ def _may_need_more(survey: Survey, trial: Trial) -> bool:
     """Say whether a failure looks like one of a size that is too small or does not divide."""
     if any(problem.code == "broadcast" for problem in trial.silent):
         return False  # It most likely follows from that.
-    if trial.refused or _TOO_SMALL.search(_text(trial)):
+    is_own_check = any(not p.sizes and p.code in ("shape", "exception") for p in trial.failures)
+    if is_own_check or _TOO_SMALL.search(_text(trial)):
         return True
     # A size that is no dimension was computed by the code, and may have been rounded on the way.
     named = {1, *trial.sizes.values()}

@@ -69,7 +69,9 @@ def load(path: Path, timeout: float) -> tuple[list[Subject], list[Finding]]:
         clock = sandbox.Clock(max(timeout, _IMPORT_SECONDS))
         with sandbox.restoring(), clock.enforced():
             module = _import(path)
-    except (Exception, SystemExit, sandbox.TimeLimit) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # Also `SystemExit`, and the time limit.
         return [], _not_imported(path, error)
     subjects, findings = [], []
     for name, line in written:

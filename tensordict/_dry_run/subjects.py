@@ -60,7 +60,6 @@ class Subject:
         self.survey = Survey({**inherited, **self.mark.keywords})
         if self._self is not None and self.owner is not None and not issubclass(self.owner, Typed):
             self.survey.add_slots(slots.constructor_of(self.owner))
-            self.survey.add_values(self.owner)
         elif self._self is not None:
             self.survey.add_slots([self._self])
         self.survey.add_slots(self.parameters, is_call=True)

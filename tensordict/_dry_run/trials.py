@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import linecache
 import math
+import re
 import sys
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -94,7 +96,9 @@ def attempt(
     except UnbuildableError as error:
         advice = f"annotate it more exactly, or give a value, as in @dry_run({error.name}=...)"
         trial.failures = [Problem("argument", (f"{error}; {advice}",))]
-    except (Exception, SystemExit) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # Also `SystemExit`, which must not end the check.
         problem = failures.explain(error, watch.culprit(error))
         trial.failures = [problem._replace(stack=watch.lines_of(error))]
         trial.progress, trial.refused = (0, len(watch.sites)), _is_deliberate(error, watch)
@@ -126,6 +130,10 @@ def _frames_of(code: CodeType | None) -> Iterator[list[FrameType]]:
 
 
 def _is_deliberate(error: BaseException, watch: Watch) -> bool:
-    places = watch.lines_of(error)
-    line = linecache.getline(*places[0]).lstrip() if places else ""
-    return line.startswith("raise ") or (isinstance(error, AssertionError) and "shape" not in line)
+    """Say whether the user's code itself refused its input, for another reason than a size."""
+    frame, number = list(traceback.walk_tb(error.__traceback__))[-1]
+    if not watch.is_own(frame.f_code.co_filename):
+        return False
+    line = linecache.getline(frame.f_code.co_filename, number).lstrip()
+    is_assertion = isinstance(error, AssertionError)
+    return line.startswith("raise ") or (is_assertion and not re.search(r"shape|size|len\(", line))

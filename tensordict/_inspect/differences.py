@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from tensordict._api.collection import TensorCollection
 from tensordict._core.entries.cells import same_value
+from tensordict._core.entries.stacked import is_stack
 from tensordict._core.errors import show_key
 from tensordict._core.index import along
 from tensordict._core.node import Entry, EntryInfo, Node, as_child, entry_shape, kind_of
@@ -94,7 +96,7 @@ class _Comparison:
     def __init__(self, rtol: float, atol: float) -> None:
         self.rtol, self.atol = rtol, atol
         self._found: dict[tuple[KeyPath, DifferenceKind], str | _Tally] = {}
-        self._compared: dict[KeyPath, int] = {}
+        self._compared: defaultdict[KeyPath, int] = defaultdict(int)
 
     def result(self) -> Differences:
         return Differences(
@@ -130,34 +132,38 @@ class _Comparison:
             if names[0] == names[1]:
                 names = [f"{type(x).__module__}.{type(x).__qualname__}" for x in (a, b)]
             self._note(path, "class", f"class {names[0]} != {names[1]}", members)
-        self._differ(path, "batch_size", a._shape_, b._shape_, members)
-        self._differ(path, "names", a._names_, b._names_, members)
-        self._differ(path, "device", a._device_, b._device_, members)
+        if (a._shape_, a._names_, a._device_) != (b._shape_, b._names_, b._device_):
+            self._differ(path, "batch_size", a._shape_, b._shape_, members)
+            self._differ(path, "names", a._names_, b._names_, members)
+            self._differ(path, "device", a._device_, b._device_, members)
         self._contents(path, a, b, members)
 
     def _contents(self, path: KeyPath, a: Node, b: Node, members: Members) -> None:
-        stacked = pieces.members_of(a) or pieces.members_of(b)
-        if stacked and a._shape_ == b._shape_:
-            for member in stacked:
+        stack = a if is_stack(a) else b
+        if is_stack(stack) and a._shape_ == b._shape_:
+            for member in pieces.members_of(stack):
                 row = along(member.dim, member.position, a._shape_)
                 self._contents(path, a._index_(row), b._index_(row), (*members, member))
             return
-        ours, theirs = a._keys_(), b._keys_()
-        for key in [*ours, *[key for key in theirs if key not in ours]]:
-            if key in ours and key in theirs:
-                left, right = (Piece(side, key, side._describe_(key), members) for side in (a, b))
-                self._entries((*path, key), left, right)
+        ours, theirs = a._describe_all_(), b._describe_all_()
+        for key, left in ours.items():
+            right = theirs.get(key)
+            if right is None:
+                self._note((*path, key), "key", "only in the first", members)
+            elif type(left) is Tensor and type(right) is Tensor and _identical(left, right):
+                if members:  # Another member may differ, and is then counted among all.
+                    self._compared[*path, key] += left.numel()
             else:
-                side = "first" if key in ours else "second"
-                self._note((*path, key), "key", f"only in the {side}", members)
+                sides = Piece(a, key, left, members), Piece(b, key, right, members)
+                self._entries((*path, key), *sides)
+        for key in theirs:
+            if key not in ours:
+                self._note((*path, key), "key", "only in the second", members)
 
     # Leaves.
 
     def _entries(self, path: KeyPath, a: Piece, b: Piece) -> None:
         left, right, members = a.described, b.described, a.members
-        if type(left) is Tensor and type(right) is Tensor and _identical(left, right):
-            self._compared[path] = self._compared.get(path, 0) + left.numel()
-            return
         ours, theirs = as_child(left), as_child(right)
         if ours is not None and theirs is not None:
             self.containers(path, ours, theirs, members)
@@ -192,7 +198,7 @@ class _Comparison:
             message = f"row {a.row[0]} has shape {list(a.shape)} != {list(b.shape)}"
             self._note(path, "shape", message, members)
             return
-        self._compared[path] = self._compared.get(path, 0) + math.prod(a.shape)
+        self._compared[path] += math.prod(a.shape)
         if isinstance(a.values, Tensor) and isinstance(b.values, Tensor):
             found = self._tensors(a.values, b.values)
         else:
@@ -206,6 +212,8 @@ class _Comparison:
 
     def _tensors(self, a: Tensor, b: Tensor) -> Iterator[tuple[int, str, int, float]]:
         """If any values differ: the first position and pair, how many, and the largest gap."""
+        if _identical(a, b):
+            return
         b = b.to(a.device)
         left, right = _comparable(a, b)
         inexact = [side.is_floating_point() or side.is_complex() for side in (a, b)]
@@ -237,8 +245,10 @@ class _Comparison:
 
 def _identical(a: Tensor, b: Tensor) -> bool:
     """The quick test of two plain tensors. After a no, the general code has the last word."""
-    usual = a.dtype is b.dtype and a.is_cpu and b.is_cpu and not (a.is_nested or b.is_nested)
-    return usual and a.layout is b.layout is torch.strided and torch.equal(a, b)
+    try:
+        return a.dtype is b.dtype and torch.equal(a, b)
+    except RuntimeError:  # They are on two devices, or nested, sparse or without data.
+        return False
 
 
 def _what(entry: Entry | EntryInfo) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 import torch
 from torch import Tensor
@@ -32,8 +32,8 @@ Members: TypeAlias = tuple[Member, ...]
 
 
 def members_of(stack: Node) -> list[Member]:
-    """The members of a lazy stack. Any other container has none."""
-    total = stack._shape_[stack._stack_dim_] if stacked.is_stack(stack) else 0
+    """The members of a lazy stack."""
+    total = stack._shape_[stack._stack_dim_]
     return [Member(stack._stack_dim_, position, total) for position in range(total)]
 
 
@@ -117,6 +117,13 @@ def _decoded(node: Node, numbered: KeyPath) -> tuple[KeyPath, Members]:
     return (*key, numbered[-1]), tuple(members)
 
 
+def is_one_block(entry: object) -> TypeGuard[Tensor]:
+    """Say whether an entry is a small plain tensor, which `blocks` would give as it is."""
+    if type(entry) is not Tensor or entry.layout is not torch.strided or entry.is_nested:
+        return False
+    return entry.numel() <= BLOCK_ELEMENTS and not (entry.is_meta or entry.is_quantized)
+
+
 def blocks(piece: Piece, by_rows: bool = False) -> Iterator[Block]:
     """Read a piece. Ragged rows come one by one, and with `by_rows` so do any others."""
     described = piece.described
@@ -182,8 +189,9 @@ def show_index(index: Shape) -> str:
     return f"[{', '.join(map(str, index))}]"
 
 
-def brief(value: object, width: int = 40) -> str:
+def brief(value: object, width: int = 32) -> str:
     """A value in one short line."""
-    text = repr(value[: width + 1] if isinstance(value, (str, bytes)) else value)
-    text = text if isinstance(value, (str, bytes)) else " ".join(text.split())
+    if isinstance(value, str):
+        return repr(value if len(value) <= width else f"{value[: width - 3]}...")
+    text = " ".join(repr(value).split())
     return text if len(text) <= width else f"{text[: width - 3]}..."

@@ -67,7 +67,9 @@ class Leaf:
         described, kind = piece.described, kind_of(piece.described)
         if isinstance(described, Node) or described.dtype is None:
             return self._add_objects(piece)
-        if isinstance(described, Tensor) and not kind.is_regular:
+        if pieces.is_one_block(described):
+            self._add_numbers(described.detach(), 1.0)
+        elif isinstance(described, Tensor) and not kind.is_regular:
             self._add_numbers(kind_of(described).flat(described.detach()), 1.0)
         elif not (isinstance(described, Tensor) and described.is_meta):
             total = abs(math.prod(entry_shape(described))) or 1

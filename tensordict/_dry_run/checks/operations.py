@@ -20,7 +20,8 @@ COMPARISONS = {
     "xor": "^", "logical_and": "&", "logical_or": "|", "logical_xor": "^", "bitwise_and": "&",
     "bitwise_or": "|", "isclose": "close to",
 }
-BROADCASTING = {
+BROADSELECTING = {"getitem", "select", "narrow", "unbind", "split", "chunk", "diagonal"}
+CASTING = {
     *ARITHMETIC, *COMPARISONS, "where", "maximum", "minimum", "max", "min", "clamp", "clip", "lerp",
     "addcmul", "addcdiv", "atan2", "hypot", "logaddexp", "xlogy", "masked_fill", "mse_loss",
     "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "poisson_nll_loss", "broadcast_tensors",

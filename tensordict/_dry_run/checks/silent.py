@@ -30,7 +30,7 @@ class History(NamedTuple):
     """What the rules remember of how a tensor came about.
 
     Attributes:
-        origin: The same for tensors that were each computed from one and the same tensor.
+        origin: The same for the parts of one tensor, and for what is computed from them alone.
         new_axis: Whether the code gave it a dimension of size 1 on purpose.
         ids: What to call it, if it holds integers of any size.
         merged: For each size that a reshape made of several, those sizes in their order.
@@ -93,16 +93,18 @@ class Rules:
     def _derived(self, call: Operation, result: Tensor) -> History:
         pasts = [self._history(tensor) for tensor in call.tensors]
         first, shape = call.tensors[0], tuple(result.shape)
-        one_origin = all(past.origin is pasts[0].origin for past in pasts)
+        is_part = result.numel() >= first.numel() or call.name in operations.SELECTING
+        one_origin = is_part and all(past.origin is pasts[0].origin for past in pasts)
+        # An index tensor chooses values, and does not become them.
+        chooses = call.name in ("getitem", "gather", "index_select", "take_along_dim")
+        sources = pasts[:1] if chooses else pasts
         inserts = call.name in ("unsqueeze", "getitem", "view", "reshape", "expand")
         new_axis = (inserts and shape.count(1) > tuple(first.shape).count(1)) or any(
-            past.new_axis and 1 in shape for past in pasts
+            past.new_axis and 1 in shape for past in sources
         )
         ids = ""
         if result.dtype in _WIDE_INTEGERS and call.name not in _MAKES_FLAGS:
-            # An index tensor chooses values, and does not become them.
-            chooses = call.name in ("getitem", "gather", "index_select", "take_along_dim")
-            ids = next((past.ids for past in (pasts[:1] if chooses else pasts) if past.ids), "")
+            ids = next((past.ids for past in sources if past.ids), "")
             ids = ids or (f"the result of `{call.name}`" if call.name in _MAKES_IDS else "")
         merged = {size: parts for past in pasts for size, parts in past.merged.items()}
         if call.name in operations.RESHAPING:
