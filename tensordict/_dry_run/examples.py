@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from tensordict._api.collection import TensorCollection
@@ -95,7 +95,7 @@ def allocate(
 class _Example(Builder):
     """Chooses at random where a dry run would try each choice in turn."""
 
-    def _one_of(self, choices: Any) -> object:
+    def _one_of(self, choices: Sequence[object]) -> object:
         return choices[self.filler.pick(len(choices))]
 
 
@@ -107,7 +107,7 @@ class _Blank(_Example):
             return self.sizes.of(name)
         return kind() if kind in (int, float, complex, str, bytes) else super()._scalar(name, kind)
 
-    def _one_of(self, choices: Any) -> object:
+    def _one_of(self, choices: Sequence[object]) -> object:
         return False if choices == [True, False] else choices[0]
 
     def _collection(self, name: str, kind: type, arguments: tuple[Annotation, ...]) -> object:

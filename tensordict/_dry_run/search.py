@@ -11,9 +11,10 @@ import math
 import re
 from collections.abc import Iterator
 
-from tensordict._dry_run.checks.problems import Problem, Twin, spell
+from tensordict._dry_run.checks.problems import Code, Problem, Twin, spell
 from tensordict._dry_run.findings import Finding, unless_ignored
 from tensordict._dry_run.inputs import sizes as sizing
+from tensordict._dry_run.inputs import slots
 from tensordict._dry_run.inputs.sizes import Recipe
 from tensordict._dry_run.inputs.survey import LOOSE, Survey
 from tensordict._dry_run.sandbox import Clock
@@ -94,6 +95,8 @@ def _alternatives(survey: Survey, failed: Trial) -> Iterator[Recipe]:
         for loose in ([LOOSE, f"{LOOSE}2"], leading[:1], leading[:2], leading):
             if loose:
                 yield recipe._replace(loose=tuple(loose))
+        if any(slots.named_batch(cls) for cls in survey.classes):
+            yield recipe._replace(loose=())
     if any(problem.firm for problem in failed.failures):
         return
     yield recipe._replace(shift=1)
@@ -119,6 +122,7 @@ def _larger(survey: Survey, failed: Trial) -> Iterator[Recipe]:
     given = [n for n in (survey.defaults | survey.given).values() if type(n) is int and 1 < n < 64]
     for unit in (min(math.lcm(*given), 256), 32, 24, 20):
         yield base._replace(unit=unit, scaled="last")
+        yield base._replace(unit=unit, scaled="inner")
         yield base._replace(unit=unit, scaled="all" if unit < 32 else "inner")
     if "layer's sizes" not in _text(failed):  # No length of the input changes a layer's width.
         yield base._replace(unit=1280, scaled="wave")
@@ -152,7 +156,7 @@ def _may_need_more(survey: Survey, trial: Trial) -> bool:
 
 
 def _findings(
-    subject: Subject, trial: Trial, case: int, clock: Clock, seen: set[tuple[str, int, str]]
+    subject: Subject, trial: Trial, case: int, clock: Clock, seen: set[tuple[str, int, Code]]
 ) -> list[Finding]:
     """Put the problems of a trial into words, after a second run has told names from chance."""
     problems = [

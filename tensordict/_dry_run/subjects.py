@@ -129,7 +129,7 @@ class Subject:
         """The function with the decorators above the mark, such as `torch.no_grad()`."""
         public = self.definition.__globals__.get(self.name)
         is_same = callable(public) and definition_of(public) is self.definition
-        function: Callable[..., object] = public if is_same else self.mark.target  # type: ignore[assignment]  # It was just found callable.
+        function: Callable[..., object] = public if is_same else self.mark.target
         return function
 
     def _finished(self, result: object) -> object:

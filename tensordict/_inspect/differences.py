@@ -204,7 +204,7 @@ class _Comparison:
         else:
             found = self._objects(list(a.values), list(b.values))
         for position, pair, count, largest in found:
-            index = pieces.placed(a.index(position), members)
+            index = pieces.placed(a.locate(position), members)
             tally = self._found.setdefault((path, "values"), _Tally(index, pair))
             assert isinstance(tally, _Tally)
             tally.index, tally.pair = min((tally.index, tally.pair), (index, pair))

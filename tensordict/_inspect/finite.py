@@ -22,7 +22,7 @@ _MAX_NAMED = 10
 class _Bad(NamedTuple):
     """The values of one leaf that are not finite: the first, and how many."""
 
-    index: Shape
+    at: Shape
     value: object
     total: int
     has_rows: bool
@@ -41,7 +41,7 @@ def assert_finite(batch: TensorCollection, /) -> None:
     for path, piece in pieces.pieces(node):
         for bad in _search(piece):
             earlier = found.get(path, bad._replace(total=0))
-            first = min(earlier, bad, key=lambda each: each.index)
+            first = min(earlier, bad, key=lambda each: each.at)
             found[path] = first._replace(total=earlier.total + bad.total)
     if found:
         raise AssertionError(_message(found, len(node._shape_)))
@@ -59,7 +59,7 @@ def _search(piece: Piece) -> list[_Bad]:
     for block in pieces.blocks(piece):
         position, value, total = _bad_values(block)
         if total:
-            index = pieces.placed(block.index(position), piece.members)
+            index = pieces.placed(block.locate(position), piece.members)
             found.append(_Bad(index, value, total, kind_of(described).has_rows))
     return found
 
@@ -85,10 +85,10 @@ def _bad_values(block: Block) -> tuple[int, object, int]:
 
 def _message(found: dict[KeyPath, _Bad], batch_dims: int) -> str:
     (path, bad), *others = found.items()
-    row = bad.index[:batch_dims] if bad.has_rows else ()
+    row = bad.at[:batch_dims] if bad.has_rows else ()
     place = f" in row {row[0] if len(row) == 1 else row}" if row else ""
-    if len(bad.index) > len(row):
-        place += f"{',' * bool(row)} at index {pieces.show_index(bad.index)}"
+    if len(bad.at) > len(row):
+        place += f"{',' * bool(row)} at index {pieces.show_index(bad.at)}"
     message = f"key {show_key(path)} holds {bad.value}{place}"
     message += f", the first of {bad.total} values that are not finite." if bad.total > 1 else "."
     if others:

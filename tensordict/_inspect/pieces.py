@@ -69,7 +69,7 @@ class Block(NamedTuple):
     start: int = 0
     row: Shape = ()
 
-    def index(self, position: int) -> Shape:
+    def locate(self, position: int) -> Shape:
         """Where the element at a flat position lies in the piece."""
         index: list[int] = []
         for size in reversed(self.shape):
@@ -119,9 +119,13 @@ def _decoded(node: Node, numbered: KeyPath) -> tuple[KeyPath, Members]:
 
 def is_one_block(entry: object) -> TypeGuard[Tensor]:
     """Say whether an entry is a small plain tensor, which `blocks` would give as it is."""
-    if type(entry) is not Tensor or entry.layout is not torch.strided or entry.is_nested:
+    if type(entry) is not Tensor or not kind_of(entry).is_regular:
         return False
-    return entry.numel() <= BLOCK_ELEMENTS and not (entry.is_meta or entry.is_quantized)
+    return (
+        entry.layout is torch.strided
+        and entry.numel() <= BLOCK_ELEMENTS
+        and not (entry.is_meta or entry.is_quantized)
+    )
 
 
 def blocks(piece: Piece, by_rows: bool = False) -> Iterator[Block]:

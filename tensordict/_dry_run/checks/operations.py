@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from tensordict._core.node import kind_of
 from tensordict._core.types import Shape
 
 # fmt: off
@@ -20,8 +21,8 @@ COMPARISONS = {
     "xor": "^", "logical_and": "&", "logical_or": "|", "logical_xor": "^", "bitwise_and": "&",
     "bitwise_or": "|", "isclose": "close to",
 }
-BROADSELECTING = {"getitem", "select", "narrow", "unbind", "split", "chunk", "diagonal"}
-CASTING = {
+SELECTING = {"getitem", "select", "narrow", "unbind", "split", "chunk", "diagonal"}
+BROADCASTING = {
     *ARITHMETIC, *COMPARISONS, "where", "maximum", "minimum", "max", "min", "clamp", "clip", "lerp",
     "addcmul", "addcdiv", "atan2", "hypot", "logaddexp", "xlogy", "masked_fill", "mse_loss",
     "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "poisson_nll_loss", "broadcast_tensors",
@@ -43,7 +44,7 @@ class Operation(NamedTuple):
     @property
     def shapes(self) -> list[Shape]:
         """The shapes of its dense tensors."""
-        return [tuple(tensor.shape) for tensor in self.tensors if not tensor.is_nested]
+        return [tuple(tensor.shape) for tensor in self.tensors if kind_of(tensor).is_regular]
 
     @property
     def verb(self) -> str | None:

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tensordict._containers.dense import TensorDict
+from tensordict._core.entries.stacked import is_stack
 from tensordict._core.node import Node, entry_shape
 from tensordict._core.types import Shape
 from tensordict._dry_run.checks.problems import Code, Part, Problem
@@ -155,6 +157,7 @@ class Matcher:
         resized = self._resizable(type(node))
         self.bound = {name: size for name, size in outer.items() if name not in resized}
         self.bound[dims.BATCH] = tuple(node._shape_)
+        self.bound.update(zip(slots.named_batch(type(node)) or (), node._shape_, strict=False))
         before = len(self.problems)
         for name, field in schema.fields.items():
             self._field(f"{place}.{name}", node, field)
@@ -209,6 +212,8 @@ class Matcher:
                 if hints.class_of(option) is PerRow:
                     item = (*typing.get_args(option), Any)[0]
                     self._alike(place, enumerate(value.flatten().tolist()), item)
+        elif field.hint.container is TensorDict and isinstance(value, Node) and is_stack(value):
+            self._container(place, value)  # A lazy stack stacks its children lazily too.
         elif field.hint.batched or node._schema_.options.strict:
             self._match(place, value, field.hint.annotation)
         elif isinstance(value, (Tensor, Node)) and any(map(hints.is_shaped, field.hint.options)):
@@ -319,8 +324,10 @@ def _dtype_advice(found: object, allowed: tuple[torch.dtype, ...]) -> str:
         wanted = f"one such as {allowed[0]}"
     if allowed[0].is_complex:
         advice = "an operation such as abs() has dropped the imaginary part"
+    elif allowed[0] is torch.bool and getattr(found, "itemsize", 0) > 2:
+        advice = "combine masks with & and |, and cast only where they are used"
     elif getattr(found, "is_floating_point", False) and not floats:
-        divides = found is torch.float32 and allowed[0] is not torch.bool
+        divides = found is torch.float32
         advice = "divide with //, and " * divides + "cast only the floating-point tensors"
     elif found is torch.float64:
         advice = "an operand is float64, as NumPy's arrays are, so cast that one"

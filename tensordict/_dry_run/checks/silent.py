@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tensordict._core.node import kind_of
 from tensordict._core.types import Shape
 from tensordict._dry_run.checks import operations
 from tensordict._dry_run.checks.operations import Operation
@@ -59,7 +60,7 @@ class Rules:
         if call.name in ("arange", "linspace") and results:
             self._remember(results[0], History(_POSITIONS))
             return None
-        if any(tensor.is_nested for tensor in (*call.tensors, *results)) or not call.tensors:
+        if not call.tensors or not all(kind_of(t).is_regular for t in (*call.tensors, *results)):
             return None
         problem = None
         if call.name in operations.WRITING:
@@ -165,7 +166,7 @@ class Rules:
         old = tuple(source.shape)
         if math.prod(old) != math.prod(new) or 0 in old:
             return None  # A view as another dtype.
-        advice = "; it keeps the values in their order, so use transpose or permute to move one"
+        advice = "; to move a dimension, use transpose or permute"
         for size, parts in _groups(old, new).items():
             before = self._history(source).merged.get(size, parts)
             if before != parts and sorted(before) == sorted(parts):
@@ -181,8 +182,8 @@ class Rules:
         # Where sizes are also split or merged, a fixed size could meet another by chance.
         free = [n for n in named if self._names(n)[0] not in self.survey.fixed]
         suspect = None if reorders and named else (free or named or moved)[0]
-        parts = ("a reshape from ", old, " to ", new, " does not swap dimensions", advice)
-        return Problem("reshape", parts, suspect=suspect)
+        words = ("a reshape from ", old, " to ", new, " mixes up the values", advice)
+        return Problem("reshape", words, suspect=suspect)
 
     def _misaligned(self, call: Operation) -> Problem | None:
         """Operands that were flattened from the same dimensions, each in its own order."""

@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from tensordict._core.node import kind_of
 from tensordict._dry_run.checks import operations, wiring
 from tensordict._dry_run.checks.operations import Operation
 from tensordict._dry_run.checks.problems import Place, Problem
@@ -101,7 +102,7 @@ class Watch(TorchFunctionMode):
         return result
 
     def _after(self, call: Operation, results: list[Tensor]) -> None:
-        made = [t.numel() for t in results if not t.is_nested and base_of(t) is None]
+        made = [t.numel() for t in results if kind_of(t).is_regular and base_of(t) is None]
         self.work += _CALL_COST + max(sum(made), _elements(call))
         problem = self.rules.judge(call, results)
         frame: FrameType | None = sys._getframe(1)

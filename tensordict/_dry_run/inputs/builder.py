@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import collections.abc
-import enum
 import inspect
 import itertools
 import math
 import typing
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from tensordict._containers.dense import TensorDict
-from tensordict._containers.non_tensor import NonTensorData
+from tensordict._core.entries import non_tensor
 from tensordict._core.entries.cells import nest
 from tensordict._core.errors import listing, suggestion
 from tensordict._core.node import Node
@@ -179,18 +178,18 @@ class Builder:
         kind, arguments = hints.class_of(option), typing.get_args(option)
         if (rule := slots.array_rule(option)) is not None:
             return self._array(name, rule)
-        if hints.origin_of(option) is Literal:
-            return self._one_of(arguments)
+        if choices := slots.choices_of(option):
+            return self._one_of(choices)
         if kind is None or kind is object:
             if self._batch is None:
                 raise UnbuildableError(name, f"{hints.show(option)} could be anything")
             return self._array(name, TensorRule(Tensor))
         if issubclass(kind, Node):
             return self._container(name, kind, slots.shape_of(option))
+        if kind is torch.Size:
+            return torch.Size([self.sizes.of(f"{name}{at}") for at in range(2)])
         if kind is PerRow:
             return self._column(name, (*arguments, str)[0])
-        if kind is bool or issubclass(kind, enum.Enum):
-            return self._one_of(list(kind) if issubclass(kind, enum.Enum) else [True, False])
         if kind in (int, str) or kind in _CONSTANTS:
             return self._scalar(name, kind)
         if is_buildable(kind):
@@ -215,7 +214,7 @@ class Builder:
             return make(weights, lr=0.01)
         raise UnbuildableError(name, f"{hints.show(option)} says too little about its value")
 
-    def _one_of(self, choices: typing.Sequence[object]) -> object:
+    def _one_of(self, choices: Sequence[object]) -> object:
         return choices[self.case % len(choices)]
 
     def _collection(self, name: str, kind: type, arguments: tuple[Annotation, ...]) -> object:
@@ -234,15 +233,17 @@ class Builder:
             return (item for item in items)
         if inspect.isabstract(kind):
             return set(items) if issubclass(kind, collections.abc.Set) else items
-        return kind(items)
+        make: Callable[[list[object]], object] = kind
+        return make(items)
 
     def _mapping(self, name: str, kind: type, arguments: tuple[Annotation, ...]) -> object:
         if len(arguments) != 2:
             return {}
-        keys = typing.get_args(arguments[0]) if hints.origin_of(arguments[0]) is Literal else ()
+        keys = slots.choices_of(arguments[0])
         if not keys:
             keys = tuple([self.value(f"{name}{at}", arguments[0]) for at in range(_ITEMS)])
-            self.guesses.append(f"`{name}` was given made-up keys; a TypedDict would name them")
+            if self._batch is None:
+                self.guesses.append(f"`{name}` was given made-up keys; a TypedDict would name them")
         items = {key: self.value(name, arguments[1]) for key in keys}
         return kind(items) if kind is collections.OrderedDict else items
 
@@ -323,8 +324,9 @@ class Builder:
             return self.container(cls, self._shape(name, words))
         if self._batch is not None:
             return self.container(cls, self._batch)
-        if not has_batch(cls):
-            return self.container(cls, ())
+        if (names := slots.named_batch(cls)) is not None:
+            rank = 1 if self.loose is None else len(self.loose)
+            return self.container(cls, tuple([self.sizes.of(each) for each in names[:rank]]))
         self.guesses.append(
             f'`{name}` states no batch size, as `Shaped[{cls.__name__}, "b t"]` would'
         )
@@ -339,7 +341,7 @@ class Builder:
             value = values.get(name, field.initial(own_copy=False))
             is_list = isinstance(value, (list, tuple)) and field.hint.uniform
             if is_list and batch_size and field.declared.init and not cls._schema_.options.strict:
-                values[name] = NonTensorData(value, batch_size=batch_size)  # It is no list of rows.
+                values[name] = non_tensor.single(value, batch_size)  # It is no list of rows.
         if cls._schema_.has_custom_init:  # Its parameters need not be the fields.
             return cls._take_in_(cls._staged_(values, TensorDict(batch_size=batch_size)), True)
         make: Any = cls  # Any: the constructor is generated.
@@ -388,12 +390,6 @@ class Builder:
             if dim.name:
                 self.sizes.known[dim.name] = size
                 self.leading.add(dim.name)
-
-
-def has_batch(cls: type[Typed]) -> bool:
-    """Say whether each field leaves room for batch dimensions, which `"n 3"` does not."""
-    shapes = [slots.shape_of(o) for slot in slots.constructor_of(cls) for o in slot.options]
-    return all(shape is None or (shape and shape[0].many) for shape in shapes)
 
 
 def check_keywords(survey: Survey, keywords: Mapping[str, object], owner: str) -> None:

@@ -15,7 +15,8 @@ MAX_ELEMENTS = 2**22
 
 # What a name says about its size. A wrong guess costs one attempt, never a report.
 _LIMIT = re.compile(r"max|vocab|capacity|context|ctx|block_size|positions")
-_REPEATS = re.compile(r"layer|depth|blocks|level|stage|kv|octave|downs")
+_REPEATS = re.compile(r"layer|depth|blocks|level|stage|kv|octave|downs|dilation")
+_POSITION = re.compile(r"(_id|_?idx|index|_token|^start|^offset)$")
 _DIVISOR = re.compile(r"head(s|$)|group|patch|stride|factor|scale|ratio|window|chunk|pool|hop")
 _SMALL = re.compile(r"kernel|^k$|top_?k|_k$|radius|steps|iter")
 
@@ -56,7 +57,8 @@ class Sizes:
     def __init__(self, fixed: dict[str, int], avoided: Collection[int] = ()) -> None:
         self.known = dict(fixed)
         self.used: set[str] = set()
-        self._taken = {*avoided, *fixed.values()}
+        self._taken = set(fixed.values())
+        self._avoided = set(avoided)
 
     def of(self, name: str) -> int:
         """The size of a dimension."""
@@ -67,7 +69,8 @@ class Sizes:
 
     def next_prime(self, start: int = 5, unit: int = 1) -> int:
         """Take a prime that is not in use, times `unit`. Code is full of literal 2s and 3s."""
-        prime = next(p for p in _primes(start) if not {p, p * unit} & self._taken)
+        unused = (p for p in _primes(start) if not {p, p * unit} & self._taken)
+        prime = next(p for p in unused if p * unit not in self._avoided)
         self._taken.update((prime, prime * unit))
         return prime * unit
 
@@ -116,10 +119,11 @@ def _first_multiplier(recipe: Recipe) -> int:
 
 def _by_name(counts: list[str]) -> dict[str, int]:
     divisors = itertools.cycle((4, 2, 8))
-    return {
+    positions = {name: 1 for name in counts if _POSITION.search(name)}
+    return positions | {
         name: 2 if _REPEATS.search(name) else next(divisors)
         for name in counts
-        if _REPEATS.search(name) or _DIVISOR.search(name)
+        if name not in positions and (_REPEATS.search(name) or _DIVISOR.search(name))
     }
 
 
@@ -129,7 +133,8 @@ def _scaled(survey: Survey, recipe: Recipe, free: list[str], fixed: dict[str, in
         return []
     if recipe.scaled == "wave":
         leading = survey.batches | {shape[0] for shape in survey.shapes if len(shape) > 1}
-        wanted: list[str | int] = [name for name in free if name in survey.waves - leading][:1]
+        waves: list[str | int] = [name for name in free if name in survey.waves - leading]
+        wanted = waves[:1]
     else:
         depth = 2 if recipe.scaled == "last" else max(map(len, survey.shapes), default=0)
         inner = [s if recipe.scaled == "all" or len(s) == 1 else s[1:] for s in survey.shapes]

@@ -6,13 +6,15 @@ import ast
 import collections.abc
 import contextlib
 import dataclasses
+import enum
 import inspect
+import itertools
 import linecache
 import re
 import sys
 import typing
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -91,6 +93,16 @@ def array_rule(option: Annotation) -> TensorRule | None:
     return rule and rule._replace(kind=kind)
 
 
+def choices_of(option: Annotation) -> Sequence[object]:
+    """The values of a `Literal`, an enum or a `bool`. Any other annotation has none."""
+    kind = hints.class_of(option)
+    if kind is not None and issubclass(kind, enum.Enum):
+        return list(kind)
+    if hints.origin_of(option) is Literal:
+        return typing.get_args(option)
+    return [True, False] if kind is bool else []
+
+
 def is_collection(kind: type) -> bool:
     """Say whether this is a built-in or abstract collection, whose arguments are its items."""
     standard = kind.__module__ in ("builtins", "collections", "collections.abc")
@@ -141,7 +153,7 @@ def constructor_of(cls: type) -> list[Slot]:
         ]
     if is_typeddict(cls):
         return fields_of(cls)
-    function = cls.__new__ if issubclass(cls, tuple) else cls.__init__  # type: ignore[misc]  # It is read, not called.
+    function = cls.__new__ if issubclass(cls, tuple) else cls.__init__
     if not hasattr(definition_of(function), "__code__"):
         return []
     # A generated constructor does not know the module in which each field was declared.
@@ -151,6 +163,22 @@ def constructor_of(cls: type) -> list[Slot]:
         declared[slot.name]._replace(default=slot.default) if slot.name in declared else slot
         for slot in parameters_of(function, cls)[1:]
     ]
+
+
+def named_batch(cls: type) -> list[str] | None:
+    """The names with which all shapes in a typed class begin, as `"b t"` and `"b t d"` do.
+
+    It is None if they leave the batch dimensions open, as `"*batch d"` does.
+    """
+    found = [shape_of(option) for slot in constructor_of(cls) for option in slot.options]
+    shapes = [shape for shape in found if shape is not None and not (shape and shape[0].many)]
+    if not shapes:
+        return None
+    columns = [
+        {"" if dim.many else dim.name for dim in same} for same in zip(*shapes, strict=False)
+    ]
+    shared = itertools.takewhile(lambda names: len(names) == 1 and "" not in names, columns)
+    return [name for (name,) in shared]
 
 
 def _annotation_of(field: Any) -> Annotation:  # Any: a field or an `InitVar`.

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import enum
 import typing
 from collections.abc import Iterable, Mapping
-from typing import Literal
 
 from torch import Tensor, nn
 
@@ -133,10 +131,8 @@ class Survey:
                 floats = rule.dtypes is None or any(d.is_floating_point for d in rule.dtypes)
                 self.has_integers |= not floats
                 self._add_shape(rule.shape, in_field, floats)
-            elif hints.origin_of(option) is Literal:
-                self.cases = max(self.cases, len(typing.get_args(option)))
-            elif kind is bool or (kind is not None and issubclass(kind, enum.Enum)):
-                self.cases = max(self.cases, len(kind) if issubclass(kind, enum.Enum) else 2)
+            elif choices := slots.choices_of(option):
+                self.cases = max(self.cases, len(choices))
             elif kind is not None and issubclass(kind, Node):
                 self._add_shape(slots.shape_of(option), in_field, False)
                 self.batches.update(self.shapes[-1])
@@ -152,11 +148,14 @@ class Survey:
     def _add_fields(self, cls: type, depth: int) -> None:
         if issubclass(cls, Typed) and cls not in self.classes:
             self.classes.add(cls)
-            for slot in slots.constructor_of(cls):
+            fields, before = slots.constructor_of(cls), len(self.shapes)
+            for slot in fields:
                 self.known.add(slot.name)
-                if type(slot.default) is int and slot.default > 0:
-                    self.defaults.setdefault(slot.name, slot.default)
                 self._add(slot.annotation, depth + 1, in_field=True)
+            named = {name for shape in self.shapes[before:] for name in shape}
+            for slot in fields:
+                if slot.name in named and type(slot.default) is int and slot.default > 0:
+                    self.defaults.setdefault(slot.name, slot.default)
 
     def _add_shape(self, shape: tuple[dims.Dim, ...] | None, in_field: bool, floats: bool) -> None:
         if shape is None:

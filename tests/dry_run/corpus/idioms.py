@@ -420,3 +420,42 @@ class GroupNormed(nn.Module):
 
     def forward(self, x: Float[Tensor, "b c h w"]) -> Float[Tensor, "b width h w"]:
         return self.layers(x)
+
+
+class Named(TensorClass):
+    x: Float[Tensor, "b t d"]
+    mask: Bool[Tensor, "b t"]
+    extras: TensorDict
+    n: int = 3
+
+
+@checked
+def without_first_row(named: Named) -> Named:
+    return named[1:]
+
+
+@checked
+def without_first_step(named: Named) -> Named:
+    return named[:, 1:]
+
+
+@checked
+def kept(named: Shaped[Named, "b t"]) -> Shaped[Named, "n t"]:
+    return tensordict.lazy_stack([row for row in named if row.mask[1]])
+
+
+@checked
+def windows(x: Float[Tensor, "b h w c"], size: int = 7) -> Float[Tensor, "n size size c"]:
+    b, h, w, c = x.shape
+    return x.view(b, h // size, size, w // size, size, c).permute(0, 1, 3, 2, 4, 5).reshape(-1, size, size, c)
+
+
+@checked
+class Dilated(nn.Module):
+    def __init__(self, words: int, d: int, padding_idx: int, kernel_size: int, dilation: int) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(words, d, padding_idx)
+        self.mix = nn.Conv1d(d, d, kernel_size, dilation=dilation, padding=dilation * (kernel_size // 2))
+
+    def forward(self, ids: Int[Tensor, "b t"]) -> Float[Tensor, "b d t"]:
+        return self.mix(self.embed(ids).mT)
