@@ -157,10 +157,10 @@ def _import(path: Path) -> ModuleType:
 def _put_first(root: Path) -> None:
     """Let imports find what lies under `root`, as they would for a script that is run there."""
     # Two experiments may each have their own `utils.py`. The second must not get the first's.
-    for name, module in list(sys.modules.items()):
-        origin = Path(vars(module).get("__file__") or "") if type(module) is ModuleType else Path()
-        if origin.parent in _roots and origin.parent != root and (root / origin.name).is_file():
-            del sys.modules[name]
+    for file in root.glob("*.py") if sys.path[:1] != [str(root)] else ():
+        origin = getattr(sys.modules.get(file.stem), "__file__", None)
+        if origin and Path(origin).parent in _roots - {root}:
+            del sys.modules[file.stem]
     _roots.add(root)
     here = [] if os.getcwd() in sys.path else [os.getcwd()]
     sys.path[:] = [str(root), *[entry for entry in sys.path if entry != str(root)], *here]

@@ -23,9 +23,10 @@ def own_imports(tmp_path, monkeypatch):
     """A check imports files and extends the path, which must not reach the next test."""
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.chdir(tmp_path)
+    before = set(sys.modules)
     yield
-    for name, module in list(sys.modules.items()):
-        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+    for name in sys.modules.keys() - before:
+        if str(vars(sys.modules[name]).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
 
 

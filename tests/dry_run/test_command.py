@@ -164,16 +164,11 @@ def test_the_pre_commit_hook_runs_the_check(write):
     assert main(hook["entry"].removeprefix("python -m tensordict").split() + hook["args"]) == 1
 
 
-def run_pytest(*options, monkeypatch):
-    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    command = [sys.executable, "-m", "pytest", "-p", "tensordict_pytest_plugin", "-v", *options]
-    return subprocess.run(command, capture_output=True, text=True).stdout
-
-
-def test_pytest_collects_each_dry_run(write, monkeypatch):
+def test_pytest_collects_each_dry_run(write, monkeypatch, capsys):
     write(RIGHT + WRONG, "model.py"), write("import not_installed\n" + RIGHT, "broken.py")
-    output = run_pytest("--tensordict", monkeypatch=monkeypatch)
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    pytest.main(["-p", "tensordict_pytest_plugin", "--assert=plain", "-v", "--tensordict"])
+    output = capsys.readouterr().out
     assert "model.py::right PASSED" in output and "2 failed, 1 passed" in output
     assert "model.py:11: error: the result has shape `[t]`" in output
 
@@ -182,4 +177,7 @@ def test_the_plugin_costs_other_test_runs_nothing(write, tmp_path, monkeypatch):
     write(WRONG, "model.py")
     test = "import sys\ndef test(): assert 'torch' not in sys.modules"
     (tmp_path / "test_light.py").write_text(test)
-    assert "= 1 passed" in run_pytest(monkeypatch=monkeypatch)
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    command = [sys.executable, "-m", "pytest", "-p", "tensordict_pytest_plugin"]
+    assert "= 1 passed" in subprocess.run(command, capture_output=True, text=True).stdout
