@@ -8,14 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
-from typing import NamedTuple, Protocol, TypeVar, cast
+from typing import NamedTuple, Protocol, cast
+
+from torch import Tensor
 
 from tensordict._core import build
+from tensordict._core.entries.stacked import is_stack, members_of, restacked
 from tensordict._core.errors import show_place
-from tensordict._core.node import Node, Reason
+from tensordict._core.node import N, Node, Reason
 from tensordict._core.types import KeyPath
-
-N = TypeVar("N", bound=Node)
 
 
 class SchemaError(TypeError, ValueError):
@@ -103,7 +104,7 @@ def unpickled(cls: type[Node], source: Node, stamp: Mapping[KeyPath, int] | None
         saved = _stamped(source, stamp or {}, ())._replace(cls=cls)
         migration = Migration(saved, cls, "the pickle")
         if migration.needed:
-            return migration.run(source)
+            return migration.run(source._map_(_off_the_file))
     return versioning.unpickled(source)
 
 
@@ -194,7 +195,7 @@ class Migration:
         if node._source_ is not None:
             return node, _NEW  # Parameters and their like stay as they are.
         forced = forced or (cls is not saved.cls and saved.version is not None)
-        if node._members_ is not None:
+        if is_stack(node):
             return self._migrated_stack(node, saved, cls, forced, path)
         versioning, children = _versioning(cls), saved.children
         if versioning is not None and saved.version is not None and self._is_old(saved, cls, path):
@@ -233,7 +234,7 @@ class Migration:
     ) -> tuple[Node, Saved]:
         """Migrate each member, as they may differ in shape and in keys."""
         members, children = [], {}
-        for position, member in enumerate(stack._members_ or ()):
+        for position, member in enumerate(members_of(stack)):
             key = str(position)
             # A stack may have been saved as the dense container that it reads as.
             own = saved.children.get(key, _NEW) if saved.is_stack else saved._replace(cls=None)
@@ -242,13 +243,13 @@ class Migration:
             members.append(member)
             children[key] = own if cls is None else own._replace(cls=None)
         version = _version(cls) if _versioning(cls) else saved.version
-        return _restacked(stack, members), Saved(cls, version, children, True)
+        return restacked(stack, members), Saved(cls, version, children, True)
 
     def _with_classes(self, node: Node, saved: Saved, path: KeyPath) -> Node:
         if saved.is_stack:
-            pairs = zip(node._members_ or (), saved.children.items(), strict=True)
+            pairs = zip(members_of(node), saved.children.items(), strict=True)
             members = [self._with_classes(m, own, (*path, key)) for m, (key, own) in pairs]
-            node = _restacked(node, members)
+            node = restacked(node, members)
         else:
             for key, child in list(_children(node)) if saved.children else ():
                 node._bind_(key, self._with_classes(child, saved.children[key], (*path, key)))
@@ -256,6 +257,11 @@ class Migration:
 
     def _place(self, path: KeyPath) -> str:
         return f"{self.where}{show_place(path)}"
+
+
+def _off_the_file(tensor: Tensor) -> Tensor:
+    """A mapped tensor is pickled as its file, which a migration must not write to."""
+    return tensor.clone() if hasattr(tensor, "filename") else tensor
 
 
 def _versioning(cls: type | None) -> Versioning | None:
@@ -281,13 +287,8 @@ def _children(node: Node) -> Iterator[tuple[str, Node]]:
     """The containers directly below one, unread. A typed one gives them the annotated classes."""
     for key in node._keys_():
         child = node._describe_(key)
-        if isinstance(child, Node) and not child._is_non_tensor_:
+        if isinstance(child, Node) and not child._is_leaf_:
             yield key, child
-
-
-def _restacked(stack: Node, members: list[Node]) -> Node:
-    dim, names = stack._stack_dim_, stack._names_
-    return build.lazy(members, dim, names[dim] if names else None) if members else stack
 
 
 def _versions(
@@ -295,11 +296,10 @@ def _versions(
 ) -> Iterator[tuple[KeyPath, int]]:
     if own and _version(type(node)) != 1:
         yield path, _version(type(node))
-    for position, member in enumerate(node._members_ or ()):
-        if node._source_ is not None:  # The class of the stack speaks for its members.
-            member = node._wrap_(member, Reason.SHELL)
+    for position, member in enumerate(members_of(node)):
+        # If the stack has a class, that speaks for its members.
         yield from _versions(member, (*path, str(position)), node._source_ is None, typed_too)
-    for key, child in _children(node) if node._members_ is None else ():
+    for key, child in () if is_stack(node) else _children(node):
         stored = child if typed_too or node._source_ is None else node._source_._describe_(key)
         if typed_too or _versioning(type(stored)) is None:
             yield from _versions(child, (*path, key), True, typed_too)
@@ -307,11 +307,11 @@ def _versions(
 
 def _stamped(node: Node, stamp: Mapping[KeyPath, int], path: KeyPath) -> Saved:
     """The record of an unpickled tree. The instances in it have seen to their own versions."""
-    members = node._members_
-    below = _children(node) if members is None else ((str(n), m) for n, m in enumerate(members))
+    members = [(str(position), member) for position, member in enumerate(members_of(node))]
+    below = members if is_stack(node) else _children(node)
     children = {
         key: _stamped(child, stamp, (*path, key))
         for key, child in below
         if _versioning(type(child)) is None
     }
-    return Saved(None, stamp.get(path, 1), children, members is not None)
+    return Saved(None, stamp.get(path, 1), children, is_stack(node))

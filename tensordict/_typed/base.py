@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 
 from tensordict._api.collection import TensorCollection
 from tensordict._containers.dense import TensorDict
+from tensordict._containers.view import RowView
 from tensordict._containers.wrapper import Wrapper
 from tensordict._convert.objects import records_as_dicts
 from tensordict._core import build, errors, locking
@@ -213,6 +214,11 @@ class Typed(Wrapper):
             if field is None and entry is not None:
                 raise schema.unknown(key)
         strict.check(self, schema, changes)
+        if isinstance(self._source_, RowView):  # Setting a field of it writes into stored rows.
+            for key, entry in changes.items():
+                stored = self._describe_(key) if self._has_(key) else None
+                if isinstance(entry, Tensor) and isinstance(stored, EntryInfo) and stored.dtype:
+                    strict.check_cast(schema, key, entry, stored.dtype)
 
     def _check_write_(self, key: str, index: BatchIndex | None, values: Node) -> None:
         self._source_._check_write_(key, index, values)
@@ -357,6 +363,8 @@ class Typed(Wrapper):
     def _store_defaults_(self) -> None:
         """Give wrapped data the defaults that it lacks, if that is all it lacks and it has room."""
         source, fields = self._source_, self._schema_.fields
+        for member in stacked.members_of(self):
+            member._store_defaults_()
         absent = [f for n, f in fields.items() if n not in source._keys_() and not f.hint.nullable]
         has_room = source._is_dense_ and source._backing_ is None and not source._locked_
         if has_room and all([f.has_default for f in absent]):

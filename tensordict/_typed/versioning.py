@@ -137,7 +137,10 @@ class ClassVersioning:
         """List the differences, and sketch the migration to `version` that would remove them."""
         name, differences = self.cls.__name__, self._differences(source)
         found = f" It differs from {name}:{differences.listing()}" if differences else ""
-        steps = [f"            {step}" for step in differences.steps() or ["...  # Convert it."]]
+        steps = [
+            f"            {step}"
+            for step in differences.steps() or ["...  # Convert what else has changed."]
+        ]
         return "\n".join(
             [
                 found,

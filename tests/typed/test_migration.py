@@ -112,6 +112,20 @@ def test_each_member_of_a_lazy_stack_is_migrated(define):
     assert type(pickle.loads(sent)) is new and pickle.loads(sent)[1].reward.shape == (2,)
 
 
+def test_a_new_field_takes_its_default_in_a_migration(define, tmp_path):
+    old = define("Step", {"x": Tensor})
+    lazy_stack([old(X), old(X)]).save(tmp_path)
+    body = {"__annotations__": {"x": Tensor, "unit": str}, "__module__": __name__, "unit": "m"}
+    body.update(__schema_version__=2, __migrate__=classmethod(lambda cls, old, version: old))
+    assert type("Step", (TensorClass,), body, strict=True).load(tmp_path).unit == "m"
+
+
+def test_migrating_the_pickle_of_mapped_data_leaves_its_files_alone(define, tmp_path):
+    sent = pickle.dumps(define("Step", {"x": Tensor})(X, batch_size=[3]).memmap(tmp_path))
+    define("Step", {"x": Tensor}, 2, lambda old, version: old.mul_(2))
+    assert pickle.loads(sent).x[2] == 4 and tensordict.load(tmp_path, raw=True)["x"][2] == 2
+
+
 def test_newer_data_is_refused(define, saved):
     load = saved(define("Step", {"x": Tensor}, 5)(X, batch_size=[3]))
     with pytest.raises(SchemaError, match="version 5, which is newer than version 2 of Step"):

@@ -142,3 +142,14 @@ class Leaf(TensorClass, nocast=True):
     for cls in (module.Tree, module.Twig):
         with pytest.raises(TypeError, match="annotated"):
             cls(3)
+
+
+def test_a_field_of_stored_rows_refuses_a_fraction(tmp_path):
+    class Counts(TensorClass, strict=True):
+        n: Tensor
+
+    counts = Counts(torch.zeros(2, dtype=torch.int64), batch_size=[2]).to_h5(tmp_path / "n.h5")
+    with pytest.raises(TypeError, match=r"cannot take 0\.5"):
+        counts[0].n = torch.tensor(0.5)
+    counts[0].n = torch.tensor(2.0)
+    assert counts.n.tolist() == [2, 0]

@@ -19,6 +19,7 @@ class Differences:
 
     Attributes:
         missing: The fields that it must have and lacks.
+        unfilled: The fields that a strict tensorclass lacks and could give their defaults.
         unknown: Its keys that are no fields.
         refused: Those of them that the class would not take.
         unsuited: For a strict class, what is wrong with each entry that fails its annotation.
@@ -28,6 +29,9 @@ class Differences:
         self.node, self.schema = node, schema
         keys, is_strict = node._keys_(), schema.options.strict
         self.missing = [n for n, f in schema.fields.items() if n not in keys and self._needs(f)]
+        absent = [f for n, f in schema.fields.items() if n not in keys and not f.hint.nullable]
+        is_filled = is_strict and node._is_tensorclass_
+        self.unfilled = [field.name for field in absent if is_filled and field.has_default]
         self.unknown = [key for key in keys if key not in schema.fields]
         self.refused = self.unknown if is_strict or node._is_tensorclass_ else []
         self.unsuited: dict[str, str] = {}
@@ -39,7 +43,7 @@ class Differences:
                 self.unsuited[name] = str(error)
 
     def __bool__(self) -> bool:
-        return bool(self.missing or self.refused or self.unsuited)
+        return bool(self.missing or self.unfilled or self.refused or self.unsuited)
 
     def _needs(self, field: Field) -> bool:
         if self.node._is_tensorclass_ and field.hint.nullable:
@@ -51,6 +55,7 @@ class Differences:
         fields = self.schema.fields
         lines = [f"it has {key!r} ({self._show(key)}), which is no field" for key in self.unknown]
         lines += [f"it lacks {n!r} ({show(fields[n].hint.annotation)})" for n in self.missing]
+        lines += [f"it lacks {n!r}, whose default any migration fills in" for n in self.unfilled]
         lines += self.unsuited.values()
         if len(lines) > _MAX_LISTED:
             lines[_MAX_LISTED:] = [f"and {len(lines) - _MAX_LISTED} more"]
