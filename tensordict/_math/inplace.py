@@ -12,7 +12,16 @@ from tensordict._core.entries.tensor import storages, write_obstacle
 from tensordict._core.errors import DimensionError
 from tensordict._core.index import is_traced
 from tensordict._core.layout import broadcasts_to, shape_of
-from tensordict._core.node import Described, Entry, EntryInfo, N, Node, entry_shape, kind_of
+from tensordict._core.node import (
+    Described,
+    Entry,
+    EntryInfo,
+    N,
+    Node,
+    entry_shape,
+    kind_of,
+    unwrapped,
+)
 from tensordict._core.types import KeyPath, Plan, Shape
 from tensordict._math import lockstep, pairwise
 from tensordict._math.operands import LeafOperand, Operand, OperandLike, Scalar, line_up
@@ -29,9 +38,18 @@ def modify(node: N, fn: Callable[..., object], *others: OperandLike, fills: bool
 
 def fill(node: N, path: KeyPath, value: Scalar | Tensor) -> N:
     """Write one value into every tensor at or below `path`."""
+    owner = walk.holder_of(node, path)
+    if owner._is_dense_ and type(value) in (int, float, bool):
+        entry = owner._describe_(path[-1])
+        if type(entry) is Tensor and kind_of(entry).is_regular and not entry.is_inference():
+            try:  # One step needs no plan: torch refuses it whole, or does it.
+                owner._modify_(path[-1], lambda tensor: tensor.fill_(value))
+            except RuntimeError as error:
+                raise pairwise.at_key(error, path) from None
+            return node
     planner = _Planner(Modification(Tensor.fill_, fills=True), set())
     operands = line_up(node, [value], grows=False)[1]
-    for holder in holders(walk.holder_of(node, path)):
+    for holder in holders(owner):
         entry = holder._describe_(path[-1])
         if (child := walk.as_child(entry)) is None:
             planner.leaf(holder, path, entry, operands)
@@ -101,7 +119,8 @@ class _Planner(Rebuild):
     def container(
         self, node: Node, entries: dict[str, Entry], others: Sequence[Operand], path: KeyPath
     ) -> None:
-        return None
+        if node._backing_ is not None and not is_compiling():
+            node._backing_.check_writable(unwrapped(node))
 
     def child(self, holder: Node, path: KeyPath, entry: Node, others: Sequence[Operand]) -> None:
         if not others or pairwise.holds_tensors(entry):

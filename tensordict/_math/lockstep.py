@@ -7,6 +7,7 @@ error.
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
@@ -38,6 +39,14 @@ _FUSED = {
 }
 
 
+class _Use(enum.Enum):
+    """What is to be done with the leaves, which decides what a tree may hold."""
+
+    COMPUTE = enum.auto()
+    COMPARE = enum.auto()  # Text would have to be compared too.
+    WRITE = enum.auto()
+
+
 def has_fused_form(fn: Callable[..., object]) -> bool:
     """Say whether torch can apply `fn` to a list of tensors here."""
     return not is_traced() and fn in _FUSED
@@ -47,7 +56,7 @@ def mapped(
     node: N, fn: Callable[..., Tensor], others: Sequence[object], keeps_text: bool = True
 ) -> N | None:
     """`fn` of each leaf and its partners. Without `keeps_text`, a tree with text gives None."""
-    columns = _columns(node, others, keeps_text)
+    columns = _columns(node, others, _Use.COMPUTE if keeps_text else _Use.COMPARE)
     if columns is None:
         return None
     leaves, partners = columns[0], [column for column in columns[1:] if type(column) is list]
@@ -68,7 +77,7 @@ def mapped(
 def modified(node: Node, fn: Callable[..., object], others: Sequence[object]) -> bool:
     """Call an in-place function on all leaves, and say whether it did. If not, nothing changed."""
     fused = None if is_traced() else _fused(fn)
-    columns = None if fused is None else _columns(node, others, True)
+    columns = None if fused is None else _columns(node, others, _Use.WRITE)
     if fused is None or columns is None or not columns[0]:
         return False
     leaves, partners = columns[0], [column for column in columns[1:] if type(column) is list]
@@ -96,7 +105,7 @@ def rehearse(fn: Callable[..., object], leaf: Tensor | EntryInfo, values: Sequen
     fn(torch.ones(1, dtype=leaf.dtype, device=leaf.device or "cpu"), *samples)
 
 
-def _columns(node: Node, others: Sequence[object], keeps_text: bool) -> list[Column] | None:
+def _columns(node: Node, others: Sequence[object], use: _Use) -> list[Column] | None:
     """The tensors of `node`, in the order that `_map_` meets them, and then those of each other."""
     columns: list[Column] = []
     for other in (node, *others):
@@ -104,21 +113,23 @@ def _columns(node: Node, others: Sequence[object], keeps_text: bool) -> list[Col
             columns.append(other)
             continue
         found: list[Tensor] = []
-        if not (isinstance(other, Node) and _gather(node, other, found, keeps_text)):
+        if not (isinstance(other, Node) and _gather(node, other, found, use)):
             return None
         columns.append(found)
     return columns
 
 
-def _gather(node: Node, other: Node, found: list[Tensor], keeps_text: bool) -> bool:
+def _gather(node: Node, other: Node, found: list[Tensor], use: _Use) -> bool:
     """List the tensors of `other` in the order of `node`, and say whether the two are alike."""
     ours, theirs = node._entries_, other._entries_
     if node._shape_ != other._shape_:
         return False
     if type(ours) is not dict or type(theirs) is not dict:
-        return _gather_members(node, other, found, keeps_text)
+        return _gather_members(node, other, found, use)
     if len(ours) != len(theirs):
         return False
+    if use is _Use.WRITE and node is other and node._backing_ is not None:
+        node._backing_.check_writable(unwrapped(node))
     for key, entry in ours.items():
         partner: Any = entry if ours is theirs else theirs.get(key)  # Any: told by exact type.
         if type(entry) in _PLAIN and type(partner) in _PLAIN:
@@ -126,14 +137,14 @@ def _gather(node: Node, other: Node, found: list[Tensor], keeps_text: bool) -> b
         elif not (isinstance(entry, Node) and isinstance(partner, Node)):
             return False
         elif entry._is_leaf_ or partner._is_leaf_:
-            if not (keeps_text and entry._is_leaf_ and partner._is_leaf_):
+            if use is _Use.COMPARE or entry._is_leaf_ != partner._is_leaf_:
                 return False
-        elif not _gather(entry, partner, found, keeps_text):
+        elif not _gather(entry, partner, found, use):
             return False
     return True
 
 
-def _gather_members(node: Node, other: Node, found: list[Tensor], keeps_text: bool) -> bool:
+def _gather_members(node: Node, other: Node, found: list[Tensor], use: _Use) -> bool:
     if not is_stack(node):
         return False
     members, dim = members_of(unwrapped(node)), node._stack_dim_
@@ -144,7 +155,7 @@ def _gather_members(node: Node, other: Node, found: list[Tensor], keeps_text: bo
         parts = split.unbind(unwrapped(other), dim)
     else:
         return False
-    return all([_gather(m, p, found, keeps_text) for m, p in zip(members, parts, strict=True)])
+    return all([_gather(m, p, found, use) for m, p in zip(members, parts, strict=True)])
 
 
 def _fused(fn: Callable[..., object]) -> Callable[..., Any] | None:

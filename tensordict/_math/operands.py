@@ -208,11 +208,11 @@ def _within(node: Node, value: object) -> Operand:
 
 def _same_shapes(node: Node, other: Node) -> bool:
     """Whether the tensors that both have agree in shape, so that there is nothing to broadcast."""
-    for path, _, entry in walk.listed(node, leaves_only=True):
+    for path, own, _ in walk.listed(node, leaves_only=True):
         holder = walk.owner_of(other, path)
         if holder is None or not holder._has_(path[-1]):
             continue
-        if entry_shape(holder._describe_(path[-1])) != entry_shape(entry):
+        if entry_shape(holder._describe_(path[-1])) != entry_shape(own._describe_(path[-1])):
             return False
     return True
 

@@ -63,10 +63,10 @@ def into(out: N | None, result: N, missing: rows.Missing = rows.Missing.CREATE) 
     """The `out=` form of an operation: copy `result` into the tensors of `out`, if there is one."""
     if out is None:
         return result
-    for path, _, entry in walk.listed(result, leaves_only=True):
+    for path, holder, _ in walk.listed(result, leaves_only=True):
         target = walk.owner_of(out, path)
         if target is not None and target._has_(path[-1]):
-            found, wanted = _show_type(target._describe_(path[-1])), _show_type(entry)
+            found, wanted = (_show_type(node._describe_(path[-1])) for node in (target, holder))
             if found != wanted:
                 raise RuntimeError(f"At key {show_key(path)}, out must hold {wanted}, not {found}.")
     rows.write(out, None, result, missing)

@@ -187,3 +187,14 @@ def test_an_operand_that_counts_other_dimensions_as_its_batch(own, other):
     end = TensorDict(a=torch.arange(6.0).view(2, 3), batch_size=other)
     assert torch.equal(td.lerp_(end, 0.5).add_(end)["a"], end["a"] * 1.5)
     assert list(td.batch_size) == own
+
+
+@pytest.mark.parametrize(
+    "write", [lambda td: td.add_(1), lambda td: td.mul_(torch.ones(2)), lambda td: td.zero_()]
+)
+def test_a_write_to_files_that_were_replaced_is_refused(tmp_path, write):
+    td = TensorDict(a=torch.ones(2), stored=pair().memmap(tmp_path), batch_size=[2])
+    (pair() * 2).save(tmp_path)
+    with pytest.raises(RuntimeError, match=tmp_path.name):
+        write(td)
+    assert td["a"].tolist() == [1, 1]

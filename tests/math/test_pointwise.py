@@ -272,3 +272,9 @@ def test_a_subclass_survives_arithmetic():
 def test_only_the_leaves_that_need_a_gradient_get_one():
     td = TensorDict(a=torch.ones(2, requires_grad=True), b=torch.ones(2))
     assert [leaf.requires_grad for leaf in (td + td).exp().values()] == [True, False]
+
+
+def test_clamp_into_a_container_of_the_same_kind(make):
+    td, out = make(), make()
+    assert td.clamp(0.3, 0.6, out=out) is out
+    agree(out, lambda leaf: leaf.clamp(0.3, 0.6), td)
