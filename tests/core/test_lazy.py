@@ -38,14 +38,14 @@ def test_ragged_entry_says_how_to_read_it(ragged):
     assert ragged.get("a", as_padded_tensor=True).sum(1).tolist() == [1, 2, 3]
 
 
-def test_partial_keys_are_never_dropped(ragged):
+def test_partial_keys_are_never_dropped_in_silence(ragged):
     assert list(ragged.keys()) == ["a", "c", "s"] and ragged.get("only") is None
     regular = ragged.exclude("a")
-    with pytest.warns(UserWarning, match="only"):
-        assert regular.contiguous().sorted_keys == ["c", "s"]
-    for densify in (regular.to_dict, regular.to_tensordict):
-        with pytest.raises(RuntimeError, match="only"):
-            densify()
+    for densify in (regular.contiguous, regular.to_tensordict):
+        with pytest.warns(UserWarning, match="only"):
+            assert densify().sorted_keys == ["c", "s"]
+    with pytest.raises(RuntimeError, match="only"):
+        regular.to_dict()
     assert "only" in ragged.clone().double().flip(0).apply(abs)[1]
     assert "only" not in ragged.del_("only")[1]
 
