@@ -1,7 +1,7 @@
 """The base classes, the marker for an argument that was not passed, and the conversions."""
 
 import importlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tensordict._api.collection import TensorCollection, is_tensor_collection
 from tensordict._compat.deprecated import get_defaults_to_none, set_get_defaults_to_none
@@ -21,7 +21,11 @@ from tensordict._containers.conversions import (
     from_struct_array,
     from_tuple,
 )
-from tensordict._core.types import NO_DEFAULT
+from tensordict._core import types as _types
+
+# Any: clients write `default=NO_DEFAULT`, from which a checker would infer the parameter's type.
+NO_DEFAULT: Any = _types.NO_DEFAULT
+"""Marks an argument that was not passed, where `None` is a meaningful value."""
 
 if TYPE_CHECKING:
     from tensordict._containers.stores.entry_points import from_h5, from_zarr

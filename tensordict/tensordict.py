@@ -4,8 +4,8 @@ from tensordict._api.collection import is_tensor_collection
 from tensordict._containers.base import TensorDictBase
 from tensordict._containers.dense import TensorDict
 from tensordict._containers.lazy import LazyStackedTensorDict
-from tensordict._core.types import NO_DEFAULT
 from tensordict._io.memmap.mapped import MemoryMappedTensor
+from tensordict.base import NO_DEFAULT
 from tensordict.functional import (
     dense_stack_tds,
     make_tensordict,

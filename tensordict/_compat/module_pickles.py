@@ -25,14 +25,14 @@ from tensordict.nn import (
 )
 from tensordict.nn._pickling import HoldsFunctions
 
-State: TypeAlias = dict[str, Any]  # Any: the attributes of a module.
+Attributes: TypeAlias = dict[str, Any]  # Any: the attributes of a module.
 
 
 class _OutKeysSelect:
     """Receives the state of the hook that `select_out_keys` registers there."""
 
 
-def _set_module_state(self: TensorDictModuleBase, state: State) -> None:
+def _set_module_state(self: TensorDictModuleBase, state: Attributes) -> None:
     HoldsFunctions.__setstate__(self, state)
     own = vars(self)
     if isinstance(self, WrapModule):
@@ -48,7 +48,7 @@ def _set_module_state(self: TensorDictModuleBase, state: State) -> None:
         _take_over_selection(self, own)
 
 
-def _take_over_wrapper(module: TensorDictModule, own: State) -> None:
+def _take_over_wrapper(module: TensorDictModule, own: Attributes) -> None:
     own["_keywords_"], own["_get_kwargs_"] = own.pop("_kwargs"), own.pop("_get_kwargs", {})
     sequential = isinstance(module, TensorDictSequential)
     # The options that its earlier releases did not have.
@@ -76,7 +76,7 @@ def _may_be_loading_safely(cls: type) -> bool:
     return any(cls is (item[0] if isinstance(item, tuple) else item) for item in listed)
 
 
-def _take_over_sampler(own: State) -> None:
+def _take_over_sampler(own: Attributes) -> None:
     keys = own.pop("_log_prob_keys", None) or [own.pop("log_prob_key", own.get("_log_prob_key"))]
     own["_score_keys_"] = unravel_key_list(keys)
     # Its earlier releases lack these.
@@ -86,7 +86,7 @@ def _take_over_sampler(own: State) -> None:
     own["_generator_"] = generator if key is None else unravel_key_to_tuple(key)
 
 
-def _take_over_selection(module: TensorDictModuleBase, own: State) -> None:
+def _take_over_selection(module: TensorDictModuleBase, own: Attributes) -> None:
     """There, `_out_keys` lists all outputs, and `_out_keys_apparent` the selected ones."""
     selected = own.pop("_out_keys_apparent")
     hooks = forward_hooks_of(module)
@@ -101,7 +101,7 @@ def _take_over_selection(module: TensorDictModuleBase, own: State) -> None:
         module.out_keys = selected
 
 
-def _set_scale_state(self: AddStateIndependentNormalScale, state: State) -> None:
+def _set_scale_state(self: AddStateIndependentNormalScale, state: Attributes) -> None:
     nn.Module.__setstate__(self, state)  # type: ignore[no-untyped-call]  # In torch.
     if not hasattr(self, "_mapping"):
         self._mapping = mappings(self.scale_mapping)

@@ -28,8 +28,9 @@ from tensordict._pickle import pickled_as
 from tensordict._torch import dynamo
 from tensordict._transforms import restore
 from tensordict._tree import combine, walk
+from tensordict._tree.write import coerce
 
-State: TypeAlias = Mapping[str, Any]  # Any: the attributes of an instance.
+PickledState: TypeAlias = Mapping[str, Any]  # Any: the attributes of an instance.
 
 # What an instance held for that library, as opposed to its user.
 _BOOKKEEPING = """
@@ -66,26 +67,26 @@ class _RowView:
 
 
 @pickled_as("pypi_container", safe=True)
-def container(cls: object, state: State) -> Node:
+def container(cls: object, state: PickledState) -> Node:
     """A `TensorDict` or a lazy stack."""
     node = _lazy(state) if "tensordicts" in state else _dense(state)
     return locking.lock(node) if state.get("_is_locked") else node
 
 
 @pickled_as("pypi_metadata", safe=True)
-def typed_metadata(kind: type, value: Value, state: State) -> Node:
+def typed_metadata(kind: type, value: Value, state: PickledState) -> Node:
     """A `MetaData[kind]`."""
     return _one_value(MetaData, value, state["_tensordict"])
 
 
 @pickled_as("pypi_consolidated", safe=True)
-def consolidated(record: State, data: Tensor) -> Node:
+def consolidated(record: PickledState, data: Tensor) -> Node:
     """A consolidated container, from the record that also ends its file."""
     mark: Callable[[Node, Tensor, bool], Node] = _pickle.frozen("consolidated")
     return mark(_from_record(record, data), data, bool(record["cls_metadata"].get("is_locked")))
 
 
-def _dense(state: State) -> Node:
+def _dense(state: PickledState) -> Node:
     shape = tuple(state["_batch_size"])
     entries = {key: _fitted(entry, shape) for key, entry in state["_tensordict"].items()}
     return restore.dense(entries, shape, state.get("_device"), state.get("_td_dim_names"), False)
@@ -98,7 +99,7 @@ def _fitted(entry: Value, shape: Shape) -> Value:
     return entry
 
 
-def _lazy(state: State) -> Node:
+def _lazy(state: PickledState) -> Node:
     members, dim, name = state["tensordicts"], state["stack_dim"], state.get("_td_dim_name")
     shape = tuple(state["_batch_size"])
     return restore.lazy(members, dim, name, shape, state.get("_device"), False)
@@ -116,7 +117,7 @@ def _rows(members: list[Node], dim: int, shape: Shape = (0,)) -> Node:
         return combine.stack(members, dim)
 
 
-def _from_record(record: State, data: Tensor) -> Node:
+def _from_record(record: PickledState, data: Tensor) -> Node:
     facts, cls = record["cls_metadata"], record["cls"]
     shape = tuple(facts.get("batch_size", ()))
     entries = _tensors(record["leaves"], data, shape)
@@ -137,7 +138,7 @@ def _from_record(record: State, data: Tensor) -> Node:
     return node if isinstance(cls, str) else restore.instance(cls, node, {})
 
 
-def _tensors(leaves: State, data: Tensor, batch: Shape) -> dict[str, Entry]:
+def _tensors(leaves: PickledState, data: Tensor, batch: Shape) -> dict[str, Entry]:
     places: dict[str, dict[str, tuple[torch.dtype, Shape, int]]] = {}
     ragged_dims: dict[str, int] = {}
     for name, (dtype, shape, start, _, _, *more) in leaves.items():
@@ -155,19 +156,19 @@ def _tensors(leaves: State, data: Tensor, batch: Shape) -> dict[str, Entry]:
     }
 
 
-def _with_fields(cls: type[Node], source: Node, others: State) -> Node:
+def _with_fields(cls: type[Node], source: Node, others: PickledState) -> Node:
     """A tensorclass. Its older releases kept what is no tensor beside the container."""
     values = {key: value for key, value in others.items() if value is not None}
     if values:
         was_locked = source._locked_
-        source = TensorCollection.copy(source)  # type: ignore[arg-type]  # Every node is one.
+        source = coerce.shallow_copy(source)
         for key, value in values.items():
             source._bind_(key, _one_value(NonTensorData, value, source))
         source = locking.lock(source) if was_locked else source
     return restore.instance(cls, source, {})
 
 
-def _file(state: State) -> Node:
+def _file(state: PickledState) -> Node:
     """A handle of an HDF5 file or a Zarr store. Opening it again must not empty it."""
     mode = "r" if state["mode"] == "r" else "r+"
     layout = {"batch_size": state["_batch_size"], "device": state["_device"]}
@@ -185,7 +186,7 @@ def _file(state: State) -> Node:
     return group  # type: ignore[no-any-return]  # A group is a container.
 
 
-def _equivalent(cls: type[Node], state: State) -> Node | None:
+def _equivalent(cls: type[Node], state: PickledState) -> Node | None:
     """What an instance of `cls` with these attributes stands for. None if they are not theirs."""
     if {"tensordict", "non_tensordict"} <= state.keys():
         if issubclass(cls, (NonTensorData, MetaData)):
@@ -198,7 +199,8 @@ def _equivalent(cls: type[Node], state: State) -> Node | None:
     if issubclass(cls, NonTensorStack):
         return _rows(state["tensordicts"], state["stack_dim"], tuple(state["_batch_size"]))
     if issubclass(cls, RowView):
-        return view_of(state["_source"], normalize(state["idx"], state["_source"]._shape_))
+        whole: Node = state["_source"]
+        return view_of(whole, normalize(state["idx"], whole._shape_))
     if "_tensordict" in state or "tensordicts" in state:
         node = _lazy(state) if "tensordicts" in state else _dense(state)
         vars(node).update(_users(state))
@@ -206,7 +208,7 @@ def _equivalent(cls: type[Node], state: State) -> Node | None:
     return _file(state) if cls.__name__ == "PersistentTensorDict" else None
 
 
-def _users(state: State) -> dict[str, Value]:
+def _users(state: PickledState) -> dict[str, Value]:
     theirs = _BOOKKEEPING.split()
     return restore.own_attributes({k: v for k, v in state.items() if k not in theirs})
 
@@ -232,7 +234,7 @@ def _attributes(state: Value) -> Value:
     return {**(state[0] or {}), **state[1]} if in_two_parts else state
 
 
-def _assign(node: Node, attributes: State) -> None:
+def _assign(node: Node, attributes: PickledState) -> None:
     for name, value in attributes.items():
         slot = getattr(type(node), name, None)
         if isinstance(slot, MemberDescriptorType):
@@ -241,7 +243,7 @@ def _assign(node: Node, attributes: State) -> None:
             vars(node)[name] = value
 
 
-def _set_params_state(self: TensorDictParams, state: State) -> None:
+def _set_params_state(self: TensorDictParams, state: PickledState) -> None:
     if "_param_td" not in state:
         return torch.nn.Module.__setstate__(self, state)  # type: ignore[no-untyped-call, no-any-return]  # In torch.
     self._attach_(unwrapped(state["_param_td"]), state["no_convert"])

@@ -100,8 +100,8 @@ class TensorDictParams(Wrapper, TensorDictBase, nn.Module):  # type: ignore[misc
 
     It wraps its argument without a copy, and converts the leaves in place: those in float16,
     float32 or float64 to parameters, all others to buffers. Their names are the nested keys,
-    joined with dots. `clone`, `copy` and `to` keep the class. Other operations return a
-    `TensorDict` that is still connected to the parameters.
+    joined with dots. `clone`, `copy`, `rename` and `to` keep the class. Other operations return
+    a `TensorDict` that is still connected to the parameters.
 
     Args:
         parameters: A container in memory, or a dict.

@@ -32,18 +32,18 @@ class _EmptyStack:
         return empty_stack(*copy.deepcopy(self.__reduce_ex__(2)[1], memo))
 
 
-class UninitializedParameters(_EmptyStack, nn.UninitializedParameter):  # type: ignore[misc]  # See `_EmptyStack`.
+class UninitializedParameters(_EmptyStack, nn.UninitializedParameter):
     """The stacked parameters of lazy modules that have not been called."""
 
 
-class UninitializedBuffers(_EmptyStack, nn.UninitializedBuffer):  # type: ignore[misc]  # See `_EmptyStack`.
+class UninitializedBuffers(_EmptyStack, nn.UninitializedBuffer):
     """The stacked buffers of lazy modules that have not been called."""
 
 
 @pickled_as("empty_stack", safe=True)
 def empty_stack(stacked: Tensor, is_parameter: bool, requires_grad: bool) -> Tensor:
     """Mark a stack of placeholders as uninitialised."""
-    tensor = nn.Parameter(stacked, requires_grad) if is_parameter else nn.Buffer(stacked)
+    tensor: Tensor = nn.Parameter(stacked, requires_grad) if is_parameter else nn.Buffer(stacked)
     # torch changes the class in the same way when it initialises a tensor.
     tensor.__class__ = UninitializedParameters if is_parameter else UninitializedBuffers
     return tensor

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast, overload
 
 import torch
 from torch import Tensor, nn
@@ -178,7 +178,7 @@ class TensorDictModuleBase(HoldsFunctions):
         swap = swapping.swap_in(parameters._map_(torch.detach), self)
         try:
             reset_children(self)
-            return collect(self)._map_(_trainable)
+            return cast("TensorDictBase", collect(self)._map_(_trainable))
         finally:
             swap.undo()
 

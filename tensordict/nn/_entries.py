@@ -82,7 +82,7 @@ def write(node: Node, keys: Sequence[NestedKey], values: Sequence[Value]) -> Non
         holder: Value = node
         last: Value = key
         if type(key) is tuple and type(node) is TensorDict:
-            holder, last = walk.owner_of(node, key), key[-1]
+            holder, last = walk.owner_of(node, last), key[-1]
         plain = type(value) is Tensor and type(holder) is TensorDict and type(last) is str
         if not plain or key == IGNORED or not holder._takes_(last, value):
             return _write_checked(node, keys, values)

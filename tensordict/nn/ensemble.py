@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from tensordict._api.collection import TensorCollection
+from tensordict._api.modules import from_modules
 from tensordict._containers.base import TensorDictBase
 from tensordict._containers.params import TensorDictParams
 from tensordict._core.layout import numel
 from tensordict._core.node import Node, entry_shape
 from tensordict._core.types import Shape, Value
-from tensordict._modules import parameters, swapping
+from tensordict._modules import swapping
 from tensordict._torch import pytree
 from tensordict._tree import combine, walk
 from tensordict._tree.write import coerce
@@ -149,7 +150,7 @@ class EnsembleModule(TensorDictModuleBase):
         self.in_keys, self.out_keys = module.in_keys, module.out_keys
         self.module = module
         self.expand_input = expand_input
-        copies = parameters.stack([parameters.collect(module)] * num_copies, False, False)
+        copies = from_modules(*[module] * num_copies, lock=False)
         self.reset_parameters_recursive(copies)
         self.params_td = TensorDictParams(copies, no_convert=True)
 

@@ -163,7 +163,7 @@ class TensorDictSequential(TensorDictModule):
 
     def _class_for_(self, named: NamedSteps) -> type[TensorDictSequential]:
         """The nearest class whose constructor takes any number of modules."""
-        return _class_for_parts(type(self))
+        return _class_for_parts(type(self))  # type: ignore[arg-type]  # Every class is hashable.
 
     def _part_(self, named: NamedSteps) -> TensorDictSequential:
         part = self._class_for_(named)(*[module for _, module in named])

@@ -152,7 +152,7 @@ class FunctionStage(HoldsFunctions):
 
 
 @overload
-def stage(function: TensorDictModuleBase, /) -> Pipeline[TensorCollection, Value]: ...
+def stage(function: TensorDictModuleBase, /) -> Pipeline[TensorCollection, Value]: ...  # type: ignore[overload-overlap]  # Such a module is callable too.
 @overload
 def stage(function: Callable[[In], Out], /) -> Pipeline[In, Out]: ...
 def stage(function: Callable[..., object], /) -> Pipeline[Value, Value]:

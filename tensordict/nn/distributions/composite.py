@@ -13,7 +13,7 @@ from tensordict._api.collection import TensorCollection
 from tensordict._containers.dense import TensorDict
 from tensordict._core import deprecations
 from tensordict._core.errors import show_key
-from tensordict._core.keys import NestedKey, as_path, unravel_key
+from tensordict._core.keys import NestedKey, as_path, unravel_key, unravel_key_list
 from tensordict._core.node import Node, as_child
 from tensordict._core.types import Shape, Value
 from tensordict._tree import walk
@@ -261,7 +261,7 @@ class CompositeDistribution(Distribution, Mapping[NestedKey, Distribution]):
 def sample_keys(components: ByKey[object], name_map: ByKey[NestedKey] | None) -> list[NestedKey]:
     """The key at which each component is sampled."""
     renamed = _by_shortest_key(name_map)
-    keys = [unravel_key(renamed.get(name, name)) for name in _by_shortest_key(components)]
+    keys = unravel_key_list([renamed.get(name, name) for name in _by_shortest_key(components)])
     if len(set(keys)) < len(keys):
         raise ValueError(f"Each component needs a key of its own, but name_map gives {keys}.")
     return keys
