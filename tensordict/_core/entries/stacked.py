@@ -254,6 +254,7 @@ def transform_stack(node: Node, op: BatchOp) -> Node:
     only_moves = dim != new_dim and inner.dims == tuple(range(inner.ndim)) and not op.copies
     if only_moves and inner.shape == members[0]._shape_[: inner.ndim]:
         return build.lazy(list(members), new_dim, name)
+    inner.leaf = _one_step(inner, members[0]._shape_[: inner.ndim]) or inner.leaf
     return build.lazy([member._transform_(inner) for member in members], new_dim, name)
 
 
@@ -274,6 +275,18 @@ def _for_members(op: BatchOp, dim: int, new_dim: int) -> BatchOp:
         op.copies,
         op.keeps_names,
     )
+
+
+def _one_step(op: BatchOp, old: Shape) -> Callable[[Tensor, Shape], Tensor] | None:
+    """One call into torch in place of three, for an operation that its sizes tell completely."""
+    if op.copies or op.moved:
+        return None
+    kept = [dim for dim in op.dims if dim is not None]
+    if len(kept) == len(op.dims) == op.ndim and op.shape == tuple([old[dim] for dim in kept]):
+        return shapes.permute(old, kept).leaf
+    if kept == sorted(kept) and [n for n in old if n != 1] == [n for n in op.shape if n != 1]:
+        return shapes.reshape(old, op.shape, view=True).leaf
+    return None
 
 
 def is_unlike(node: Node) -> bool:
