@@ -12,6 +12,7 @@ Here, a pickle names only two kinds of place:
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import inspect
 import sys
@@ -205,13 +206,14 @@ def is_private(module: str) -> bool:
     return module.startswith(f"{_PACKAGE}.") and "._" in module and module != __name__
 
 
-def public_home(cls: type) -> str:
-    """The module that exports a class of the library, or the one that defines any other."""
-    if is_private(cls.__module__):
-        for module in _PUBLIC:
-            if getattr(importlib.import_module(module), cls.__name__, None) is cls:
-                return module
-    return cls.__module__
+@functools.cache
+def public_home(module: str, name: str) -> str:
+    """The module that exports what a private one defines, if any does."""
+    defined = vars(sys.modules[module]).get(name)
+    homes = (
+        home for home in _PUBLIC if getattr(importlib.import_module(home), name, ()) is defined
+    )
+    return next(homes, module)
 
 
 def find(module: str, name: str) -> object | None:

@@ -15,8 +15,7 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from tensordict import _pickle
 from tensordict._core import build
 from tensordict._core.entries import non_tensor, stacked
-from tensordict._core.entries.non_tensor import NonTensorNode
-from tensordict._core.node import Entry, Node, Reason, unwrapped
+from tensordict._core.node import Entry, Node, Reason, kind_of, unwrapped
 from tensordict._core.types import Value
 from tensordict._io import values
 from tensordict._torch import pytree
@@ -32,6 +31,7 @@ Memo: TypeAlias = dict[int, Any]
 
 # A tuple holds the dimension of a lazy stack and its name, or is a structure `_as_constants`.
 Context: TypeAlias = Structure | tuple[Value, ...]
+_STACK_CONTEXT = 2  # The length of the first kind of tuple.
 
 _ITSELF = "data"  # The key under which a non-tensor entry lies in its own context.
 
@@ -44,8 +44,8 @@ class ProtocolOps(Node):
         customised = (
             cls.__reduce__ is not object.__reduce__ or cls.__getstate__ is not object.__getstate__
         )
-        if isinstance(self, NonTensorNode) and not customised:
-            return _values_recipe(self, version)
+        if self._is_leaf_ and not customised:
+            return restore.values_recipe(self, version)
         source = self._source_
         if customised or (source is None and not _in_memory(self)):
             return super().__reduce_ex__(protocol)
@@ -60,14 +60,14 @@ class ProtocolOps(Node):
         return recipe
 
     def __copy__(self) -> Self:
-        result = self._copy_() if isinstance(self, NonTensorNode) else coerce.shallow_copy(self)
+        result = kind_of(self).carried(self) if self._is_leaf_ else coerce.shallow_copy(self)
         if type(result) is type(self):
             vars(result).update(restore.own_attributes(vars(self)))
         return result
 
     def __deepcopy__(self, memo: Memo) -> Self:
-        if isinstance(self, NonTensorNode):
-            return self._copy_(deep=True)
+        if self._is_leaf_:
+            return self._map_(non_tensor.clone_tensor)
         result = memo[id(self)] = self._wrap_(_deep_copy(self, memo))
         if type(result) is type(self):
             vars(result).update(copy.deepcopy(restore.own_attributes(vars(self)), memo))
@@ -82,7 +82,7 @@ class ProtocolOps(Node):
 
 
 def _in_memory(node: Node) -> bool:
-    return node._members_ is not None or type(node._entries_) is dict
+    return stacked.is_stack(node) or type(node._entries_) is dict
 
 
 def _recipe(node: Node, protocol: int) -> Recipe:
@@ -90,18 +90,11 @@ def _recipe(node: Node, protocol: int) -> Recipe:
     if recipe is not None:
         return recipe
     shape, device, names, lock = node._shape_, node._device_, node._names_, node._locked_
-    if node._members_ is not None:
-        dim = node._stack_dim_
-        return restore.lazy, (node._members_, dim, names and names[dim], shape, device, lock)
+    if stacked.is_stack(node):
+        members, dim = stacked.members_of(node), node._stack_dim_
+        return restore.lazy, (members, dim, names and names[dim], shape, device, lock)
     entries = {key: portable(entry, protocol) for key, entry in node._read_all_().items()}
     return restore.dense, (entries, shape, device, names, lock)
-
-
-def _values_recipe(entry: NonTensorNode, protocol: int) -> Recipe:
-    """Only the values that it shows are pickled, and not all that it shares with other views."""
-    items = [entry._first_()] if entry._cells_.uniform or entry._is_single_() else entry._flat_()
-    layout = entry._shape_, entry._varying_, entry._device_, entry._names_
-    return restore.values, (class_reference(type(entry), protocol), items, *layout)
 
 
 def _deep_copy(node: Node, memo: Memo) -> Node:
@@ -111,25 +104,30 @@ def _deep_copy(node: Node, memo: Memo) -> Node:
             if _in_memory(node)
             else _deep_copy(node._source_, memo)
         )
-    if node._members_:
-        return stacked.restacked(node, [copy.deepcopy(member, memo) for member in node._members_])
-    if node._members_ is not None:
-        return coerce.shallow_copy(node)
+    if stacked.is_stack(node):
+        members = [copy.deepcopy(member, memo) for member in stacked.members_of(node)]
+        return stacked.restacked(node, members)
     entries = {key: _deep_entry(entry, memo) for key, entry in node._read_all_().items()}
     return build.dense(entries, node._shape_, node._device_, node._names_)
 
 
 def _deep_entry(entry: Entry, memo: Memo) -> Entry:
     """Clone plain data: torch refuses a tensor in a graph, and copies all that is behind a view."""
-    if isinstance(entry, (Node, torch.nn.Parameter, torch.nn.Buffer)) or (
-        entry.requires_grad and entry.is_leaf and not entry.is_nested
-    ):
+    # A buffer is a plain tensor with attributes, and asking for its class is slow.
+    is_plain = type(entry) is Tensor and not entry.requires_grad and not vars(entry)
+    if not is_plain and (isinstance(entry, Node) or _is_module_state(entry)):
         return copy.deepcopy(entry, memo)
-    if id(entry) not in memo:
-        memo[id(entry)] = entry.clone()
+    clone: Tensor | None = memo.get(id(entry))
+    if clone is None:
+        clone = memo[id(entry)] = entry.clone()  # type: ignore[union-attr]  # It is a tensor.
         memo.setdefault(id(memo), []).append(entry)  # Its id must not be used again.
-    clone: Tensor = memo[id(entry)]
     return clone
+
+
+def _is_module_state(tensor: Tensor) -> bool:
+    """Whether a tensor is a parameter or a buffer, or is trained as a parameter is."""
+    is_trained = tensor.requires_grad and tensor.is_leaf and kind_of(tensor).is_regular
+    return is_trained or isinstance(tensor, (torch.nn.Parameter, torch.nn.Buffer))
 
 
 class FieldKey(pytree.MappingKey[str, Value]):
@@ -177,8 +175,8 @@ def _flatten(node: ProtocolOps) -> tuple[list[Value], Context]:
     source = node._source_
     if source is None:
         source = node
-    if source._members_:
-        return stacked.members_of(node), (source._stack_dim_, stacked.stack_name(source))
+    if not source._is_dense_ and (members := stacked.members_of(node)):
+        return members, (source._stack_dim_, stacked.stack_name(source))
     if source._is_leaf_:
         source = build.dense({_ITSELF: source}, source._shape_, None, None)
     if is_dynamo_compiling() and is_exporting():
@@ -189,7 +187,7 @@ def _flatten(node: ProtocolOps) -> tuple[list[Value], Context]:
 
 def _flatten_with_keys(node: ProtocolOps) -> tuple[list[tuple[Value, Value]], Context]:
     children, context = _flatten(node)
-    if node._members_:
+    if isinstance(context, tuple) and len(context) == _STACK_CONTEXT:
         return [(pytree.SequenceKey(at), child) for at, child in enumerate(children)], context
     found = context if isinstance(context, Structure) else _from_constants(context)
     step = FieldKey if node._is_tensorclass_ else pytree.MappingKey
@@ -198,7 +196,7 @@ def _flatten_with_keys(node: ProtocolOps) -> tuple[list[tuple[Value, Value]], Co
 
 
 def _unflatten_other(cls: type[Node], children: list[Value], context: Value) -> Node:
-    if len(context) == 2:
+    if len(context) == _STACK_CONTEXT:
         return _restack(cls, children, *context)
     return treespec.unflatten(children, _from_constants(context))
 
@@ -239,7 +237,7 @@ def _dump(context: Context) -> str:
 
 def _load(dumped: str) -> Context:
     parts: tuple[Value, ...] = values.decode(values.parse_json(dumped, "the pytree"), "the pytree")
-    return parts if len(parts) == 2 else _from_constants(parts)
+    return parts if len(parts) == _STACK_CONTEXT else _from_constants(parts)
 
 
 @contextlib.contextmanager

@@ -76,6 +76,8 @@ def _in_any_spelling(handler: Handler) -> Handler:
     """Let a handler take NumPy's keywords, and `out`. torch has checked that its function does."""
 
     def spelt(*args: Value, out: Value = None, **kwargs: Value) -> Value:
+        if out is None and not kwargs:
+            return handler(*args)
         result = handler(*args, **{_NUMPY_KEYWORDS.get(k, k): v for k, v in kwargs.items()})
         return result if out is None else _into(out, result)
 
@@ -114,6 +116,8 @@ def _pointwise(func: Handler) -> Handler:
 
 def _like(func: Handler) -> Handler:
     def handler(input: Node, *args: Value, **kwargs: Value) -> Node:
+        if not args and not kwargs:
+            return pairwise.unary(input, func)
         device = as_device(kwargs.get("device"))
         return pairwise.unary(input, lambda leaf: func(leaf, *args, **kwargs), device=device)
 

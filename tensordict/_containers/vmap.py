@@ -77,7 +77,7 @@ class Side:
 
     def assemble(self, crossed: Sequence[Tree], size: int = 0) -> Tree:
         """Put the tree together from what torch made of `leaves`. Results need the mapped size."""
-        leaves = [self.whole.get(place, leaf) for place, leaf in enumerate(crossed)]
+        leaves: list[Tree] = [self.whole.get(place, leaf) for place, leaf in enumerate(crossed)]
         for place, (crossing, dim) in self.crossings.items():
             tensors, given = leaves[place], self.dims[place]
             if dim is not None and place in self.bypassing:

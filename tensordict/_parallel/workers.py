@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from tensordict._core.extras import require
 from tensordict._core.types import Value
+from tensordict._transforms.carrying import portable
 
 if TYPE_CHECKING:
     from multiprocessing.pool import AsyncResult, Pool
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _TASKS_PER_WORKER = 2  # One that runs, and one that waits for it.
 _HEALTH_CHECK_SECONDS = 0.2
+_PROTOCOL = pickle.HIGHEST_PROTOCOL
 
 
 class Workers:
@@ -119,16 +120,13 @@ def _call(fn: Callable[[Any], Value], task: object) -> bytes:
     lost if the worker retires before its result is read.
     """
     stream = io.BytesIO()
-    _CompactPickler(stream, pickle.HIGHEST_PROTOCOL).dump(fn(task))
+    _CompactPickler(stream, _PROTOCOL).dump(fn(task))
     return stream.getvalue()
 
 
 class _CompactPickler(pickle.Pickler):
-    """Pickles a view without the rest of its storage."""
+    """Pickles any tensor as a container does its own: a view without the rest of its storage."""
 
     def reducer_override(self, obj: object) -> Value:
-        if type(obj) is not Tensor or obj.layout is not torch.strided or obj.is_nested:
-            return NotImplemented
-        if obj.untyped_storage().nbytes() > obj.nbytes:
-            return obj.clone().__reduce_ex__(pickle.HIGHEST_PROTOCOL)  # type: ignore[no-untyped-call]  # torch has no annotations here.
-        return NotImplemented
+        stand_in = portable(obj, _PROTOCOL)
+        return NotImplemented if stand_in is obj else stand_in.__reduce_ex__(_PROTOCOL)

@@ -62,7 +62,8 @@ def watch_tree_map() -> None:
         # `tree_map` passes `map(function, *leaves_of_each_tree)`, which can be asked for both.
         if is_dynamo_compiling() or type(leaves) is not map:
             return unflatten(spec, leaves)
-        function, *trees = leaves.__reduce__()[1]
+        recipe: Any = leaves.__reduce__()
+        function, *trees = recipe[1]
         if str(getattr(function, "__module__", "")).startswith("torch._"):
             return unflatten(spec, leaves)  # torch's own machinery moves no rows.
         results, outer = list(leaves), mapped_function()

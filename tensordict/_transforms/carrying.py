@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
+from tensordict._core.node import kind_of
 from tensordict._core.types import Shape, Value
 from tensordict._pickle import pickled_as
 from tensordict._torch.tensors import ragged_dim
@@ -36,7 +37,7 @@ def portable(entry: object, protocol: int) -> object:
         data = jagged.values().detach().requires_grad_(entry.requires_grad)
         return Call((restore.jagged, (data, jagged.offsets(), jagged.lengths(), ragged_dim(entry))))
     plain = type(entry) is Tensor and entry.layout is torch.strided
-    if not plain or entry.is_nested or entry.requires_grad:
+    if not plain or not kind_of(entry).is_regular or entry.requires_grad:
         return entry
     if not (_is_part(entry) or _goes_out_of_band(entry, protocol)):
         return entry

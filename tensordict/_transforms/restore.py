@@ -20,7 +20,7 @@ from tensordict._core import build, errors, locking
 from tensordict._core.entries import non_tensor
 from tensordict._core.entries.stacked import is_stack
 from tensordict._core.entries.unbatched import UnbatchedTensor
-from tensordict._core.layout import as_device, as_dim, as_names, numel
+from tensordict._core.layout import as_device, as_dim, as_names, numel, tidy_names
 from tensordict._core.node import Entry, Node, entry_shape, kind_of
 from tensordict._core.types import KeyPath, Names, Shape, Value
 from tensordict._pickle import pickled_as
@@ -41,7 +41,8 @@ def dense(
 ) -> Node:
     """A `TensorDict`."""
     shape = _checked_shape(shape)
-    node = build.dense({}, shape, as_device(device), as_names(names, len(shape)))
+    held: dict[str, Entry] = {}
+    node = build.dense(held, shape, as_device(device), as_names(names, len(shape)))
     known = shape[: shape.index(-1)] if -1 in shape else shape
     for key, entry in entries.items():
         if not isinstance(key, str) or not isinstance(entry, (Tensor, Node)):
@@ -50,7 +51,7 @@ def dense(
             raise errors.batch_mismatch(key, shape, entry_shape(entry))
         if isinstance(entry, Node):
             nesting.check_nesting(node, key, entry)
-    node._entries_.update(entries)
+    held.update(entries)
     if device is not None:
         node._device_ = _shared_device(node, as_device(device))
     return locking.lock(node) if lock else node
@@ -72,8 +73,8 @@ def lazy(
     for member in members:
         combine.check_member(node, members[0], member)
     node = build.lazy(list(members), as_dim(dim, members[0]._shape_, 1) if members else dim, name)
-    node._set_layout_(shape, as_device(device), node._names_ if members else None)
-    node._stack_name_ = name
+    only_own = tidy_names(tuple([name if at == dim else None for at in range(len(shape))]))
+    node._set_layout_(shape, as_device(device), node._names_ if members else only_own)
     return locking.lock(node) if lock else node
 
 
@@ -96,6 +97,14 @@ def values(
     entry._varying_, entry._device_ = varying, as_device(device)
     entry._names_ = as_names(names, len(shape))
     return entry
+
+
+def values_recipe(entry: Node, protocol: int) -> Recipe:
+    """The call of `values` for an entry: with what it shows, and not all that its views share."""
+    assert isinstance(entry, non_tensor.NonTensorNode)
+    items = [entry._first_()] if entry._cells_.uniform or entry._is_single_() else entry._flat_()
+    layout = entry._shape_, entry._varying_, entry._device_, entry._names_
+    return values, (class_reference(type(entry), protocol), items, *layout)
 
 
 @pickled_as("instance", safe=True)
@@ -178,15 +187,15 @@ def class_reference(cls: type[Node], protocol: SupportsIndex) -> type[Node] | Ca
     it, without being allowed to call it.
     """
     if _pickle.is_private(cls.__module__):
-        return _public_reference(cls)
+        return _public_reference(_pickle.public_home(cls.__module__, cls.__name__), cls.__name__)
     if int(protocol) > TORCH_PROTOCOL or _bound_to(cls.__module__, cls.__qualname__) is not cls:
         return cls
     return Call((imported_class, (cls.__module__, cls.__qualname__)))
 
 
 @functools.cache  # Given the same object again, pickle writes only a reference to it.
-def _public_reference(cls: type[Node]) -> Call:
-    return Call((imported_class, (_pickle.public_home(cls), cls.__qualname__)))
+def _public_reference(module: str, name: str) -> Call:
+    return Call((imported_class, (module, name)))
 
 
 def own_attributes(attributes: Mapping[str, Value]) -> dict[str, Value]:

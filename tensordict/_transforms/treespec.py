@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from tensordict._core import build, shapes
 from tensordict._core.entries import non_tensor
@@ -16,7 +16,7 @@ from tensordict._core.entries.cells import Cells, Pool, same_value
 from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.entries.unbatched import UnbatchedTensor
 from tensordict._core.errors import DimensionError
-from tensordict._core.index import normalize
+from tensordict._core.layout import is_on
 from tensordict._core.node import Entry, Node, Reason, as_child, entry_shape, kind_of
 from tensordict._core.types import Names, Shape, Value
 from tensordict._torch.functorch import as_it_is
@@ -134,11 +134,10 @@ def unflatten(children: Sequence[Value], old: Structure) -> Node:
     """Build a dense container around new children, with the batch size that suits them."""
     shape, device, names, values = old.shape, old.device, old.names, old.values
     entries: dict[str, Value] = dict(zip(old.child_keys() if values else old.keys, children))  # noqa: B905  torch has counted them.
-    rows = _mapped_rows(old, children) if values else None
-    if rows or _plain_sizes(children) != old.sizes:
-        shape = _batch_size(old, entries)
-        if rows and not any([_has_tensors(child) for child in children]):
-            shape = next(iter(rows.values()))._shape_
+    rows = _mapped_rows(old, children) if values else {}
+    only_rows = rows and not any(map(_has_tensors, children))
+    if only_rows or _plain_sizes(children) != old.sizes:
+        shape = next(iter(rows.values()))._shape_ if only_rows else _batch_size(old, entries)
         entries = {
             key: _fitted(key, child, before, old, shape)
             for (key, child), before in zip(entries.items(), old.sizes, strict=True)
@@ -146,7 +145,7 @@ def unflatten(children: Sequence[Value], old: Structure) -> Node:
         names = names if _same_dimensions(old.shape, shape) else None
     if values:
         for key, entry in values.items():
-            mapped = _without_stand_ins(rows[key], shape) if rows and key in rows else None
+            mapped = _without_stand_ins(rows[key], shape) if key in rows else None
             entries[key] = followed(entry, old.shape, shape, key) if mapped is None else mapped
         entries = {key: entries[key] for key in old.keys}
     if device is not None and not all([_lies_on(child, device) for child in children]):
@@ -167,11 +166,9 @@ def _mapped_rows(old: Structure, children: Sequence[Value]) -> dict[str, NonTens
     rank = max([len(size) for size in old.sizes if size is not None], default=0)
     found: dict[str, NonTensorNode] = {}
     for key, entry in (old.values or {}).items():
-        if entry._cells_.uniform or entry._is_mapped_() or entry._shape_ != old.shape:
+        if entry._is_mapped_() or entry._is_single_() or entry._shape_ != old.shape:
             continue
-        probe = entry._copy_()
-        while len(probe._shape_) < rank:
-            probe = probe._transform_(shapes.unsqueeze(probe._shape_, len(probe._shape_)))
+        probe = non_tensor.per_row(entry._flat_(), old.shape + (1,) * (rank - len(old.shape)))
         with contextlib.suppress(Exception):
             if isinstance(result := function(probe), NonTensorNode) and result is not probe:
                 found[key] = result
@@ -183,12 +180,12 @@ def _without_stand_ins(mapped: NonTensorNode, shape: Shape) -> NonTensorNode | N
     features = mapped._shape_[len(shape) :]
     if mapped._shape_[: len(shape)] != shape or any([size != 1 for size in features]):
         return None
-    return mapped._index_(normalize((..., *[0] * len(features)), mapped._shape_))._copy_()
+    return non_tensor.per_row(mapped._flat_(), shape)
 
 
 def _plain_sizes(children: Sequence[Value]) -> Sizes:
     """`_size` for each of the usual children, quickly. Any other child gives an empty list."""
-    if is_exporting() or is_dynamo_compiling():
+    if is_compiling():
         return []
     sizes: Sizes = []
     try:
@@ -227,7 +224,7 @@ def _static(shape: Shape) -> Shape:
     Comparing one would tie an exported program to its value, and one from the body of a compiled
     loop or branch means nothing outside it.
     """
-    if is_exporting() or is_dynamo_compiling():
+    if is_compiling():
         # Dynamo takes a symbolic size for an int. This import is slow, but tracing has made it.
         from torch.fx.experimental.symbolic_shapes import has_static_value
 
@@ -321,4 +318,4 @@ def _rows(entry: NonTensorNode, old: Shape, new: Shape, key: str) -> Node:
 def _lies_on(child: object, device: torch.device) -> bool:
     if isinstance(child, Node):
         return child._device_ == device
-    return not isinstance(child, Tensor) or child.device == device
+    return not isinstance(child, Tensor) or is_on(child.device, device)
