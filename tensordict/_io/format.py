@@ -78,7 +78,7 @@ class Opened:
     writes_through: bool = False
     attach: Callable[[Node], Node] | None = None
     options: SaveOptions = dataclasses.field(default_factory=SaveOptions)
-    close: Callable[[], None] | None = None
+    close: Callable[[], object] | None = None
 
 
 class Glimpse(NamedTuple):

@@ -271,9 +271,8 @@ def section(data: Tensor, start: int, dtype: torch.dtype, shape: Shape) -> Tenso
     storage, nbytes = data.untyped_storage(), math.prod(shape) * dtype.itemsize
     origin: Origin = getattr(storage, _ORIGIN)
     with ordinary_mode():
-        part = torch.empty(0, dtype=dtype, device=CPU).set_(
-            storage[start : start + nbytes], 0, shape
-        )
+        part = torch.empty(0, dtype=dtype, device=CPU)
+        part.set_(storage[start : start + nbytes], 0, shape, ())  # No strides mean contiguous.
     return traced_to(part, Origin(origin.filename, origin.inode, origin.shared, start, nbytes))
 
 

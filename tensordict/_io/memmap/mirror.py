@@ -412,9 +412,9 @@ class _MirroredCells(Cells):
 
 def note_saved(item: SavedValues, root: str, token: str) -> None:
     """After a save, let the result read a large entry from its files, and tell the source."""
-    source = Folder(root, "r+")
-    item.stamp = atomic.stamp(source.where(item.folder + MANIFEST))
-    text.read_from_index(item, source)
+    item.stamp = atomic.stamp(f"{root}/{item.folder}{MANIFEST}")
+    if os.path.exists(f"{root}/{item.folder}{text.INDEX}"):
+        text.read_from_index(item, Folder(root, "r+"))
     old = None if item.node is None else item.node._cells_.on_write
     if isinstance(old, Mirror) and same_path(old.link.root, root):
         if (old.link.folder, old.link.token, old.cells.shape) == (item.folder, token, item.shape):
