@@ -73,12 +73,16 @@ class Shared(Backing):
             return
         sources = [block.source for block in blocks_in(tree_of(node))]
         mapped = [(t, _shared_origin(t)) for t in sources if isinstance(t, torch.Tensor)]
-        # All successors are found before any is taken, so that a refusal changes nothing.
-        stale = [
-            (t, self._successor(t, origin))
-            for t, origin in mapped
-            if origin and origin.is_replaced()
+        gone = [
+            (t, o)
+            for t, o in mapped
+            if o and o.filename.startswith(f"{root}/") and not o.is_current()
         ]
+        # Without a manifest the directory was removed, or an append is moving its files in.
+        if stamp is None or (gone and atomic.stamp(f"{root}/{MANIFEST}") != stamp):
+            return
+        # All successors are found before any is taken, so that a refusal changes nothing.
+        stale = [(tensor, self._successor(tensor, origin)) for tensor, origin in gone]
         for tensor, current in stale:
             tensor.data = current[: len(tensor)]
         self.stamp = stamp

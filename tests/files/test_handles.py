@@ -47,6 +47,16 @@ def test_a_write_after_a_save_over_the_data_raises(tmp_path, opener, write):
     assert_same(load_memmap(tmp_path / name), small(2))
 
 
+def test_so_does_a_write_to_a_key_that_the_save_removed(folder):
+    old = TensorDict(a=torch.ones(2), batch_size=[2]).memmap(folder)
+    TensorDict(b=torch.ones(2), batch_size=[2]).memmap(folder)
+    with pytest.raises(RuntimeError, match="Reopen"):
+        old[0] = TensorDict(a=5.0)
+    shutil.rmtree(folder)  # Nothing can read the files now, so nothing misses the write.
+    old[0] = TensorDict(a=5.0)
+    assert old["a"].tolist() == [5, 1]
+
+
 def test_a_view_is_outdated_too_and_refreshing_mends_it(folder):
     old = small(1).memmap(folder)
     view = old[1:]
