@@ -163,6 +163,14 @@ def test_a_reader_beside_a_writer_of_the_same_process_cannot_write(tmp_path):
     check(writer, ROWS)
 
 
+def test_a_writer_that_comes_after_a_reader_is_told_why_it_cannot(tmp_path):
+    sample(ROWS).to_h5(tmp_path / "a").close()
+    reader = TensorDict.from_h5(tmp_path / "a")
+    with pytest.raises(OSError, match="open the writer first"):
+        TensorDict.from_h5(tmp_path / "a", mode="r+")
+    check(reader, ROWS)
+
+
 def test_zarr_follows_what_other_programs_change(tmp_path):
     path = tmp_path / "z"
     saved = TensorDict(x=torch.zeros(2, dtype=torch.int32), batch_size=[2]).to_zarr(path)

@@ -112,6 +112,11 @@ def test_bad_arguments_change_nothing(cluster, spread):
     assert [node.client.dbsize() for node in cluster] == keys
 
 
+def test_a_save_waits_for_the_lease_of_a_dead_writer(server, store):
+    server.client.set("tensordict:{test}:__lease__", "someone", px=300)
+    check(store.save(sample(ROWS), shards=2), ROWS)
+
+
 def test_a_lost_shard_is_named(cluster, spread):
     shared = spread.save(sample(ROWS))
     next(node for node in cluster if not node.client.keys("*{test}*")).client.flushall()

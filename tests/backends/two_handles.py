@@ -4,6 +4,7 @@ Subclass `TwoHandles` and give it a `place` fixture, with `save(data)` and `open
 """
 
 import contextlib
+import itertools
 import pickle
 import random
 
@@ -83,8 +84,9 @@ class Handle:
             return look(self.td, *arguments)
         if name == "pickle":
             self.td = pickle.loads(pickle.dumps(self.td))
-        elif name == "reopen":
+        elif name == "close":
             self.td.close()
+        elif name == "open":
             self.td = self.place.open(mode=self.mode)
         else:
             # Through a pipe, tensors would be moved into shared memory.
@@ -136,6 +138,9 @@ class TwoHandles:
                             assert found == look(old_saves[number], way)
                 except StaleHandleError as error:
                     assert old_saves[number] is not None and "Open it again" in str(error)
-                    handles[number]("reopen")
-                    old_saves[number] = None
+                    # A single writer may have to come before the readers.
+                    again = [0, 1] if modes == ["r+", "r"] and number == 0 else [number]
+                    for step, other in itertools.product(("close", "open"), again):
+                        handles[other](step)
+                        old_saves[other] = None
         assert facts(place.open(mode="r").to_tensordict()) == facts(model)

@@ -70,6 +70,11 @@ class Hdf5Driver(TreeDriver):
             if error.errno is None and mode in ("r", "r+", "a") and not is_in_use:
                 raise damaged(filename, f"it is not a whole HDF5 file ({error})") from error
             error.add_note(f"While opening {filename} with mode={mode!r}.")
+            if is_in_use or isinstance(error, BlockingIOError):
+                error.add_note(
+                    "HDF5 lets a writer in only while no other process has the file open, and no "
+                    "reader of this one. Close those, and open the writer first."
+                )
             raise
         driver = cls(file.native, allow_pickle, options, file)
         driver.writable = mode != "r"  # h5py gives the mode of the first open in the process.

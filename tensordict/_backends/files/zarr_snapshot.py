@@ -140,7 +140,7 @@ class Chunks(WrapperStore[Store]):
         elif (data := self.snapshot.read(key)) is None:
             found = None
         else:
-            chunk = MemoryStore({key: prototype.buffer.from_array_like(data)})
+            chunk = MemoryStore({key: prototype.buffer.from_bytes(data.data)})
             found = await chunk.get(key, prototype, byte_range)
             # A copy, since the mapped file would show later writes.
             found = None if found is None else prototype.buffer.from_bytes(found.to_bytes())

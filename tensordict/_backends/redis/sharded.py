@@ -282,8 +282,8 @@ class ShardedDriver(ServerDriver):
             self.patches.setdefault(number, {}).setdefault(path, []).append((inner, block[part]))
 
     def reserved(self) -> contextlib.AbstractContextManager[object]:
-        """Take the lease of each shard."""
-        return self._leased(self.shards if self.writable else [])
+        """Take the lease of each shard, or that of the store while there are none."""
+        return self._leased(self.shards) if self.shards and self.writable else super().reserved()
 
     @contextlib.contextmanager
     def _leased(self, shards: Sequence[RedisDriver]) -> Iterator[None]:
