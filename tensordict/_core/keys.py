@@ -68,7 +68,8 @@ def unravel_key(key: NestedKey) -> str | tuple[Any, ...]:
     """Return the shortest spelling of a key: `("a", ("b",))` is `("a", "b")`, `("a",)` is `"a"`."""
     if isinstance(key, str):
         return key
-    return as_key(unravel_key_to_tuple(key) if isinstance(key, tuple) else as_path(key))
+    path = unravel_key_to_tuple(key) if isinstance(key, tuple) else as_path(key)
+    return path[0] if len(path) == 1 else path
 
 
 def unravel_key_list(keys: Iterable[NestedKey]) -> list[NestedKey]:

@@ -97,13 +97,13 @@ def _stack(nodes: Column, dim: int, path: KeyPath, lazy_if_needed: bool) -> Node
         return kind_of(first).stack(nodes, dim, batch, path)
     if first._members_ is not None and _alike_stacks(nodes):
         return _stack_members(nodes, dim, path, lazy_if_needed)
-    if lazy_if_needed and not _stackable(nodes):
-        return lazy_stack([first, *nodes[1:]], dim)
     kind = type(first)
     tables: list[Mapping[str, Entry]] = []
     if first._is_dense_:
         tables = [node._entries_ for node in nodes if type(node) is kind and node._shape_ == shape]
     if len(tables) != len(nodes):
+        if lazy_if_needed and not all([_is_dense_like(node, shape) for node in nodes]):
+            return lazy_stack(nodes, dim)
         for node in nodes:
             if not isinstance(node, Node) or node._shape_ != shape:
                 raise _unlike_batches("stack", path, first, node)
@@ -112,6 +112,8 @@ def _stack(nodes: Column, dim: int, path: KeyPath, lazy_if_needed: bool) -> Node
         tables = [node._read_all_() for node in nodes]
     if device is not None and not all([node._device_ == device for node in nodes]):
         device = None
+    if lazy_if_needed and not all([table.keys() == tables[0].keys() for table in tables]):
+        return lazy_stack(nodes, dim)
     entries: dict[str, Entry] = {}
     for key, column in _transposed(tables, path, "stack"):
         entry = column[0]
@@ -122,6 +124,8 @@ def _stack(nodes: Column, dim: int, path: KeyPath, lazy_if_needed: bool) -> Node
                     continue
             except (RuntimeError, TypeError):
                 pass
+        if lazy_if_needed and not all([_size_of(other) == _size_of(entry) for other in column]):
+            return lazy_stack(nodes, dim)
         if isinstance(entry, Node):
             entries[key] = _stack(column, dim, (*path, key), lazy_if_needed)
         else:
@@ -293,24 +297,13 @@ def _with_none_values(nodes: Column, sources: Column) -> Column:
     return completed
 
 
-def _stackable(nodes: Column) -> bool:
-    """Whether this level can be dense: the same batch size, keys and tensor shapes."""
-    shape = nodes[0]._shape_
-    for node in nodes:
-        if not isinstance(node, Node) or node._members_ is not None or node._shape_ != shape:
-            return False
-    model = _outline(nodes[0])
-    return all([_outline(node) == model for node in nodes])
+def _is_dense_like(node: object, shape: Shape) -> bool:
+    return isinstance(node, Node) and node._members_ is None and node._shape_ == shape
 
 
-def _outline(node: Node) -> list[tuple[str, Shape | None]]:
-    """The keys, sorted, and the shape of each tensor."""
-    entries = node._describe_all_()
-    outline: list[tuple[str, Shape | None]] = []
-    for key in sorted(entries):
-        entry = entries[key]
-        outline.append((key, None if isinstance(entry, Node) else entry_shape(entry)))
-    return outline
+def _size_of(entry: Entry) -> Shape | None:
+    """What must agree for a dense stack. Non-tensor values always join."""
+    return None if isinstance(entry, Node) and entry._is_leaf_ else entry_shape(entry)
 
 
 def _alike_stacks(nodes: Column, same_count: bool = True) -> bool:

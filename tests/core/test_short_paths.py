@@ -79,7 +79,7 @@ def test_writes(write, kind, monkeypatch):
         return error, [(key, getattr(leaf, "dtype", None), leaf.tolist()) for key, leaf in leaves]
 
     short = outcome()
-    monkeypatch.setattr(rows, "plan_copies", lambda plan, store, index, values, casts: values)
+    monkeypatch.setattr(rows, "plan_copies", lambda plan, store, index, values, *_: values)
     monkeypatch.setattr(rows, "write_at_once", lambda *_: False)
     monkeypatch.setattr(assign, "rebind", lambda *_: False)
     monkeypatch.setattr(TensorDict, "_takes_", Node._takes_)

@@ -3,7 +3,14 @@
 import pytest
 import torch
 
-from tensordict import LazyStackedTensorDict, TensorDict, dense_stack_tds, lazy_stack
+from tensordict import (
+    LazyStackedTensorDict,
+    TensorClass,
+    TensorDict,
+    dense_stack_tds,
+    lazy_stack,
+    maybe_dense_stack,
+)
 
 
 def agents(dim=0):
@@ -115,3 +122,21 @@ def test_expand_makes_like_members_dense_and_keeps_unlike_ones():
     like = lazy_stack([TensorDict(obs=1.0), TensorDict(obs=2.0)]).expand(3, 2)
     assert type(like) is TensorDict and like["obs"].tolist() == [[1, 2]] * 3
     assert widths(agents().expand(3, 2, 4)) == [2, 5]
+
+
+def test_children_of_unlike_batch_sizes_make_their_parent_lazy():
+    turns = [TensorDict(chat=TensorDict(text=list(t), batch_size=[len(t)])) for t in ("ab", "abc")]
+    stack = maybe_dense_stack(turns)
+    assert isinstance(stack, LazyStackedTensorDict) and stack[1]["chat", "text"] == list("abc")
+
+
+def test_selected_fields_of_a_nested_tensorclass_can_be_written_back():
+    class Observation(TensorClass):
+        label: str
+        pixels: torch.Tensor
+
+    td = TensorDict(obs=Observation("a", torch.ones(2), batch_size=[2]), batch_size=[2])
+    td[torch.arange(2)] = td.select(("obs", "label"))
+    assert td["obs"].pixels.tolist() == [1, 1]
+    with pytest.raises(KeyError, match="pixels"):
+        td["obs"][:] = td["obs"].select("label")

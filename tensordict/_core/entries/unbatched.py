@@ -161,6 +161,11 @@ class UnbatchedTensor(Tensor):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]  # torch has no annotations here.
+        if func is torch.autograd.grad:  # The gradient of a tensor with rows has rows.
+            pairs = zip(result, args[1], strict=True)
+            return tuple(
+                [g if g is None or isinstance(x, cls) else g.as_subclass(Tensor) for g, x in pairs]
+            )
         if isinstance(result, cls) and args and isinstance(args[0], cls):
             result._batch_shape_ = args[0]._batch_shape_
         return result

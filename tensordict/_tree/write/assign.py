@@ -38,6 +38,8 @@ def set_entry(
         if holder is not None and holder._takes_(path[-1], value):
             return holder._bind_(path[-1], value)
     value = _moved(value, node, non_blocking)
+    if node._is_dense_ and len(path) == 1 and not node._locked_:  # Nor does one that is admitted.
+        return node._change_({path[0]: node._admit_(path[0], value, route)})
     return node._transact_(lambda plan: plan_set(plan, node, path, value, route))
 
 
@@ -226,9 +228,9 @@ class Update:
         else:
             raise TypeError(f"Expected a container or a dict, but got a {type(source).__name__}.")
         changes: dict[str, Entry | None] = {}
-        if self.inplace and keys is None:
+        if self.inplace and keys is None and self.is_leaf is None:
             writer = RowWriter(self.plan, Missing.CREATE, self.non_blocking)
-            items = writer.bulk(node, None, items, self.is_leaf is None)
+            items = writer.bulk(node, None, items, None)
         for key, value in items.items():
             if trusted and type(value) is Tensor:
                 changes[key] = value

@@ -9,40 +9,60 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.nn import Parameter
 
 from tensordict._core import build
 from tensordict._core.entries.tensor import PLAIN, overlap
 from tensordict._core.index import BatchIndex
+from tensordict._core.keys import KeyTree
 from tensordict._core.node import Node, Plan
 from tensordict._core.types import Value
 from tensordict._torch.tensors import base_of, copy_each
 
 
 def plan_copies(
-    plan: Plan, store: Node, index: BatchIndex | None, values: Mapping[str, Value], casts: bool
+    plan: Plan,
+    store: Node,
+    index: BatchIndex | None,
+    values: Mapping[str, Value],
+    keys: KeyTree | None,
+    casts: bool,
+    host_only: bool,
 ) -> dict[str, Value]:
     """Plan the writes into a dense tree that share one call into torch, and return the others.
 
-    `casts` says that no typed class needs to be asked before a copy changes a dtype.
+    Args:
+        plan: Where the step goes.
+        store: The container.
+        index: Its rows, or None for all.
+        values: What to write.
+        keys: The part of `values` to write, or None for all.
+        casts: Whether a copy may change a dtype with no typed class to ask.
+        host_only: Leave out the copies that could run without blocking.
     """
     if not plan or plan[-1][0] is not _copy_all:
         plan.append((_copy_all, [], []))
     _, targets, sources = plan[-1]
-    entries, others = store._entries_, {}
-    plain, picks = (Tensor, build.mapped_tensor), index is not None and not index.basic
+    entries, others, no_grad = store._entries_, {}, not torch.is_grad_enabled()
+    plain, picks = (Tensor, build.mapped_tensor, Parameter), index is not None and not index.basic
     for key, source in values.items():
+        if keys is not None and key not in keys:
+            continue
         entry: Any = entries.get(key)  # Any: its kind is told by exact type.
-        if type(source) is not Tensor:
+        if type(source) not in plain:
             if not (type(source) is type(entry) is type(store) and _fits(entry, index, source)):
                 others[key] = source
-            elif rest := plan_copies(plan, entry, index, source._entries_, casts):
+            elif rest := plan_copies(
+                plan, entry, index, source._entries_, keys and keys[key], casts, host_only
+            ):
                 others[key] = build.dense(rest, source._shape_, source._device_, source._names_)
             continue
         if (
             type(entry) in plain
             and ((casts and not picks) or source.dtype is entry.dtype)
             and source.layout is torch.strided
-            and not (entry.requires_grad or source.requires_grad or source.is_meta)
+            and (no_grad or not (entry.requires_grad or source.requires_grad))
+            and (source.is_cpu and entry.is_cpu if host_only else not source.is_meta)
             and not entry.is_inference()
         ):
             try:

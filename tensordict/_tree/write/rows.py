@@ -60,6 +60,7 @@ def write(
             check_bounds(index, node._shape_)
         writer = RowWriter(plan, missing, non_blocking)
         writer.whole_rows = index is not None
+        writer.typed_value = isinstance(value, Node) and value._source_ is not None
         writer.container(node, index, value, (), keys)
         if writer.skipped and not (writer.matched or has_copies(plan)):
             raise walk.not_found(node, writer.skipped)
@@ -120,14 +121,25 @@ def nested_under(path: KeyPath, value: Value) -> dict[Any, Value]:
 class RowWriter:
     """Collects validated in-place writes."""
 
-    __slots__ = ("exact", "matched", "missing", "non_blocking", "plan", "skipped", "whole_rows")
+    __slots__ = (
+        "exact",
+        "matched",
+        "missing",
+        "non_blocking",
+        "plan",
+        "skipped",
+        "typed_value",
+        "whole_rows",
+    )
 
     def __init__(self, plan: Plan, missing: Missing, non_blocking: bool = False) -> None:
         self.plan = plan
         self.missing = missing
         self.non_blocking = non_blocking
-        self.exact = not (non_blocking or is_traced())  # Whether tensors may be copied in bulk.
+        self.exact = not is_traced()  # Whether tensors may be copied in bulk.
         self.whole_rows = False
+        # In a tensordict, a field that is None may just have been left out by `select`.
+        self.typed_value = False
         self.matched = False
         self.skipped: KeyPath = ()
 
@@ -186,24 +198,24 @@ class RowWriter:
         keys: KeyTree | None,
     ) -> None:
         """`given` is the batch size of the source, which a dict does not have."""
-        if keys is not None:
-            items = {key: value for key, value in items.items() if key in keys}
-        for key, value in self.bulk(node, index, items, keys is None).items():
+        for key, value in self.bulk(node, index, items, keys).items():
             if node._has_(key):
                 self.entry(node, key, index, value, given, (*path, key), keys and keys[key])
             else:
                 self._absent(Destination(node, (*path, key), index, given), value)
 
     def bulk(
-        self, node: Node, index: BatchIndex | None, items: Mapping[str, Value], whole: bool = True
+        self, node: Node, index: BatchIndex | None, items: Mapping[str, Value], keys: KeyTree | None
     ) -> Mapping[str, Value]:
-        """Write the tensors that fit a dense tree exactly, and return the other items."""
+        """Write the tensors that fit a dense tree exactly, and return the other items of `keys`."""
         store = node if node._source_ is None else unwrapped(node)
         if store._backing_ is not None and not is_compiling():
             store._backing_.check_writable(store)
-        if not (whole and self.exact and store._is_dense_):
-            return items
-        return plan_copies(self.plan, store, index, items, store is node)
+        if self.exact and store._is_dense_:
+            return plan_copies(
+                self.plan, store, index, items, keys, store is node, self.non_blocking
+            )
+        return items if keys is None else {k: value for k, value in items.items() if k in keys}
 
     def entry(
         self,
@@ -278,13 +290,14 @@ class RowWriter:
             if not node._has_(key) or numel(target) == 0:
                 continue
             existing = node._describe_(key)
-            if walk.is_tensor(existing) or as_child(existing) is not None:
+            if not walk.is_tensor(existing) and as_child(existing) is None:
+                self.entry(node, key, index, None, None, (*path, key))
+            elif self.typed_value:
                 raise KeyError(
                     f"Field {show_key((*path, key))} is None in the value but set in the "
                     "destination, whose rows cannot be None one by one. Give the field a value, "
                     "or write value.to_tensordict() to keep what is there."
                 )
-            self.entry(node, key, index, None, None, (*path, key))
 
     def _fill(self, node: Node, index: BatchIndex | None, value: Value, path: KeyPath) -> None:
         if not isinstance(value, (Tensor, *NUMBERS)) and as_numbers(value) is None:
