@@ -212,7 +212,7 @@ def test_beside_pydantic(tmp_path, plugins):
 def test_messages_say_what_to_write(new_project):
     project = new_project()
     source = """
-        from tensordict import TensorClass, TypedTensorDict
+        from tensordict import TensorClass, TypedTensorDict, promote
         class Point(TensorClass["frozne"]): ...
         class State(TypedTensorDict):
             level: int
@@ -223,6 +223,8 @@ def test_messages_say_what_to_write(new_project):
             state["level"] = "deep"
             Next(**state)
             state["extra"] = 1  # type: ignore[tensordict-extra-key]
+            promote(state, Next, widht=1)
+            state[0].level = 1
     """
     project.write({"use.py": source})
     assert [item.message for item in project.check()] == [
@@ -230,6 +232,10 @@ def test_messages_say_what_to_write(new_project):
         '"State" has no field "levl"; did you mean "level"?',
         'Value for field "level" of "State" has incompatible type "str"; expected "int"',
         'Missing field "width" in call to "Next"',
+        '"Next" has no field "widht"; did you mean "width"?',
+        'Missing field "width" in promotion to "Next"',
+        "This write is lost, as indexing makes a new container; index the field instead, as in "
+        "batch.level[index] = value",
     ]
 
 
@@ -280,7 +286,7 @@ HEADER = """\
 from dataclasses import *
 from typing import *
 from missing import Unknown
-from tensordict import TensorClass, TypedTensorDict, tensorclass
+from tensordict import TensorClass, TypedTensorDict, promote, tensorclass
 from tensordict.nn import dispatch
 class S(TypedTensorDict):
     a: int
@@ -320,6 +326,8 @@ BROKEN = [
     "s.replace(**s); s.replace({**s, 1: 2}); s.update(); s.pop(default=1); s['a'] += ''",
     "S(**s, **s); S(**3); S(**S); S(**s.select(*s, 1)); S(**undefined.exclude('a'))",
     "@dispatch\nclass A: ...\n@dispatch(1)\ndef f(): ...\nf(1); dispatch(); dispatch(S)(1)",
+    "promote(); promote(s); promote(*s); promote(s, 3); promote(Unknown, S, **s); promote(s, S, 1)",
+    "s[0].a = s[undefined].a = 1; del s[0].a; s[()].a += 1; [0 for s[0].a in ()]; S[0].a = 1",
     "def f(x):\n    class A(x, TensorClass['frozen']): y: x\n    return A(**x)['y']",
 ]
 

@@ -175,7 +175,7 @@ class Typed(Wrapper):
         """The conversions that an annotation asks for in either container. Else, the value."""
         kind = self._nested_class_(field)
         if isinstance(value, per_row.PerRow):
-            return per_row.fitting_entry(field.name, value, self._shape_)._copy_()
+            return objects.from_column(field.name, value, self._shape_)
         if isinstance(value, Node):
             plain = value._source_ is None and not value._is_leaf_
             if kind is None or not plain or route is Route.SET:

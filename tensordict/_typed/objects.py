@@ -30,9 +30,14 @@ def for_all_rows(value: Value, shape: Shape) -> Node:
     return non_tensor.single(value, shape)
 
 
+def from_column(name: str, column: per_row.PerRow[Value], shape: Shape) -> Node:
+    """An entry with the values of a column, which later writes to either leave apart."""
+    return _entry(per_row.fitting_entry(name, column, shape))._copy_()
+
+
 def for_each_row(schema: Schema, field: Field, value: Value, shape: Shape) -> Node:
     """The entry of a `PerRow` field, from lists or from one value."""
-    entry = per_row.as_entry(field.name, value, shape, field.hint.holds_lists)
+    entry = _entry(per_row.as_entry(field.name, value, shape, field.hint.holds_lists))
     if schema.options.strict and entry._cells_.uniform:
         _check_each(schema, field, entry)  # A traced check skips columns.
     return entry

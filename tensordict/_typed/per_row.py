@@ -11,7 +11,6 @@ import torch
 from tensordict._core import errors
 from tensordict._core.entries import non_tensor
 from tensordict._core.entries.cells import nest, same_value, unnest
-from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.index import normalize
 from tensordict._core.layout import numel
 from tensordict._core.node import Node, kind_of
@@ -40,7 +39,7 @@ class PerRow(Generic[T]):
     def __init__(self, values: Sequence[T]) -> None:
         if isinstance(values, (str, bytes)):
             raise TypeError(f"PerRow takes a list with one value for each row, but got {values!r}.")
-        self._entry_: NonTensorNode = non_tensor.per_row(list(values), (len(values),))
+        self._entry_: Node = non_tensor.per_row(list(values), (len(values),))
         # The container and field that it was read from, which assignments go through.
         self._home_: tuple[Node, str] | None = None
 
@@ -70,21 +69,21 @@ class PerRow(Generic[T]):
                 f"item() needs one element, but the column has shape {list(self.shape)}. Index it "
                 "first, or use tolist()."
             )
-        value: T = self._entry_._first_()
+        value: T = self._elements_()[0]
         return value
 
     def tolist(self) -> list[T]:
         """The values in a new list. Further batch dimensions nest, unless you `flatten()` first."""
-        values: list[T] = nest(self._entry_._flat_(), self._entry_._shape_ or (1,))
+        values: list[T] = nest(self._elements_(), self._entry_._shape_ or (1,))
         return values
 
     def flatten(self) -> PerRow[T]:
         """A copy with one dimension."""
-        return PerRow(self._entry_._flat_())
+        return PerRow(self._elements_())
 
     def eq(self, value: T | PerRow[T]) -> torch.Tensor:
         """A mask of the rows that hold `value`, or that equal the same row of another column."""
-        own, shape = self._entry_._flat_(), self._entry_._shape_
+        own, shape = self._elements_(), self._entry_._shape_
         if not isinstance(value, PerRow):
             others = [value] * len(own)
         elif not value._entry_._shape_:
@@ -92,7 +91,7 @@ class PerRow(Generic[T]):
         elif not shape:
             return value.eq(self)
         elif value._entry_._shape_ == shape:
-            others = value._entry_._flat_()
+            others = value._elements_()
         else:
             raise errors.DimensionError(
                 f"eq() compares columns row by row, but they have the shapes {list(shape)} and "
@@ -121,7 +120,7 @@ class PerRow(Generic[T]):
         return (self[row] for row in range(len(self)))
 
     def __contains__(self, value: object) -> bool:
-        return any(same_value(value, own) for own in self._entry_._flat_())
+        return any(same_value(value, own) for own in self._elements_())
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, PerRow):
@@ -162,22 +161,25 @@ class PerRow(Generic[T]):
         ends = [self[row]._show_(ends_only) for row in (*range(edge), *range(-edge, 0))]
         return f"[{', '.join([*ends[:edge], '...', *ends[edge:]])}]"
 
-    def __reduce__(self) -> tuple[object, tuple[NonTensorNode]]:
+    def __reduce__(self) -> tuple[object, tuple[Node]]:
         return column, (self._entry_,)
 
+    def _elements_(self) -> list[T]:
+        return kind_of(self._entry_).elements(self._entry_)
+
     def _plain_(self) -> Value:
-        return nest(self._entry_._flat_(), self._entry_._shape_)
+        return nest(self._elements_(), self._entry_._shape_)
 
 
 @pickled_as("column")
-def column(entry: NonTensorNode, home: tuple[Node, str] | None = None) -> PerRow[Value]:
+def column(entry: Node, home: tuple[Node, str] | None = None) -> PerRow[Value]:
     """Present an entry as a column."""
     result: PerRow[Value] = object.__new__(PerRow)
     result._entry_, result._home_ = entry, home
     return result
 
 
-def fitting_entry(key: str, values: PerRow[Value], shape: Shape) -> NonTensorNode:
+def fitting_entry(key: str, values: PerRow[Value], shape: Shape) -> Node:
     """The entry of a column. Even one whose rows are all alike belongs to a batch of one size."""
     found = values._entry_._shape_
     if any([size != wanted for size, wanted in zip(found, shape, strict=False)]):
@@ -188,7 +190,7 @@ def fitting_entry(key: str, values: PerRow[Value], shape: Shape) -> NonTensorNod
     return values._entry_
 
 
-def as_entry(key: str, value: Value, shape: Shape, holds_lists: bool = True) -> NonTensorNode:
+def as_entry(key: str, value: Value, shape: Shape, holds_lists: bool = True) -> Node:
     """Give each element of a batch its value.
 
     Lists are read as deep as the batch goes. Unless the values may be lists themselves, a list
@@ -196,7 +198,7 @@ def as_entry(key: str, value: Value, shape: Shape, holds_lists: bool = True) -> 
     """
     if isinstance(value, PerRow):
         value = fitting_entry(key, value, shape)
-    if isinstance(value, NonTensorNode):
+    if isinstance(value, Node) and value._is_leaf_:
         return kind_of(value).fit(value, shape, key)
     if not shape and not holds_lists and isinstance(value, list):
         return non_tensor.per_row(*unnest(value))
