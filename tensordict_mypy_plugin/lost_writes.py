@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mypy.nodes import Context, Expression, IndexExpr, MemberExpr
+from mypy.nodes import CallExpr, Context, Expression, IndexExpr, MemberExpr, RefExpr, TypeInfo
 from mypy.plugin import AttributeContext, CheckerPluginInterface
 from mypy.types import AnyType, TupleType, Type, get_proper_type
 
@@ -39,6 +39,8 @@ def _row_index(api: CheckerPluginInterface, expression: Expression) -> Type | No
     parent = expression.base if isinstance(expression, IndexExpr) else expression.expr
     if isinstance(expression, MemberExpr) and not _holds_index(parent):
         return None  # Nearly every write ends here, before any type is inferred.
+    if _is_construction(parent):
+        return None  # No batch is left behind that could miss the write.
     owner = schema.as_instance(internals.peek_type(api, parent))
     # Only a typed class is known to be indexed so. The rows of a lazy stack are its members.
     if owner is None or schema.root_of(owner.type) is None:
@@ -51,6 +53,11 @@ def _row_index(api: CheckerPluginInterface, expression: Expression) -> Type | No
         if not (owner.type.has_base(names.TYPED_TENSORDICT) and _may_be_key(index)):
             return index
     return _row_index(api, parent)
+
+
+def _is_construction(expression: Expression) -> bool:
+    callee = expression.callee if isinstance(expression, CallExpr) else None
+    return isinstance(callee, RefExpr) and isinstance(callee.node, TypeInfo)
 
 
 def _holds_index(expression: Expression) -> bool:

@@ -112,13 +112,16 @@ def test_replaceable_members_exist():
     allowed = accepted(
         members, lambda name: type("C", (tensordict.TensorClass,), {"__annotations__": {name: int}})
     )
-    assert declared == allowed
+    # Checkers do not see the deprecated members on a typed container.
+    hidden = {n for n in members if hasattr(getattr(tensordict.TensorClass, n), "__deprecated__")}
+    assert declared == allowed - hidden
 
 
 def test_the_methods_repeated_for_checkers_match_the_real_ones():
     (base,) = ast.parse(inspect.getsource(tensordict.TensorDictBase)).body
     blocks = [node for node in base.body if isinstance(node, ast.If)]
-    repeated = [method for block in blocks for method in block.body if not method.decorator_list]
+    methods = [node for block in blocks for node in block.body if isinstance(node, ast.FunctionDef)]
+    repeated = [method for method in methods if not method.decorator_list]
     assert repeated
     for method in repeated:
         source = textwrap.dedent(inspect.getsource(getattr(tensordict.TensorDictBase, method.name)))

@@ -18,9 +18,11 @@ FLAGS = (*CASTING, "frozen", "shadow", "skip_post_init_on_rebuild", "strict")
 OF_DATACLASS = ("init", "match_args", "order", "unsafe_hash", "eq", "slots")
 """The class keywords that every checker accepts, because `dataclass_transform` defines them."""
 
+_NOT_INHERITED = ("kw_only", "init", "match_args", "order", "unsafe_hash")
+
 
 class Options(NamedTuple):
-    """The options in force for one class. `kw_only` and `OF_DATACLASS` are not inherited."""
+    """The options in force for one class. `TensorClass` says what each means."""
 
     autocast: bool = False
     nocast: bool = False
@@ -35,10 +37,8 @@ class Options(NamedTuple):
     match_args: bool = True
     order: bool = False
     unsafe_hash: bool = False
-    # These two ask for what holds anyway: `==` compares every field, and a name that is no field
-    # cannot be assigned.
     eq: bool = False
-    slots: bool = False
+    slots: bool = False  # It asks for what holds anyway: a name that is no field is refused.
 
 
 def inherit(parents: Collection[Options], given: Mapping[str, Value]) -> Options:
@@ -46,7 +46,7 @@ def inherit(parents: Collection[Options], given: Mapping[str, Value]) -> Options
     chosen: dict[str, Value] = {}
     for parent in parents:
         for name, value in zip(Options._fields, parent, strict=True):
-            if value and name != "kw_only" and name not in OF_DATACLASS:
+            if value and name not in _NOT_INHERITED:
                 chosen.setdefault(name, value)
     if chosen.get("frozen") and not given.get("frozen", True):
         raise TypeError("cannot inherit non-frozen dataclass from a frozen one")

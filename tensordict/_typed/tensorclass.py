@@ -317,8 +317,8 @@ class TensorClass(TensorClassBase):
         skip_post_init_on_rebuild: Run `__post_init__` only on data that comes from outside.
         kw_only: Take the fields of this class by keyword only.
         cast_filter: The default `cast_filter` of `to` and the dtype methods.
-        init, order, unsafe_hash, match_args, eq, slots: As for a dataclass, but that `==` always
-            compares element by element.
+        init, order, unsafe_hash, match_args, eq, slots: As for a dataclass. `==` always compares
+            element by element, and with `eq` its result is true if all elements are equal.
     """
 
     _schema_: ClassVar[Schema] = Schema("TensorClass", options.Options())

@@ -12,7 +12,7 @@ ONE, TWO = torch.tensor(1), torch.tensor(2)
 
 @each_root
 @pytest.mark.parametrize("eq", [True, False])
-def test_eq_and_slots_ask_for_what_holds_anyway(root, eq):
+def test_equality_stays_elementwise_and_other_names_refused(root, eq):
     class Point(root, eq=eq, slots=True):
         x: Tensor
 
@@ -20,6 +20,23 @@ def test_eq_and_slots_ask_for_what_holds_anyway(root, eq):
     assert (point == Point(x=torch.zeros(2), batch_size=[2])).x.tolist() == [True, False]
     with pytest.raises(AttributeError, match="'y'"):
         point.y = ONE
+
+
+@each_root
+def test_eq_gives_a_comparison_a_truth_value(root):
+    class Point(root, eq=True):
+        x: Tensor
+        unit: str = "m"
+
+    class Child(Point): ...
+
+    for cls in (Point, Child):
+        first, same, other = [cls(x=torch.tensor([0, last])) for last in (1, 1, 2)]
+        assert first == same and first != other and [other, same].index(first) == 1
+        assert [bool(first != same), bool(first == other)] == [False, False]
+        assert cls(x=first.x, unit="km") != cls(x=first.x, unit="m")
+        with pytest.raises(RuntimeError):
+            bool(first)
 
 
 @each_root

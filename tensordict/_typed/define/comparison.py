@@ -7,6 +7,7 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
+from tensordict._api.collection import TensorCollection
 from tensordict._core.node import unwrapped
 from tensordict._typed.base import Typed
 from tensordict._typed.define import declarations
@@ -21,9 +22,11 @@ _ORDER = {
 
 
 def add_operators(cls: type[Typed], schema: Schema) -> None:
-    """Give a class its `==` and repr, and what `order`, `unsafe_hash` and `frozen` ask for."""
+    """Give a class its `==` and repr, and the comparisons and the hash that its options ask for."""
     _keep_out_dataclass_methods(cls)
     options = schema.options
+    if options.eq:
+        _give_truth(cls)
     for name, compare in _ORDER.items() if options.order else ():
         if name in schema.body:
             raise TypeError(f"{schema.name} has order=True, and so cannot define {name} itself.")
@@ -31,6 +34,38 @@ def add_operators(cls: type[Typed], schema: Schema) -> None:
     is_hashable = options.unsafe_hash or (options.frozen and cls._is_tensorclass_)
     if is_hashable and vars(cls).get("__hash__") is None:
         cls.__hash__ = _hash_fields  # type: ignore[method-assign]  # As a dataclass is given it.
+
+
+def _give_truth(cls: type[Typed]) -> None:
+    """Serve `eq=True`, under which pyright takes `==` for a bool and the others for a container.
+
+    It stays a container, which has a truth value: whether every element is equal.
+    """
+    for name, method in (("__eq__", _equal), ("__ne__", _unequal), ("__bool__", _truth)):
+        if getattr(cls, name) is getattr(TensorCollection, name):  # Else it is the user's own.
+            setattr(cls, name, method)
+
+
+@typing.no_type_check
+def _equal(self, other):
+    return _with_verdict(TensorCollection.__eq__(self, other), TensorCollection.all)
+
+
+@typing.no_type_check
+def _unequal(self, other):
+    return _with_verdict(TensorCollection.__ne__(self, other), TensorCollection.any)
+
+
+@typing.no_type_check
+def _truth(self):
+    verdict = vars(self).get("_verdict_")
+    return TensorCollection.__bool__(self) if verdict is None else bool(verdict(self))
+
+
+def _with_verdict(result: object, verdict: Callable[[TensorCollection], object]) -> object:
+    if isinstance(result, Typed):
+        vars(result)["_verdict_"] = verdict
+    return result
 
 
 def _keep_out_dataclass_methods(cls: type) -> None:

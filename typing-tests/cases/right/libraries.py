@@ -35,7 +35,7 @@ def size(data: Any) -> int:
 
 
 def build(kind: type) -> TensorClass | None:
-    return kind.from_dict({"pixels": t}) if is_tensorclass(kind) else None
+    return kind.from_dict({"pixels": t, "camera": "rear"}) if is_tensorclass(kind) else None
 
 
 assert size(obs) < size(td) and build(Obs) is not None
@@ -70,7 +70,7 @@ class Pair(TypedTensorDict, kw_only=False):
 
 
 low, high = Ranked(torch.tensor(1)), Ranked(torch.tensor(2))
-assert_type(low == high, Ranked)
+assert low == low.clone() and low != high
 assert hash(low) != hash(high)
 empty = Empty()
 empty.value = t
