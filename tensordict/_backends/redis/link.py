@@ -240,24 +240,25 @@ class Link:
 def side_by_side(work: Sequence[tuple[Link, Trips[T]]]) -> list[T]:
     """Make the round trips to several nodes at once: send to all, and then wait for each.
 
-    After an error the others still hear the replies of that round, and then it is raised.
+    After an error the others still hear the replies to what they sent, and then it is raised.
     """
     results: dict[int, T] = {}
     errors: list[BaseException] = []
     waiting: dict[int, Callable[[], Value]] = dict.fromkeys(range(len(work)), lambda: None)
-    while waiting and not errors:
-        asked: dict[int, Sequence[Command]] = {}
-        for number, replies in waiting.items():
+    while waiting:
+        sent, waiting = waiting, {}
+        for number, replies in sent.items():
+            link, trips = work[number]
             try:
-                asked[number] = _resumed(work[number][1], replies)
+                commands = _resumed(trips, replies)
+                if len(work) == 1:  # The client's own way, with its retries and hooks.
+                    waiting[number] = functools.partial(link.send_together, commands)
+                elif not errors:
+                    waiting[number] = link.post(commands)
             except StopIteration as stop:
                 results[number] = stop.value
             except BaseException as error:
                 errors.append(error)
-        if len(asked) == 1:  # The client's own way, with its retries and hooks.
-            waiting = {n: functools.partial(work[n][0].send_together, asked[n]) for n in asked}
-        elif not errors:
-            waiting = {number: work[number][0].post(asked[number]) for number in asked}
     if errors:
         raise errors[0]
     return [results[number] for number in range(len(work))]

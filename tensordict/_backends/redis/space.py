@@ -22,10 +22,11 @@ Bytes: TypeAlias = bytes | bytearray | memoryview
 
 ABSENT = "absent"
 SHARDS = "__shards__"
-SMALL = 2**16  # Lua copies each string, so more than this goes past it.
+SMALL = 2**16  # Lua copies each string, so a longer leaf is sent ahead of the script.
 UPLOAD_SECONDS = 86_400
 
 _ANY = "*"
+_LONG_RUN = 2**12  # From here on a command of its own is faster than a copy through Lua.
 _NEVER_SPLIT = 2**20  # The lowest limit on a string that a server can have.
 _ONE_STEP_BYTES = 32 * 2**20  # redis-py holds a reply twice, so a longer read goes in rounds.
 _ROUND_BYTES = 4 * 2**20
@@ -161,7 +162,7 @@ class Space:
             pieces.append([])
             for (suffix, size), runs in stored.split(all_runs):
                 key = call.key(suffix, size)
-                if runs and len(into) >= SMALL * len(all_runs) // 2 and not by_script:
+                if runs and len(into) >= _LONG_RUN * len(all_runs) // 2 and not by_script:
                     for start, stop in pairs(runs):
                         pieces[-1].append((True, len(direct)))
                         direct.append(("GETRANGE", self.prefix + suffix, start, stop - 1))
