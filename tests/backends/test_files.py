@@ -226,6 +226,16 @@ def test_modes(file):
         PersistentTensorDict(filename=file.path, backend="csv")
 
 
+def test_a_clone_in_a_new_file(file, tmp_path):
+    saved = file.save(sample(ROWS), chunks=(2,))
+    copy = saved.clone(newfile=tmp_path / "copy")
+    saved.zero_()
+    check(copy, ROWS)
+    assert copy.file["id"].chunks == (2, 3) and type(saved.clone()) is TensorDict
+    with pytest.warns(DeprecationWarning, match="kwargs"):
+        assert copy.kwargs == {"chunks": (2,)}
+
+
 def test_from_dict(file):
     def size(data, **options):
         made = PersistentTensorDict.from_dict(data, file.path, backend=file.kind, **options)
