@@ -158,13 +158,11 @@ def blocks(piece: Piece, by_rows: bool = False) -> Iterator[Block]:
 def _values(entry: Entry) -> Tensor | list[object]:
     if not isinstance(entry, Tensor):
         return kind_of(entry).elements(entry)
-    if type(entry) is not Tensor:
-        entry = kind_of(entry).plain(entry)
-    if entry.requires_grad:
-        entry = entry.detach()
-    if entry.is_quantized:
-        return entry.dequantize()
-    return entry if entry.layout is torch.strided else entry.to_dense()
+    tensor: Tensor = kind_of(entry).plain(entry)
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    return tensor if tensor.layout is torch.strided else tensor.to_dense()
 
 
 _COMPUTABLE = {

@@ -91,6 +91,37 @@ def test_a_class_that_is_not_strict():
     assert made.extras.batch_size == (4,) and made.name == "name" and made.count == 1
 
 
+@pytest.mark.parametrize("make", [example, allocate])
+@pytest.mark.parametrize("batch_size", [[], [4, 2]])
+@pytest.mark.parametrize(
+    "base", [TensorClass, TypedTensorDict, TensorClass["autocast"], TensorClass["nocast"]]
+)
+def test_python_objects_stay_what_they_are(make, batch_size, base):
+    class Settings(base):
+        level: Literal[1, 2]
+        rate: float
+        flag: bool
+        pair: tuple[int, int]
+        table: dict[str, int]
+        steps: int = 3
+
+    made = tensordict.validate(make(Settings, batch_size))
+    assert not any(isinstance(value, Tensor) for value in made.to_dict().values())
+
+
+def test_a_field_that_post_init_fills():
+    class Scaled(TensorClass, strict=True):
+        x: Float[Tensor, "*batch d"]
+        factor: dataclasses.InitVar[float]
+        y: Float[Tensor, "*batch d"] = dataclasses.field(init=False)
+
+        def __post_init__(self, factor):
+            self.y = self.x * factor
+
+    made = example(Scaled, [2], factor=4.0)
+    assert torch.equal(made.y, 4 * made.x) and allocate(Scaled, [2], d=3).y.shape == (2, 3)
+
+
 def test_dimensions_that_are_left_out_all_differ():
     step = example(Step, [5, 7])
     assert len({*step.obs.shape, step.hidden.shape[-1], step.agents.shape[-1]}) == 5

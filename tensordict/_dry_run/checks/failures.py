@@ -52,21 +52,21 @@ def _known_failure(call: Operation) -> list[Part] | None:
     name, shapes = call.name, call.shapes
     if name in operations.BROADCASTING:
         return _not_broadcast(call)
-    if len(shapes) < 2 or not shapes[0] or not shapes[1]:
+    if len(shapes) < 2 or not all(shapes[:2]):
         return None
-    first, second = shapes[:2]
+    first, second = shapes[0], shapes[1]
     if name == "linear" and first[-1] != second[-1]:
         return [
             *("a linear layer that takes ", second[-1], " features is given ", first),
             "; correct the layer's sizes, or put the features last",
         ]
-    inner = second[-2] if len(second) > 1 else second[0]
+    inner = second[-2:][0]
     if name in ("matmul", "mm", "bmm", "mv") and first[-1] != inner:
         return [
             *(first, " @ ", second, " multiplies ", first[-1], " with ", inner),
             "; transpose an operand so that these agree",
         ]
-    if re.fullmatch(r"conv\dd", name) and len(first) == len(second) and first[1] % second[1]:
+    if re.fullmatch(r"conv\dd", name) and len(first) == len(second) > 2 and first[1] % second[1]:
         return [
             *("a convolution that takes ", second[1], " channels is given ", first),
             "; correct the layer's sizes, or put the channels second",

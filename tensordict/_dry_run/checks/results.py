@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections.abc
 import itertools
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -317,7 +317,7 @@ def _wants_item(value: object, annotation: Annotation) -> bool:
     return isinstance(value, Tensor) and value.numel() == 1 and Hint(annotation).number
 
 
-def _dtype_advice(found: object, allowed: tuple[torch.dtype, ...]) -> str:
+def _dtype_advice(found: object, allowed: Sequence[torch.dtype]) -> str:
     floats = all(dtype.is_floating_point for dtype in allowed)
     wanted = "a floating-point one" if floats and len(allowed) > 1 else allowed[0]
     if not floats and len(allowed) > 1:

@@ -337,15 +337,11 @@ class Builder:
     def container(self, cls: type[Typed], batch_size: Shape) -> Typed:
         """An instance of a typed class."""
         values = self.fields(cls, batch_size)
-        for name, field in cls._schema_.fields.items():
-            value = values.get(name, field.initial(own_copy=False))
-            is_list = isinstance(value, (list, tuple)) and field.hint.uniform
-            if is_list and batch_size and field.declared.init and not cls._schema_.options.strict:
-                values[name] = non_tensor.single(value, batch_size)  # It is no list of rows.
         if cls._schema_.has_custom_init:  # Its parameters need not be the fields.
             return cls._take_in_(cls._staged_(values, TensorDict(batch_size=batch_size)), True)
         make: Any = cls  # Any: the constructor is generated.
-        made: Typed = make(**values, batch_size=batch_size)
+        taken = {k: v for k, v in values.items() if cls._schema_.arguments[k].declared.init}
+        made: Typed = make(**taken, batch_size=batch_size)
         return made
 
     def fields(self, cls: type[Typed], batch_size: Shape) -> dict[str, object]:
@@ -362,7 +358,11 @@ class Builder:
         finally:
             self._batch = outer
             self._open.pop()
-        return {slot.name: values[slot.name] for slot in found if values[slot.name] is not EMPTY}
+        for slot in found:
+            value = slot.default if values[slot.name] is EMPTY else values[slot.name]
+            if _would_become_tensor(cls, slot.name, value):
+                values[slot.name] = non_tensor.single(value, batch_size)
+        return {name: value for name, value in values.items() if value is not EMPTY}
 
     def _field(self, slot: Slot) -> object:
         if slot.problem:
@@ -390,6 +390,14 @@ class Builder:
             if dim.name:
                 self.sizes.known[dim.name] = size
                 self.leading.add(dim.name)
+
+
+def _would_become_tensor(cls: type[Typed], name: str, value: object) -> bool:
+    """Say whether a class would make a tensor or a child of what is one object for the batch."""
+    field, options = cls._schema_.fields.get(name), cls._schema_.options
+    if field is None or not field.hint.uniform or options.strict or options.tensor_only:
+        return False
+    return isinstance(value, (int, float, complex, list, tuple, dict))
 
 
 def check_keywords(survey: Survey, keywords: Mapping[str, object], owner: str) -> None:

@@ -143,13 +143,12 @@ def fields_of(cls: type) -> list[Slot]:
 
 
 def constructor_of(cls: type) -> list[Slot]:
-    """What a class is built from."""
+    """What a class is built from. For a typed class, that is all its fields."""
     if issubclass(cls, Typed):
         settle(cls)
         return [
             Slot(name, _annotation_of(field), _default_of(field), problem=field.problem)
             for name, field in cls._schema_.arguments.items()
-            if field.declared.init
         ]
     if is_typeddict(cls):
         return fields_of(cls)
