@@ -86,14 +86,6 @@ class Group(StoredGroup[Leaf]):
             self.shape, self.names, self.kind, entries, self.declared, schema_version=version
         )
 
-    def take_header(self, model: Group, keys: Iterable[str]) -> None:
-        """Take the layout and the class of another group, and put these keys first, in order."""
-        self.shape, self.names = model.shape, model.names
-        self.kind, self.schema_version = model.kind, model.schema_version
-        self.entries = {
-            key: self.entries[key] for key in keys if key in self.entries
-        } | self.entries
-
     def header(self) -> dict[str, Json]:
         """The layout, the class and the keys, as JSON data."""
         fields = {
@@ -118,6 +110,14 @@ class Group(StoredGroup[Leaf]):
             shape = shape_from(header.get("batch_size"))
             names, version = as_names(header.get("names"), len(shape)), schema_version_in(header)
         return cls(shape, names, header.get("class"), schema_version=version)
+
+
+def take_header(group: Group, model: Group, keys: Iterable[str]) -> None:
+    """Give a group the layout and the class of another, and put these keys first, in order."""
+    group.shape, group.names = model.shape, model.names
+    group.kind, group.schema_version = model.kind, model.schema_version
+    entries = group.entries
+    group.entries = {key: entries[key] for key in keys if key in entries} | entries
 
 
 def checked_shape(sizes: Json, where: object) -> Shape:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tensordict._backends import entries
-from tensordict._backends.catalog import Group, Leaf, follows_rows
+from tensordict._backends.catalog import Group, Leaf, follows_rows, take_header
 from tensordict._backends.codec import as_values
 from tensordict._backends.driver import Block, Contents, Driver, Region
 from tensordict._backends.errors import ReadOnlyStoreError
@@ -101,7 +101,7 @@ class Stage:
             self._place(path, Group())
         draft = self._draft(path)
         draft.grew_only = False
-        draft.group.take_header(model, model.entries)
+        take_header(draft.group, model, model.entries)
 
     def bind(self, path: KeyPath, entry: Entry, stream: bool = False) -> None:
         """Store an entry. With `stream`, a container is read piece by piece as it is written."""

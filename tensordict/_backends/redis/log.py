@@ -11,7 +11,7 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from tensordict._backends.catalog import Group, Leaf
+from tensordict._backends.catalog import Group, Leaf, take_header
 from tensordict._core.types import KeyPath
 from tensordict._io.values import Json, parse_json
 
@@ -92,7 +92,7 @@ def groups_after(
 
     for event, path, data in changes:
         if event == "group":
-            copy_of(path).take_header(Group.from_header(data, where), data["keys"])
+            take_header(copy_of(path), Group.from_header(data, where), data["keys"])
         elif event == "keys":
             entries = copy_of(path).entries
             entries.update({key: entries.pop(key) for key in data})
