@@ -8,7 +8,7 @@ PEER := $(CURDIR)/.cache/peer
 CLIENTS := $(CURDIR)/.cache/clients
 SCIENCE := $(CURDIR)/.cache/science
 
-.PHONY: demo test lint coverage docs bench bench-wide compat
+.PHONY: demo test lint coverage docs bench bench-wide bench-rl compat
 
 demo: $(READY)
 	$(BIN)/python docs/examples/cartpole.py
@@ -37,6 +37,9 @@ bench: $(READY) $(PEER)
 # Rewrites its figures in the docs, unless given options: make bench-wide OPTIONS="--revision main"
 bench-wide: $(READY) $(PEER)
 	$(BIN)/python -m benchmarks.wide --peer $(PEER) $(or $(OPTIONS),--page docs/performance.md)
+
+bench-rl: $(READY) $(PEER) $(CLIENTS)
+	$(BIN)/python benchmarks/reinforcement.py --peer $(PEER) --clients $(CLIENTS)
 
 compat: $(READY) $(PEER) $(CLIENTS) $(SCIENCE)
 	$(BIN)/python -m tests.calls.compare $(PEER)

@@ -25,6 +25,7 @@ def main():
     run("costs.py", *peer)
     run("growth.py")
     run("sequences.py")
+    run("inspection.py")
     run("files.py")
     run("backends.py", *peer)
 

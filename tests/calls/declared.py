@@ -217,6 +217,11 @@ DECLARED = [
         "lazy",
     ),
     Declared(
+        "`vmap` over the stack dimension of a lazy stack, or a later one",
+        "error",
+        r"vmap\(same, 1\)\(unlike\)",
+    ),
+    Declared(
         "`tree_map`, `torch.func.grad` and `autograd.grad` with an `UnbatchedTensor`",
         "batch size|names",
         r"tree_map|func\.grad",
