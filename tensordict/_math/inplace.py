@@ -39,7 +39,7 @@ def modify(node: N, fn: Callable[..., object], *others: OperandLike, fills: bool
 def fill(node: N, path: KeyPath, value: Scalar | Tensor) -> N:
     """Write one value into every tensor at or below `path`."""
     owner = walk.holder_of(node, path)
-    if owner._is_dense_ and type(value) in (int, float, bool):
+    if owner._is_dense_ and isinstance(value, (int, float)):
         entry = owner._describe_(path[-1])
         if type(entry) is Tensor and kind_of(entry).is_regular and not entry.is_inference():
             try:  # One step needs no plan: torch refuses it whole, or does it.
@@ -89,7 +89,7 @@ class Modification:
         node._commit_(planner.plan)
         return node
 
-    def apply(self, leaf: Tensor, values: list[LeafOperand]) -> None:
+    def apply(self, leaf: Tensor, values: Sequence[LeafOperand]) -> None:
         """Change one tensor."""
         if kind_of(leaf).is_regular or not (self.fills or pairwise.needs_rows(leaf, values)):
             self.fn(leaf, *values)

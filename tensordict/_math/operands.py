@@ -134,7 +134,7 @@ def plain(value: object) -> Entry | Scalar | None:
     if isinstance(value, (Tensor, Node)):
         return value
     if isinstance(value, np.generic):
-        number: float = value.item()
+        number: Scalar = value.item()
         return number
     if isinstance(value, np.ndarray):
         return numbers.from_numpy(value)

@@ -142,6 +142,7 @@ def renamed(node: Node, rename: Rename | None) -> Node:
     if rename is None:
         return node
 
+    # Any: the results are entries, and those of members are containers.
     def level(path: KeyPath, holder: Node, entries: dict[str, Any]) -> Node:
         placed: dict[KeyPath, Entry] = {}
         for key, entry in entries.items():
@@ -153,9 +154,10 @@ def renamed(node: Node, rename: Rename | None) -> Node:
             placed[name] = entry
         return structure.assemble(holder, list(placed.items()))
 
-    result: Any = fold(  # Any: of a container, it makes a container.
-        node, lambda _, __, leaf: leaf, level, lambda _, at, parts: stacked.restacked(at, parts)
-    )
+    def stack(path: KeyPath, holder: Node, members: list[Any]) -> Node:
+        return stacked.restacked(holder, members)
+
+    result = fold(node, lambda _, __, leaf: leaf, level, stack)
     assert isinstance(result, Node)
     return result
 

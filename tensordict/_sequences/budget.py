@@ -56,7 +56,7 @@ class MicroBatches(tuple[C_co, ...]):
 
 
 def split_by_budget(
-    batch: C, costs: Tensor | Sequence[float] | NDArray[np.number[Any]], budget: float
+    batch: C, costs: Tensor | Sequence[float] | NDArray[np.number[Any]], budget: float | Tensor
 ) -> MicroBatches[C]:
     """Copy the rows into few micro-batches of about equal cost, of which none exceeds `budget`.
 
@@ -70,6 +70,7 @@ def split_by_budget(
     Raises:
         ValueError: One row alone costs more than the budget.
     """
+    budget = budget.item() if isinstance(budget, Tensor) else budget
     parts = _partition(_checked(costs, count_rows(batch, "split_by_budget"), budget), budget)
     sizes = [len(part) for part in parts]
     order = positions_tensor([row for part in parts for row in part])
@@ -94,7 +95,7 @@ def _joined_tensors(parts: list[Tensor], order: Tensor) -> Tensor:
 
 
 def _checked(costs: object, rows: int, budget: float) -> list[float]:
-    array = costs.numpy(force=True) if isinstance(costs, Tensor) else np.asarray(costs)
+    array = np.asarray(costs.tolist() if isinstance(costs, Tensor) else costs)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"costs must be a number for each row, but got {costs!r:.80}.")
     if array.shape != (rows,):

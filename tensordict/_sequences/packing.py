@@ -105,8 +105,8 @@ def unpack_sequences(
 ) -> Tensor | TensorCollection:
     """Undo `pack_sequences`. The jagged tensors are views, and line up with those of the batch.
 
-    An entry that had one value for each sequence has it again. One that was added to the tokens,
-    or changed there, becomes jagged, or for text a list for each sequence.
+    An entry that had one value for each sequence has it again. A tensor that was added to the
+    tokens, or changed there, becomes jagged. Text that was set there gives a list for each row.
 
     Args:
         packed: What `pack_sequences` returned.
@@ -151,7 +151,7 @@ class _Origin:
 
     def unpacked(self, path: KeyPath, entry: Entry) -> Entry:
         repeated, version = self.repeats.get(path, (None, None))
-        if entry is repeated and version == _version(entry):
+        if entry is repeated and self._is_unchanged(path, entry, version):
             return self.leaves[path]
         if isinstance(entry, Node):
             return self._texts(path, entry)
@@ -160,10 +160,24 @@ class _Origin:
         run = self.runs.get(path)
         return self.sequences(entry, run.dim if run and run.tokens.ndim == entry.ndim else 1)
 
+    def _is_unchanged(self, path: KeyPath, entry: Entry, version: int | None) -> bool:
+        original = self.leaves[path]
+        if not (isinstance(entry, Tensor) and isinstance(original, Tensor)):
+            return False  # Text is left to `_texts`.
+        if not kind_of(entry).has_rows or (version is not None and version == _version(entry)):
+            return True
+        # Pickling changes the version too, and an inference tensor has none.
+        counts = self.offsets.diff().to(original.device)
+        expected = original.repeat_interleave(counts, dim=0, output_size=len(entry))
+        return torch.allclose(entry, expected, rtol=0, atol=0, equal_nan=True)
+
     def _texts(self, path: KeyPath, entry: Node) -> Entry:
+        repeated = self.repeats.get(path, (None,))[0]
+        if entry is repeated:
+            return self.leaves[path]
         if kind_of(entry).is_constant(entry):
             return kind_of(entry).carried(entry, (self.rows,))
-        words, repeated = text.by_row(entry, 1), self.repeats.get(path, (None,))[0]
+        words = text.by_row(entry, 1)
         if isinstance(repeated, Node) and same_value(text.by_row(repeated, 1), words):
             return self.leaves[path]  # It is a copy of the repeats, as after to().
         edges = self.offsets.tolist()

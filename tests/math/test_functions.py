@@ -97,3 +97,12 @@ def test_expanding_on_the_right():
     for shape in [(3, 2), ()]:
         with pytest.raises(RuntimeError, match=r"Cannot expand shape \[2\]"):
             expand_right(column, shape)
+
+
+def test_a_cast_of_floating_tensors_only(make_in_memory):
+    source = batch().set("id", torch.full((2, 3), 50257))
+    source["inner", "y"] = source["inner", "y"] > 0.5
+    result = make_in_memory(source).to(torch.bfloat16, floating_only=True)
+    dtypes = [result.get(key).dtype for key in ("id", "x", ("inner", "y"))]
+    assert dtypes == [torch.int64, torch.bfloat16, torch.bool]
+    assert result.get("id")[0, 0] == 50257

@@ -53,6 +53,10 @@ def test_known_cases(costs, budget, loads):
     assert loads_of(costs, budget) == loads
 
 
+def test_costs_and_a_budget_in_tensors():
+    assert len(split_by_budget(replies(), torch.ones(4).bfloat16(), torch.tensor(2))) == 2
+
+
 def test_a_lazy_stack_no_rows_and_pickling():
     stack = lazy_stack([TensorDict(x=torch.ones(n)) for n in (1, 3, 2)])
     parts = pickle.loads(pickle.dumps(split_by_budget(stack, [1, 3, 2], 3)))

@@ -1,7 +1,19 @@
+import pickle
+
 import pytest
 import torch
+from jaxtyping import Float, Int
+from torch import Tensor
 
-from tensordict import TensorDict, UnbatchedTensor, lazy_stack, pack_sequences, unpack_sequences
+from tensordict import (
+    TensorClass,
+    TensorDict,
+    UnbatchedTensor,
+    lazy_stack,
+    pack_sequences,
+    pad_ragged,
+    unpack_sequences,
+)
 from tests.sequences.samples import PROMPTS, TOKENS, jagged, replies, rows_of
 
 
@@ -87,3 +99,28 @@ def test_bad_arguments():
         unpack_sequences(pack_sequences(batch), torch.ones(1, 6))
     with pytest.raises(TypeError, match="what pack_sequences"):
         unpack_sequences(batch)
+
+
+def test_a_strict_class_with_shapes_and_a_post_init():
+    class Scored(TensorClass, strict=True, frozen=True):
+        tokens: Int[Tensor, "*batch t"]
+        reward: Float[Tensor, "*batch"]
+        source: str
+
+        def __post_init__(self):
+            assert self.tokens.is_nested, "It was shown padded or packed tokens."
+
+    batch = Scored(jagged(TOKENS, torch.int64), torch.ones(4), "web", batch_size=[4])
+    packed, padded = pack_sequences(batch), pad_ragged(batch)[0]
+    assert (packed.tokens.source, padded.source, padded.is_locked) == ("web", "web", True)
+    assert rows_of(unpack_sequences(packed).tokens) == TOKENS
+
+
+def test_it_survives_pickling_and_inference_mode():
+    sent = pickle.loads(pickle.dumps(pack_sequences(replies())))
+    assert unpack_sequences(sent)["reward"].tolist() == [0, 1, 2, 3]
+    with torch.inference_mode():
+        packed = pack_sequences(replies())
+        assert unpack_sequences(packed)["reward"].tolist() == [0, 1, 2, 3]
+        packed.tokens["reward"].add_(1)
+        assert rows_of(unpack_sequences(packed)["reward"]) == [[1, 1], [], [3, 3, 3], [4]]
