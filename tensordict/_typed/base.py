@@ -25,7 +25,7 @@ from tensordict._tree.ingest import Wanted
 from tensordict._tree.versions import Versioning
 from tensordict._tree.write import assign, coerce
 from tensordict._typed import objects, per_row
-from tensordict._typed.check import dims, strict
+from tensordict._typed.check import advice, dims, strict
 from tensordict._typed.errors import FieldTypeError, NotAContainerError
 from tensordict._typed.options import Options
 from tensordict._typed.overlay import Overlay, restacked
@@ -210,7 +210,7 @@ class Typed(Wrapper):
         for key, entry in changes.items():
             field = schema.fields.get(key)
             if entry is None and field is not None and not self._may_lack_(field):
-                raise strict.mismatch(schema, field, "None", "A required field cannot be unset.")
+                raise advice.mismatch(schema, field, "None", "A required field cannot be unset.")
             if field is None and entry is not None:
                 raise schema.unknown(key)
         strict.check(self, schema, changes)

@@ -193,7 +193,7 @@ def _copied(entry: Entry) -> Entry:
 @pickled_as("overlay")
 def _restored(under: Node, own: Node, hidden: list[str]) -> Overlay:
     overlay = Overlay(under)
-    overlay._own_, overlay._hidden_ = own, set(hidden)  # type: ignore[assignment]  # It is dense.
+    overlay._own_, overlay._hidden_ = own, set(hidden)
     overlay._set_layout_(own._shape_, under._device_, own._names_)
     overlay._is_open_ = False
     return overlay

@@ -5,7 +5,9 @@ from __future__ import annotations
 import builtins
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeGuard, overload
+
+from torch import Tensor
 
 from tensordict._api.collection import TensorCollection
 from tensordict._api.update import Source
@@ -186,10 +188,10 @@ class TensorClassBase(Typed, TensorCollection):  # pyright: ignore[reportIncompa
         )
         return self
 
-    def get_at(self, key: NestedKey, index: Index, default: Value = None) -> Value:
+    def get_at(self, key: NestedKey, index: Index, default: Value = None, **form: Value) -> Value:
         """Return some rows of a field, reading no others. Non-tensor values have no wrapper."""
-        entry = TensorCollection.get_at(self, key, index, default)
-        if not _is_leaf(entry) or self._schema_.options.tensor_only:
+        entry = TensorCollection.get_at(self, key, index, default, **form)
+        if type(entry) is Tensor or not _is_leaf(entry) or self._schema_.options.tensor_only:
             return entry
         path = as_path(key)
         holder = walk.holder_of(self, path)
@@ -213,7 +215,9 @@ class TensorClassBase(Typed, TensorCollection):  # pyright: ignore[reportIncompa
     def __replace__(self, /, **changes: Value) -> Self:
         """Serve `copy.replace`: build a copy with `__init__`, keeping the layout where it fits."""
         schema = self._schema_
-        kept = {n: self._entries_.get(n) for n, f in schema.fields.items() if f.declared.init}
+        kept: dict[str, Value] = {
+            n: self._entries_.get(n) for n, f in schema.fields.items() if f.declared.init
+        }
         if schema.has_custom_init or attributes.has_custom_setattr(type(self)):
             kept = {name: getattr(self, name) for name in kept}
         kept = {n: objects.detached(v) if _is_leaf(v) else v for n, v in kept.items()}
@@ -290,7 +294,7 @@ class TensorClassBase(Typed, TensorCollection):  # pyright: ignore[reportIncompa
         return unwrap(self, key, entry)
 
 
-def _is_leaf(value: object) -> bool:
+def _is_leaf(value: object) -> TypeGuard[Node]:
     return isinstance(value, Node) and value._is_leaf_
 
 
