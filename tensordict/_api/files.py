@@ -390,9 +390,11 @@ class FileOps(Node):
     @property
     def saved_path(self) -> Path | None:
         """The directory of a memory-mapped container, or None if it lies in memory."""
-        if not sharing.has_backing(self, "is_memmap"):
-            raise AttributeError("The container has no saved path, as it is not memory-mapped.")
         backing = self._backing_
+        if not (backing is not None and backing.is_memmap) and not sharing.has_backing(
+            self, "is_memmap"
+        ):
+            raise AttributeError("The container has no saved path, as it is not memory-mapped.")
         if not isinstance(backing, sharing.Shared) or backing.root is None:
             return None
         # A relative path is wrong once the current directory has changed.
@@ -489,7 +491,7 @@ class FileOps(Node):
 
     def is_consolidated(self) -> bool:
         """Say whether all tensors are views of the block that `consolidate` made for them."""
-        return consolidated.block_of(self) is not None
+        return self._backing_ is not None and consolidated.block_of(self) is not None
 
     @classmethod
     def from_consolidated(cls, filename: PathLike) -> Self:

@@ -61,7 +61,11 @@ def _write(backend: str, tree: SavedTree, path: PathLike, options: SaveOptions) 
     from tensordict._containers.stores import entry_points
 
     assert tree.node is not None
-    close(entry_points.save_file(tree.node, backend, path, options.allow_pickle, {}))
+    close(
+        entry_points.save_file(
+            tree.node, backend, path, options.allow_pickle, {"progress": options.progress}
+        )
+    )
 
 
 def close(node: Node) -> bool:

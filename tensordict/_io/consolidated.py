@@ -37,7 +37,7 @@ from tensordict._torch.tensors import copy_each
 from tensordict._transforms.carrying import Carried
 from tensordict._tree.casting import Transfer
 
-_WORTH_A_THREAD = 1 << 20
+_WORTH_A_THREAD = 8 << 20
 """The bytes below which starting a thread takes longer than copying them."""
 
 

@@ -31,6 +31,11 @@ def test_consolidate():
     assert not td.unlock_().is_consolidated()
 
 
+def test_threads_each_copy_a_run_of_the_block(monkeypatch):
+    monkeypatch.setattr(consolidated, "_WORTH_A_THREAD", 16)
+    assert_same(rich().consolidate(num_threads=3), rich())
+
+
 def test_a_move_copies_the_block():
     moved = small().consolidate().to("meta")
     assert moved.is_consolidated() and moved["inner", "b"].is_meta and moved["words"][0] == "0.0:0"

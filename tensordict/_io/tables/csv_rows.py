@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensordict._core import deprecations
+from tensordict._io.tables.csv_cells import CACHED
 from tensordict._io.tables.streams import Keywords
 
 _DELIMITERS = ",;\t|"
@@ -37,12 +38,17 @@ def has_tidy_quotes(data: bytes, delimiter: str) -> bool:
     """Say, at the speed of a search, whether every quote opens a cell, ends one or is doubled."""
     if b'"' not in data:
         return True
-    text = np.frombuffer(b"\n" + data + b"\n", np.uint8)
-    quotes = np.flatnonzero(text == ord('"'))
-    outside = np.concatenate([text[quotes[::2] - 1], text[quotes[1::2] + 1]])
-    is_edge = np.zeros(256, bool)
+    text, is_edge, seen = np.frombuffer(data, np.uint8), np.zeros(256, bool), 0
     is_edge[list(f'{delimiter}"\r\n'.encode())] = True
-    return len(quotes) % 2 == 0 and bool(is_edge[outside].all())
+    for start in range(0, len(text), CACHED):
+        quotes = np.flatnonzero(text[start : start + CACHED] == ord('"'))
+        # Look before each quote that opens, and after each that closes. At either end of the
+        # file, clipping gives the quote itself.
+        quotes[seen % 2 :: 2] -= 2
+        if not is_edge.take(text.take(quotes + (start + 1), mode="clip")).all():
+            return False
+        seen += len(quotes)
+    return seen % 2 == 0
 
 
 class Rows:
