@@ -295,7 +295,8 @@ def _gather(blocks: list[Block], options: ConsolidateOptions, home: torch.device
     runs = max(1, min(max(options.num_threads, 100 * options.progress), size // _WORTH_A_THREAD))
     batches: list[list[tuple[Block, Tensor]]] = [[] for _ in range(runs)]
     for block in blocks:
-        batches[block.start * runs // (size + 1)].append((block, view(block)))
+        middle = block.start + block.nbytes // 2 if runs > 1 else 0
+        batches[middle * runs // (size + 1)].append((block, view(block)))
     with progress_bar(size, options.progress) as advance:
         on_threads(copy, [batch for batch in batches if batch], options.num_threads)
     transfer.finish()
