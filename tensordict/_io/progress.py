@@ -38,8 +38,8 @@ class TensorDictFuture(Generic[R]):
             pool = ThreadPoolExecutor(1)
             job = [pool.submit(on_callers_stream(job))]
             pool.shutdown(wait=False)
-        self.futures = [*job, *futures]
-        self.resulting_td = resulting_td
+        self.futures: list[Future[Any]] = [*job, *futures]
+        self.resulting_td: R | None = resulting_td
 
     def result(self) -> R:
         """Wait for the save, and return its result or raise its error."""

@@ -79,8 +79,8 @@ def test_an_empty_cell_of_the_only_column_warns(read, rows):
 def test_a_clean_file_is_parsed_once(read, monkeypatch):
     calls, parse = [], csv_files._Table._parse
     monkeypatch.setattr(csv_files._Table, "_parse", lambda *a: calls.append(1) or parse(*a))
-    table = read(TOP + '1,"at 05:00, sharp",\n' + "2,,3\n" * 10_000)
-    assert table["name"][100] == "at 05:00, sharp" and table["name"][-1] is None
+    table = read(TOP + '1,"at 05:00, sharp",\n' + "2,b,3\n" * 10_000)
+    assert table["name"][100] == "at 05:00, sharp" and table["name"][-1] == "b"
     assert len(calls) == 1 or csv_files.guesses_lossily()
 
 

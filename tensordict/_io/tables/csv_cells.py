@@ -15,12 +15,10 @@ MISSING = frozenset(
 )
 """What pandas takes for a missing value. In a column of text, only the empty cell is one."""
 
-SAMPLED = 32
-"""How many cells of a column are looked at first."""
-
 CACHED = 1 << 18
 """How many bytes are searched at a time, so that they stay in the processor's cache."""
 
+_SAMPLED = 32
 _LONGEST_NUMBER = 400  # It bounds the time that the patterns below can take.
 _NUMBER = r"\s*+[-+]?(?:\d++(?:\.\d*+)?|\.\d++)(?:[eE][-+]?\d++)?\s*+"
 _PLAIN_NUMBER = re.compile(_NUMBER.replace(r"\.", "[.,]"))
@@ -92,6 +90,13 @@ def _looks_numeric(cell: str) -> bool:
     return len(cell) <= _LONGEST_NUMBER and any(pattern.fullmatch(cell) for pattern in patterns)
 
 
+def sampled(rows: int) -> list[int]:
+    """Some rows from all over a table. Steps of the golden ratio meet no period of it."""
+    if rows <= _SAMPLED:
+        return list(range(rows))
+    return [int(step * 0.6180339887 % 1 * rows) for step in range(_SAMPLED)]
+
+
 def is_mostly_words(sample: Sequence[object]) -> bool:
     """Say whether so few of these cells resemble numbers that `check_text` would find nothing."""
     cells = [cell for cell in sample if isinstance(cell, str) and cell not in MISSING]
@@ -108,7 +113,7 @@ def check_text(name: object, values: list[str | None], where: str, decimal: str)
     found = f"Column {name!r} of {where} has {odd[0]!r:.80} in row {values.index(odd[0]) + 1}"
     keep = f"To read the column as text, pass converters={{{name!r}: str}}."
     decorated = (
-        len(c) <= _LONGEST_NUMBER and _DECORATED_NUMBER.fullmatch(c) for c in odd[:SAMPLED]
+        len(c) <= _LONGEST_NUMBER and _DECORATED_NUMBER.fullmatch(c) for c in odd[:_SAMPLED]
     )
     if (len(odd) < len(cells) or any(decorated)) and all(map(_looks_numeric, odd)):
         raise ValueError(

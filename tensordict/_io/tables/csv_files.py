@@ -99,7 +99,7 @@ class _Table:
 
     Attributes:
         series: Its columns.
-        exact: The columns in which pandas was told to take no word for a missing value.
+        exact: The columns in which pandas has taken no word for a missing value.
         texts: The columns that hold text.
     """
 
@@ -121,13 +121,7 @@ class _Table:
         if len(self.delimiter) == 1 and "engine" not in options and guesses_lossily():
             options.setdefault("float_precision", "round_trip")
         self.exact = set() if head is None else self._worded(head)
-        told: Keywords = {}
-        if head is not None and self.exact:
-            missing = {
-                name: [""] if name in self.exact else csv_cells.MISSING for name in head.names
-            }
-            told = {"na_values": missing, "keep_default_na": False}
-        frame = self._parse(told | options)
+        frame = self._parse(options) if head is None else self._parse_words(head)
         self.rows = len(frame)
         self.series: dict[Hashable, Series] = dict(frame.items())
         self.texts = [name for name, column in self.series.items() if _holds_text(column)]
@@ -136,6 +130,16 @@ class _Table:
         with warnings.catch_warnings():  # A column of mixed types is read again as text.
             warnings.simplefilter("ignore", self.pandas.errors.DtypeWarning)
             return self.pandas.read_csv(self.path or io.BytesIO(self.data), **options)
+
+    def _parse_words(self, head: Rows) -> DataFrame:
+        """Parse so that "NA" stays a word in columns of text. Telling pandas that slows it."""
+        pairs = (pair for row in head.sample for pair in zip(head.names, row, strict=True))
+        if not any(cell in csv_cells.MISSING and name in self.exact for name, cell in pairs):
+            frame = self._parse(self.options)
+            if not any(frame[name].array.isna().any() for name in self.exact):
+                return frame
+        missing = {name: [""] if name in self.exact else csv_cells.MISSING for name in head.names}
+        return self._parse({"na_values": missing, "keep_default_na": False} | self.options)
 
     def _worded(self, head: Rows) -> set[str]:
         """The columns that the first rows show to be text."""
@@ -233,8 +237,9 @@ class _Table:
     def _text(self, name: Hashable, cells: list[str] | None) -> Column:
         column, decimal = self.series[name], self.options.get("decimal", ".")
         if cells is None:
-            step = self.rows // csv_cells.SAMPLED | 1
-            if not csv_cells.is_mostly_words(column.array[::step].tolist()):
+            if not csv_cells.is_mostly_words(
+                column.array.take(csv_cells.sampled(self.rows)).tolist()
+            ):
                 csv_cells.check_text(
                     name, _where_present(column.tolist(), column), self.where, decimal
                 )
@@ -243,7 +248,7 @@ class _Table:
             values = _where_present(cells, column)
         else:  # "NA" and "None" are words here.
             values = [cell or None for cell in cells]
-        if not csv_cells.is_mostly_words(values[:: self.rows // csv_cells.SAMPLED | 1]):
+        if not csv_cells.is_mostly_words([values[row] for row in csv_cells.sampled(self.rows)]):
             csv_cells.check_text(name, values, self.where, decimal)
         return (
             [cell and cell.strip() for cell in values]
