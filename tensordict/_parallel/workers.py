@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from tensordict._core import deprecations
 from tensordict._core.extras import require
 from tensordict._core.types import Value
 from tensordict._transforms.carrying import portable
@@ -53,11 +54,12 @@ class Workers:
     ) -> Iterator[Value]:
         """Yield `fn(task)` for each of the `total` tasks, in order."""
         results = self._results(fn, tasks, total)
-        return (
-            iter(require("tqdm", "progress").tqdm(results, total=total))
-            if self.progress
-            else results
-        )
+        if self.progress:
+            try:
+                return iter(require("tqdm", "progress").tqdm(results, total=total))
+            except ImportError as error:  # The work matters more than its bar.
+                deprecations.warn(UserWarning, f"No progress bar is shown. {error}")
+        return results
 
     def _results(
         self, fn: Callable[[Any], Value], tasks: Iterable[object], total: int

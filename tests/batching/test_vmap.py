@@ -252,3 +252,9 @@ def test_post_init_does_not_change_a_gradient():
     prob = Prob(p=torch.tensor([0.5]), batch_size=[1])
     for transform in (grad, jacrev):
         assert transform(lambda q: -4 * q.p.sum())(prob).p.tolist() == [-4]
+
+
+def test_a_gradient_is_unbatched_only_where_its_input_is():
+    td = TensorDict(x=torch.ones(2), table=UnbatchedTensor(torch.ones(5)), batch_size=[2])
+    slopes = grad(lambda td: td["x"].sum())(td)
+    assert (type(slopes["x"]), type(slopes["table"])) == (torch.Tensor, UnbatchedTensor)

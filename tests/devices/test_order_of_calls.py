@@ -18,6 +18,11 @@ from tensordict.nn._graph_buffers import Buffers
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 
 
+def large():
+    """Enough for threads to be used."""
+    return TensorDict({key: torch.zeros(1 << 18) for key in "abcd"})
+
+
 @pytest.fixture
 def calls(monkeypatch):
     """Pretend that CUDA is the accelerator and has started, and list what it is asked."""
@@ -42,13 +47,13 @@ def calls(monkeypatch):
     ],
 )
 def test_threads_take_the_callers_stream(calls, job, tmp_path):
-    job(TensorDict(a=torch.empty(1 << 22), b=torch.empty(1 << 22)), tmp_path)
+    job(large(), tmp_path)
     assert calls[0] == f"stream of {threading.current_thread().name}"
 
 
 def test_threads_do_not_start_the_device(calls, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
-    TensorDict(a=torch.empty(1 << 22), b=torch.empty(1 << 22)).consolidate(num_threads=2)
+    large().consolidate(num_threads=2)
     assert calls == []
 
 

@@ -8,6 +8,7 @@ import os
 import pickle
 import pickletools
 import pkgutil
+import re
 import subprocess
 import sys
 import typing
@@ -21,6 +22,7 @@ from torch.utils import _pytree
 
 import tensordict
 from tensordict import _pickle
+from tensordict._io.memmap.folder import token_of
 from tests.backends.servers import Server
 from tests.pickles import things, write_samples
 from tests.pickles.reading import facts, names_in
@@ -57,11 +59,13 @@ def test_a_round_trip_changes_nothing(name):
 
 
 def moved(data, folder, socket):
-    """A pickle with the paths and inodes of this run in place of those that it was written with."""
+    """A pickle with the paths, inodes and save of this run in place of those that it holds."""
     places = json.loads(RELEASED.read("places.json"))
 
     def now(value):
         if isinstance(value, str):
+            if re.fullmatch("[0-9a-f]{16}", value):  # It tells one save of a folder from another.
+                return token_of(json.loads(Path(folder, "mapped", "meta.json").read_text()))
             return value.replace(places["folder"], folder).replace(places["socket"], socket)
         path = places["inodes"].get(str(value))
         return value if path is None else os.stat(now(path)).st_ino
@@ -138,9 +142,10 @@ def test_new_pickles_name_no_private_module(tmp_path, address):
 
 
 def test_errors_pickle_under_public_names():
+    """Those of the dry run never leave it."""
     errors = set()
     for module in pkgutil.walk_packages(tensordict.__path__, "tensordict."):
-        if not module.name.endswith("__main__"):
+        if not module.name.endswith("__main__") and "._dry_run" not in module.name:
             members = vars(importlib.import_module(module.name)).values()
             errors |= {c for c in members if inspect.isclass(c) and issubclass(c, Exception)}
     ours = [c for c in errors if c.__module__.startswith("tensordict") and c.__name__[0] != "_"]
