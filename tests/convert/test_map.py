@@ -121,6 +121,12 @@ def test_spawn_and_progress(capsys):
     assert "1/1" in capsys.readouterr().err
 
 
+def test_a_map_runs_without_its_bar(pool, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tqdm", None)
+    with pytest.warns(UserWarning, match="'progress' extra"):
+        check(sample(ROWS).map(shifted, pool=pool, pbar=True), ROWS + 100)
+
+
 def test_many_results_hold_no_files_open(pool):
     resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)

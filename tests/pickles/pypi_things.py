@@ -124,6 +124,7 @@ THINGS = {
     "typed_metadata": lambda: t.MetaData[str]("a"),
     "params": params,
     "locked_params": lambda: params(lock=True),
+    "params_of_a_module": lambda: TensorDictParams(t.TensorDict.from_module(holder()).lock_()),
     "module_with_params": holder,
     "network": network,
 }

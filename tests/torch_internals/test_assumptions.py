@@ -235,6 +235,7 @@ def test_the_import_has_the_effects_that_the_docs_list(imports):
         "collecting = gc.isenabled(), gc.get_threshold()\n"
         f"import {imports.format('torch.distributed.checkpoint')}\n"
         "assert (gc.isenabled(), gc.get_threshold()) == collecting\n"
+        "import torch._dynamo  # It has a finder too, until it is imported.\n"
         "print(*[type(f).__name__ for f in sys.meta_path if 'tensordict' in type(f).__module__])\n"
         "print(dcp.state_dict_saver._stateful_to_state_dict.__module__)\n"
         "print(dcp.state_dict_loader._load_state_dict.__module__)\n"
