@@ -95,7 +95,7 @@ class TensorCollection(
 
 # Only a value of type Any fits the first overload, and would otherwise be taken for a class.
 @overload
-def is_tensor_collection(datatype: Never) -> TypeGuard[SomeCollection]: ...
+def is_tensor_collection(datatype: Never) -> TypeGuard[SomeCollection]: ...  # pyright: ignore[reportOverlappingOverload]  # On purpose.
 @overload
 def is_tensor_collection(datatype: type) -> TypeIs[type[TensorCollection]]: ...  # pyright: ignore[reportOverlappingOverload]  # A class is an object too.
 @overload

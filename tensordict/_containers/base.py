@@ -84,7 +84,7 @@ class TensorDictBase(TensorCollection, _Mapping):
             padding_value: float = 0.0,
             layout: torch.layout | None = None,
         ) -> Value: ...
-        def get(
+        def get(  # pyright: ignore[reportIncompatibleMethodOverride]  # As said above.
             self,
             key: NestedKey,
             default: Value = None,

@@ -176,7 +176,7 @@ class TensorDict(TensorDictBase, DeprecatedMembers):
                 else:
                     picked[key] = entry[at]
         except (RuntimeError, IndexError):  # Negative positions, nested tensors, other devices.
-            return Node._index_(self, index)
+            return super()._index_(index)
         if self._names_ is not None or self._locked_:
             return self._indexed_(picked, index)
         return build.dense(picked, index.shape + self._shape_[index.ndim :], self._device_, None)  # type: ignore[return-value]  # This is that class.

@@ -26,8 +26,9 @@ class InvalidKeyError(KeyError, TypeError, RuntimeError):
 class KeyMismatchError(KeyError, RuntimeError):
     """Containers that must have the same keys do not."""
 
-    # KeyError would put quotes around the text, whose first words TorchRL matches.
-    __str__ = RuntimeError.__str__
+    def __str__(self) -> str:
+        # KeyError would put quotes around the text, whose first words TorchRL matches.
+        return BaseException.__str__(self)
 
 
 class LeafInTheWayError(KeyError, ValueError):

@@ -118,7 +118,6 @@ class Node:
     # A leaf has a batch size and no keys. Any other node is a container.
     _is_leaf_: bool = False
     _kind_: ClassVar[NodeKind[Any]] = NodeKind()  # Any: each subclass has the kind for itself.
-    _is_non_tensor_: bool = False
     _is_tensorclass_: bool = False
     _cast_filter_: CastFilter | None = None
 

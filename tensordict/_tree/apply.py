@@ -35,7 +35,7 @@ class Application(Rebuild):
     checked: bool = True
 
     def __init__(self, fn: Callable[..., Value]) -> None:
-        self.fn = fn
+        self.fn: Callable[..., Value] = fn
 
     def run_on_threads(self, node: N, others: Others, count: int) -> N | None:
         """`run`, with the calls spread over threads: one pass starts them, and one collects."""

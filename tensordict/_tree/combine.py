@@ -103,7 +103,7 @@ def _stack(nodes: Column, dim: int, path: KeyPath, lazy_if_needed: bool) -> Node
         tables = [node._entries_ for node in nodes if type(node) is kind and node._shape_ == shape]
     if len(tables) != len(nodes):
         if lazy_if_needed and not all([_is_dense_like(node, shape) for node in nodes]):
-            return lazy_stack(nodes, dim)
+            return lazy_stack([first, *nodes[1:]], dim)
         for node in nodes:
             if not isinstance(node, Node) or node._shape_ != shape:
                 raise _unlike_batches("stack", path, first, node)
@@ -113,7 +113,7 @@ def _stack(nodes: Column, dim: int, path: KeyPath, lazy_if_needed: bool) -> Node
     if device is not None and not all([node._device_ == device for node in nodes]):
         device = None
     if lazy_if_needed and not all([table.keys() == tables[0].keys() for table in tables]):
-        return lazy_stack(nodes, dim)
+        return lazy_stack([first, *nodes[1:]], dim)
     entries: dict[str, Entry] = {}
     for key, column in _transposed(tables, path, "stack"):
         entry = column[0]
@@ -125,7 +125,7 @@ def _stack(nodes: Column, dim: int, path: KeyPath, lazy_if_needed: bool) -> Node
             except (RuntimeError, TypeError):
                 pass
         if lazy_if_needed and not all([_size_of(other) == _size_of(entry) for other in column]):
-            return lazy_stack(nodes, dim)
+            return lazy_stack([first, *nodes[1:]], dim)
         if isinstance(entry, Node):
             entries[key] = _stack(column, dim, (*path, key), lazy_if_needed)
         else:

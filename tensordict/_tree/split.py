@@ -74,8 +74,8 @@ def _cut(node: N, dim: int, sizes: list[int] | None) -> list[N]:
             pieces = _cut(entry, dim, sizes)
         else:
             pieces = kind_of(entry).split(entry, shape, dim, sizes)
-        for table, part in zip(tables, pieces):  # noqa: B905  The check would cost a tenth more.
-            table[key] = part
+        for place, part in enumerate(pieces):
+            tables[place][key] = part
     dense = build.dense
     made = [dense(table, size, device, names) for table, size in zip(tables, shapes, strict=True)]
     if node._backing_ is not None:

@@ -38,7 +38,6 @@ class NonTensorNode(Node):
     """
 
     _is_leaf_ = True
-    _is_non_tensor_ = True
     _is_per_row_: bool = False
     _is_metadata_: bool = False
     _names_: Names = None
