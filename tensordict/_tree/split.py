@@ -13,7 +13,7 @@ from tensordict._core import build
 from tensordict._core.errors import DimensionError
 from tensordict._core.layout import as_dim, tidy_names
 from tensordict._core.node import Entry, N, Node, kind_of
-from tensordict._core.types import Value
+from tensordict._core.types import Shape, Value
 
 
 def unbind(node: N, dim: int) -> tuple[N, ...]:
@@ -67,18 +67,19 @@ def _cut(node: N, dim: int, sizes: list[int] | None) -> list[N]:
     else:
         shapes = [(*before, size, *after) for size in sizes]
     tables: list[dict[str, Entry]] = [{} for _ in shapes]
-    pieces: Sequence[Entry]
-    entry: Entry
     for key, entry in entries.items():
-        if isinstance(entry, Node):
-            pieces = _cut(entry, dim, sizes)
-        else:
-            pieces = kind_of(entry).split(entry, shape, dim, sizes)
-        for place, part in enumerate(pieces):
-            tables[place][key] = part
+        # Not strict, since the check would cost a tenth more.
+        for table, part in zip(tables, _pieces(entry, shape, dim, sizes)):  # noqa: B905
+            table[key] = part
     dense = build.dense
     made = [dense(table, size, device, names) for table, size in zip(tables, shapes, strict=True)]
     if node._backing_ is not None:
         for piece in made:
             node._backing_.viewed(piece)
     return made if not made or type(made[0]) is type(node) else [node._wrap_(p) for p in made]  # type: ignore[return-value]  # As above.
+
+
+def _pieces(entry: Entry, batch: Shape, dim: int, sizes: list[int] | None) -> Sequence[Entry]:
+    if isinstance(entry, Node):
+        return _cut(entry, dim, sizes)
+    return kind_of(entry).split(entry, batch, dim, sizes)
