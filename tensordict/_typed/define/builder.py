@@ -193,7 +193,7 @@ def with_flags(cls: Class, item: object, known: Collection[str]) -> object:
         isinstance(i, str) and i in known for i in items
     ):
         # Generic comes after every class of ours in the MRO.
-        return super(Node, cls).__class_getitem__(item)
+        return super(Node, cls).__class_getitem__(item)  # pyright: ignore[reportAttributeAccessIssue]
     for flag in items:
         if not isinstance(flag, str) or flag not in known:
             raise options.unknown_option(cls.__name__, flag, known)
