@@ -55,15 +55,16 @@ class Side:
                 self.whole[place], leaves[place] = leaf, []
 
     def _take_apart(self, place: int, node: Node) -> None:
-        dim, shape = self.dims[place], node._shape_
+        dim: int | None = self.dims[place]
+        shape = node._shape_
         # A container without a batch size is mapped over its tensors, as a dict would be.
         has_dim = dim is not None and (len(shape) > 0 or self.outward or dim < 0)
-        if has_dim:
+        if has_dim and dim is not None:
             dim = as_dim(dim, shape, int(self.outward))
         crossing = Crossing(node, dim, self.outward, self.call.left_behind)
         self.crossings[place] = crossing, dim
         given = crossing.tensors
-        if has_dim and self.call.may_bypass:
+        if has_dim and dim is not None and self.call.may_bypass:
             # torch takes longer to sort and check the tensors than to map them, and the batch
             # size vouches for them. It gets only one argument, to learn the size from.
             self.bypassing.add(place)

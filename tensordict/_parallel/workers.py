@@ -56,7 +56,7 @@ class Workers:
         results = self._results(fn, tasks, total)
         if self.progress:
             try:
-                return iter(require("tqdm", "progress").tqdm(results, total=total))
+                results = iter(require("tqdm", "progress").tqdm(results, total=total))
             except ImportError as error:  # The work matters more than its bar.
                 deprecations.warn(UserWarning, f"No progress bar is shown. {error}")
         return results
