@@ -30,9 +30,9 @@ def ask_both(workers, *request):
 
 def missing_keywords(peer, ours):
     for path, theirs in peer.items():
-        if path not in ours:
+        if theirs and path not in ours:
             yield path
-        elif not ours[path]["open"]:
+        elif theirs and ours[path] and not ours[path]["open"]:
             lacking = set(theirs["keywords"]) - set(ours[path]["keywords"])
             yield from (f"{path}({name}=)" for name in sorted(lacking) if name[0] != "_")
 

@@ -3,8 +3,17 @@
 import re
 from dataclasses import dataclass
 
-# UCXX and MDS, on every container.
-LEFT_OUT = r"\.(asend|arecv|to_mds)$"
+# The names and keywords under "Left out", and the one that is positional here.
+LEFT_OUT = "|".join(
+    [
+        r"\.(asend|arecv|to_mds)$",
+        r"\.(NonTensorData|NonTensorDataBase|MetaData)\."
+        r"(extend|fields|copy_\(src=\)|set\(value=\)|set_at_\(idx=\)|from_tensordict\(safe=\))$",
+        r"\.NonTensorStack\.(valid_keys|get_nestedtensor|from_dict\(stack_dim"
+        r"|maybe_dense_stack\(items)",
+        r"TensorClassModuleBase\.forward\(x=\)",
+    ]
+)
 
 
 @dataclass(frozen=True)
@@ -159,6 +168,12 @@ DECLARED = [
         "tensorclass",
     ),
     # Arithmetic and reductions.
+    Declared(
+        "Arithmetic on a locked container that holds an `UnbatchedTensor`",
+        "lock",
+        r"^locked \+",
+        "unbatched",
+    ),
     Declared("An `UnbatchedTensor` in `norm()` and in losses", ".*", "norm|_loss", places="scale"),
     Declared(
         "An `UnbatchedTensor` in `all(dim)`, `any(dim)` and `softmax`; "
@@ -201,7 +216,7 @@ DECLARED = [
     Declared("The source of `map` and `map_iter`", "memory origin", r"\.map(_iter)?\("),
     Declared(
         "Batch size after a `tree_map` that changes the leading dimensions",
-        "batch size|names|shape|stack dim|non tensor value",
+        "batch size|names|shape|stack dim|non tensor .*",
         r"tree_map\(lambda leaf: leaf\[0\]",
     ),
     Declared(
@@ -232,6 +247,12 @@ DECLARED = [
         "tensor class",
         r"autograd\.grad",
         "unbatched",
+    ),
+    Declared(
+        "`tree_map`, `torch.func.grad` and `autograd.grad` with an `UnbatchedTensor`",
+        "tensor class",
+        r"func\.grad",
+        places="scale",
     ),
     Declared("A per-row entry in `tree_flatten`", "length|value", "tree_flatten", "strings"),
     Declared(

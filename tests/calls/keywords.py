@@ -28,9 +28,13 @@ def describe(function):
     try:
         target = function.__init__ if inspect.isclass(function) else function
         parameters = inspect.signature(target).parameters.values()
+        outer = inspect.signature(target, follow_wrapped=False).parameters.values()
     except (TypeError, ValueError):
         return None
-    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    # A wrapper may take keywords of its own.
+    named = [
+        p.name for p in (*parameters, *outer) if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+    ]
     starred = {p.name for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
     # Without `**kwargs`, a documented name that the signature lacks is a slip of the docstring.
@@ -49,6 +53,8 @@ def keywords():
             routines = {f"{name}.{m}": getattr(thing, m, None) for m in members if m[0] != "_"}
             for path, function in {name: thing, **routines}.items():
                 own = (getattr(function, "__module__", None) or "").startswith("tensordict")
-                if own and callable(function) and (described := describe(function)):
+                if callable(function):
+                    # What is inherited from torch or Python counts only as being there.
+                    described = describe(function) if own else None
                     found[f"{module.__name__}.{path}"] = described
     return found
