@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any, SupportsIndex
 
 from torch.compiler import is_compiling
@@ -14,6 +17,12 @@ from tensordict._core.node import Entry, Node
 from tensordict._core.types import Value
 from tensordict._tree.write import rows
 
+_SHORT = 256  # So many rows are copied in about a microsecond.
+_CHANGES = (
+    *("append", "clear", "extend", "insert", "pop", "remove", "reverse", "sort"),
+    *("__delitem__", "__iadd__", "__imul__"),
+)
+
 
 class LinkedList(list[Any]):  # Any: the rows hold whatever the user stored.
     """The values of a per-row entry, as a list whose item assignment writes to the container.
@@ -24,6 +33,7 @@ class LinkedList(list[Any]):  # Any: the rows hold whatever the user stored.
     _holder: Node | None = None
     _key: str | None = None
     _position: tuple[int, ...] = ()
+    _is_intact: bool = True  # Whether no method has made it differ from the entry.
 
     def __init__(self, *args: Iterable[Value], td: Node | None = None, **kwargs: Value) -> None:
         """Build a list. With `td`, a non-tensor entry, assignments are written to that."""
@@ -53,6 +63,47 @@ class LinkedList(list[Any]):  # Any: the rows hold whatever the user stored.
         return list, (list(self),)
 
 
+def _ends_reuse(method: Callable[..., Value]) -> Callable[..., Value]:
+    @functools.wraps(method)
+    def change(self: LinkedList, *args: Value, **kwargs: Value) -> Value:
+        self._is_intact = False
+        return method(self, *args, **kwargs)
+
+    return change
+
+
+for _name in _CHANGES:
+    setattr(LinkedList, _name, _ends_reuse(getattr(list, _name)))
+
+
+def _long_list(entry: NonTensorNode) -> LinkedList:
+    """The list of a whole column in memory. The last one serves again if nobody could tell.
+
+    So `td["text"][i]` in a loop does not copy the column each time.
+    """
+    cells, unheld = entry._cells_, object()
+    linked, cells.spare = cells.spare, None
+    was_read = linked is not None
+    if not (
+        isinstance(linked, LinkedList)
+        and sys.getrefcount(linked) == sys.getrefcount(unheld)
+        and _is_as_made(linked, entry)
+    ):
+        linked = _link(entry._flat_(), 1, entry, None, ())
+    # Most columns are read once, and keeping their list would leave them to the garbage collector.
+    cells.spare = linked if was_read else unheld
+    return linked
+
+
+def _is_as_made(linked: LinkedList, entry: NonTensorNode) -> bool:
+    values = entry._cells_.pool.values()
+    if not (linked._is_intact and linked._holder is entry and len(linked) == len(values)):
+        return False
+    # `heapq` reorders a list past its methods.
+    step = len(values) // 16
+    return all(map(operator.is_, linked[::step], values[::step]))
+
+
 def unwrap(holder: Node, key: str | None, entry: Entry) -> Value:
     """A tensor or child as it is, and the value or the rows of a non-tensor entry."""
     if not isinstance(entry, NonTensorNode):
@@ -61,6 +112,8 @@ def unwrap(holder: Node, key: str | None, entry: Entry) -> Value:
         return entry._plain_()
     if type(holder._entries_) is dict or len(entry._shape_) > len(holder._shape_):
         holder, key = entry, None  # Then a list never writes to a later entry of the same key.
+        if len(entry._shape_) == 1 and entry._shape_[0] > _SHORT and not entry._is_shared_():
+            return _long_list(entry)
     return _link(entry._plain_(), len(entry._shape_), holder, key, ())
 
 

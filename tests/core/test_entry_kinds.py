@@ -1,5 +1,7 @@
 """What each kind of entry answers, beyond the table in tests/kinds."""
 
+import heapq
+
 import pytest
 import torch
 
@@ -93,3 +95,40 @@ def test_rows_by_the_keywords_of_a_lazy_stack():
     assert NonTensorStack("a", stack_dim_name="row").names == ["row"]
     column = TensorDict(s=[["a"], ["b"]], batch_size=[2, 1])["s"].tolist()
     assert column == [["a"], ["b"]] and type(column[0]) is list
+
+
+def column(rows=1000):
+    return TensorDict(s=[str(row) for row in range(rows)], batch_size=[rows])
+
+
+def test_reading_rows_of_a_long_column_copies_it_twice_at_most(monkeypatch):
+    td, copies, flat = column(), [], NonTensorStack._flat_
+    monkeypatch.setattr(NonTensorStack, "_flat_", lambda self: copies.append(1) or flat(self))
+    read = [td["s"][row] for row in range(50)]
+    assert read == [str(row) for row in range(50)] and len(copies) == 2
+
+
+def changed_by(change, td):
+    values = td["s"]
+    change(values)
+    return values
+
+
+@pytest.mark.parametrize("change", [lambda v: v.sort(), lambda v: v.insert(0, "x"), heapq.heapify])
+def test_a_changed_list_of_a_long_column_is_not_seen_again(change):
+    td = column().flip(0)
+    before = list(td["s"])
+    changed = list(changed_by(change, td))
+    assert changed != before and td["s"] == before
+
+
+def test_lists_of_a_long_column_follow_writes_and_are_not_shared():
+    td = column()
+    seen = [td["s"][3]]
+    held = td["s"]
+    seen.append(held[3])
+    td[2:5][1] = TensorDict(s="new")
+    seen.append(td["s"][3])
+    td["s"][3] = "newer"
+    seen += [td["s"][3], held[3]]
+    assert seen == ["3", "3", "new", "newer", "3"] and td["s"] is not td["s"]

@@ -59,9 +59,10 @@ class Cells:
         lookup: The place in the pool of each slot, if they are not in order. With it, traced code
             selects and writes values without reading them, and a few values fill many slots.
         on_write: Called after each write, by whoever mirrors the values elsewhere.
+        spare: The last list that was made of all values, or a mark that one was. A write drops it.
     """
 
-    __slots__ = ("lookup", "numbers", "on_write", "pool", "shape", "uniform")
+    __slots__ = ("lookup", "numbers", "on_write", "pool", "shape", "spare", "uniform")
 
     def __init__(
         self, pool: Pool, shape: Shape, uniform: bool, lookup: Tensor | None = None
@@ -72,6 +73,7 @@ class Cells:
         self.lookup = lookup
         self.numbers: Tensor | None = None
         self.on_write: Callable[[], None] | None = None
+        self.spare: object = None
 
     def grid(self) -> Tensor:
         """The slot numbers, in a tensor that the views of these cells are views of."""
@@ -108,6 +110,7 @@ class Cells:
 
     def written(self) -> None:
         """Tell whoever mirrors the values that they have changed."""
+        self.spare = None
         if self.on_write is not None:
             self.on_write()
 
