@@ -1,7 +1,7 @@
 """Reading the pickles and `torch.save` files that PyPI's tensordict wrote.
 
 Those either call a function, or make an empty instance and hand its attributes to `__setstate__`.
-`FORMER_HOMES` in `_pickle.py` leads their names here. docs/formats.md has the layouts. The safe
+`FORMER_HOMES` in `_pickle.py` leads their names here. docs/pickles.md says what loads. The safe
 mode of `torch.load` reaches this code, which therefore builds through the checks of `restore`.
 """
 

@@ -23,7 +23,7 @@ from tensordict._tree.write import assign
 from tensordict.nn import _entries, _sampling
 from tensordict.nn._base import TensorDictModuleBase
 from tensordict.nn._dispatch import dispatched
-from tensordict.nn._entries import IGNORED, Keys, key_list, read, suffixed, write
+from tensordict.nn._entries import IGNORED, KeyList, Keys, key_list, read, suffixed, write
 from tensordict.nn._switches import (
     InteractionType,
     composite_lp_aggregate,
@@ -68,6 +68,7 @@ class ProbabilisticTensorDictModule(TensorDictModuleBase):
             holds either. A seed in an entry is replaced by the next one.
     """
 
+    in_keys: KeyList
     dist_keys: list[str]
     default_interaction_type: InteractionType
     distribution_class: Callable[..., Distribution]

@@ -23,6 +23,7 @@ from tensordict.nn._dispatch import dispatch, dispatched
 from tensordict.nn._entries import (
     IGNORED,
     Inplace,
+    KeyList,
     Keys,
     key_list,
     new_destination,
@@ -62,6 +63,8 @@ class TensorDictModule(TensorDictModuleBase):
         get_kwargs: Options of `get` for reading the inputs, such as `as_padded_tensor`.
     """
 
+    in_keys: KeyList
+    out_keys: KeyList
     module: Any  # Any callable, whose own attributes users read back.
     inplace: Inplace
     method: str | None
@@ -271,6 +274,8 @@ class WrapModule(TensorDictModuleBase):
         out_keys: What it writes, likewise.
     """
 
+    in_keys: KeyList
+    out_keys: KeyList
     func: Callable[..., Value]
     inplace: bool
 

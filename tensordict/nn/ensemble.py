@@ -21,6 +21,7 @@ from tensordict._torch import pytree
 from tensordict._tree import combine, walk
 from tensordict._tree.write import coerce
 from tensordict.nn._base import C, TensorDictModuleBase, reset_children
+from tensordict.nn._entries import KeyList
 
 __all__ = ["EnsembleModule", "functional_vmap"]
 
@@ -137,6 +138,8 @@ class EnsembleModule(TensorDictModuleBase):
             dimension with a row for each, as the output of another ensemble does.
     """
 
+    in_keys: KeyList
+    out_keys: KeyList
     module: TensorDictModuleBase
     params_td: TensorDictParams
     expand_input: bool

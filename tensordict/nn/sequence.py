@@ -18,7 +18,7 @@ from tensordict._tree.write import assign, coerce
 from tensordict.nn import _entries
 from tensordict.nn._base import TensorDictModuleBase
 from tensordict.nn._dispatch import dispatched
-from tensordict.nn._entries import Inplace, Keys, key_list
+from tensordict.nn._entries import Inplace, KeyList, Keys, key_list
 from tensordict.nn._switches import SKIP_EXISTING, can_skip
 from tensordict.nn.common import TensorDictModule, WrapModule
 
@@ -45,6 +45,8 @@ class TensorDictSequential(TensorDictModule):
             of the last module.
     """
 
+    in_keys: KeyList
+    out_keys: KeyList
     module: Any  # A ModuleList or a ModuleDict, which is indexed accordingly.
     partial_tolerant: bool
 

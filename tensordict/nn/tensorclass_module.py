@@ -27,6 +27,7 @@ from tensordict._typed.tensorclass import TensorClassBase
 from tensordict.nn import _entries
 from tensordict.nn._base import C, TensorDictModuleBase
 from tensordict.nn._dispatch import dispatch
+from tensordict.nn._entries import KeyList
 from tensordict.nn._pickling import HoldsFunctions
 
 __all__ = ["Pipeline", "TensorClassModuleBase", "TensorClassModuleWrapper", "stage"]
@@ -212,6 +213,8 @@ class TensorClassModuleWrapper(TensorDictModuleBase):
     Other entries of the input are ignored, and the result is a new `TensorDict` of the outputs.
     """
 
+    in_keys: KeyList
+    out_keys: KeyList
     tc_module: TensorClassModuleBase[Any, Any]  # Any: the wrapper is not typed by them.
 
     def __init__(self, module: TensorClassModuleBase[Any, Any]) -> None:
