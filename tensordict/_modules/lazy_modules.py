@@ -44,9 +44,12 @@ class UninitializedBuffers(_EmptyStack, nn.UninitializedBuffer):
 def empty_stack(stacked: Tensor, is_parameter: bool, requires_grad: bool) -> Tensor:
     """Mark a stack of placeholders as uninitialised."""
     tensor: Tensor = nn.Parameter(stacked, requires_grad) if is_parameter else nn.Buffer(stacked)
-    # torch changes the class in the same way when it initialises a tensor.
-    tensor.__class__ = UninitializedParameters if is_parameter else UninitializedBuffers
+    _become(tensor, UninitializedParameters if is_parameter else UninitializedBuffers)
     return tensor
+
+
+def _become(tensor: Tensor, kind: type[Tensor]) -> None:
+    tensor.__class__ = kind  # As torch does when it initialises one, since optimizers hold it.
 
 
 def placeholder(tensor: Tensor) -> Tensor:
@@ -91,7 +94,7 @@ def _initialize(module: Any, *args: object, **kwargs: object) -> None:
         for name, tensors in made.items():
             stack = stacks[name]
             stack.data = torch.stack(tensors)
-            stack.__class__ = nn.Parameter if isinstance(stack, nn.Parameter) else Tensor
+            _become(stack, nn.Parameter if isinstance(stack, nn.Parameter) else Tensor)
     for name, row in rows.items():
         _put(module, name, functorch.as_row_like(stacks[name], row) if name in made else row)
 

@@ -163,7 +163,7 @@ def stage(function: Callable[..., object], /) -> Pipeline[Value, Value]:
 
 def _stages_of(given: Callable[..., object]) -> list[nn.Module]:
     # A pipeline with hooks stays whole, or they would no longer run.
-    if type(given) is Pipeline and not has_call_hooks(given):
+    if isinstance(given, Pipeline) and type(given) is Pipeline and not has_call_hooks(given):
         return given.stages
     if isinstance(given, type) and issubclass(given, nn.Module):
         raise TypeError(f"A stage must be an instance, but got the class {given.__name__}.")

@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 import torch
+from jaxtyping import Shaped
 from torch import Tensor, nn
 
 from tensordict import TensorClass, TensorDict, TypedTensorDict
@@ -87,6 +88,16 @@ def test_functions_without_usable_annotations_are_stages():
     pipeline = stage(unknown) >> functools.partial(torch.mul, other=3) >> float
     assert pipeline(torch.ones(())) == 3
     assert (pipeline.input_type, stage(torch.neg).output_type) == (object, object)
+
+
+def test_annotations_with_a_batch_size_join():
+    def first(raw: Shaped[Raw, "b"]) -> Shaped[Encoded, "b"]:  # noqa: F821
+        return Encode()(raw)
+
+    def second(raw: Shaped[Raw, "rows"]) -> Tensor:  # noqa: F821
+        return raw.x
+
+    assert (stage(first) >> second)(RAW) is RAW.x
 
 
 def test_mistakes():
