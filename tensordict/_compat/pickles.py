@@ -213,7 +213,7 @@ def _users(state: PickledState) -> dict[str, Value]:
     return restore.own_attributes({k: v for k, v in state.items() if k not in theirs})
 
 
-def _set_state(self: Node, state: Value) -> None:
+def _set_state(self: TensorCollection, state: Value) -> None:
     attributes = _attributes(state)
     node = _equivalent(type(self), attributes) if isinstance(attributes, dict) else None
     if node is not None:
@@ -248,7 +248,9 @@ def _set_params_state(self: TensorDictParams, state: PickledState) -> None:
         return torch.nn.Module.__setstate__(self, state)  # type: ignore[no-untyped-call, no-any-return]  # In torch.
     self._attach_(unwrapped(state["_param_td"]), state["no_convert"])
     vars(self).update(_users(state))
-    self._guards_source_ = bool(state.get("_lock_content"))
+    self._guards_source_ = bool(state.get("_lock_content")) or (
+        self._locked_ and not state.get("_is_locked")
+    )
     self._read_hooks_ = tuple(state.get("_get_post_hook", ()))
     return None
 

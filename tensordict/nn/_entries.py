@@ -20,7 +20,7 @@ Keys: TypeAlias = "NestedKey | Sequence[NestedKey]"
 """A list of keys, or one key. A tuple is one nested key."""
 
 # Any: it lets a subclass assign a `list[str]` or define a property, and reads are still checked.
-KeyList: TypeAlias = "list[NestedKey] | Any"
+KeyList: TypeAlias = list[NestedKey] | Any
 """The `in_keys` or `out_keys` of a module."""
 
 Inplace: TypeAlias = bool | Literal["empty"] | None
