@@ -227,7 +227,7 @@ class AccessOps(Node):
         if safe and walk.has(self, new):
             raise KeyError(f"key {show_key(new)} is already present in this {type(self).__name__}.")
         if old != new:
-            self._transact_(lambda plan: assign.plan_move(plan, self, old, new))
+            assign.move(self, old, new)
         return self
 
     def __contains__(self, key: object) -> bool:
@@ -268,7 +268,10 @@ class AccessOps(Node):
             is_leaf: Says, from the class of an entry, whether it is a leaf.
             sort: Sort the keys.
         """
-        return TensorDictKeys(self, include_nested, leaves_only, is_leaf, sort)
+        view = TensorDictKeys()
+        view.node = self
+        chosen = include_nested or leaves_only or is_leaf or sort
+        return view.choosing(include_nested, leaves_only, is_leaf, sort) if chosen else view
 
     @overload
     def items(
@@ -297,7 +300,10 @@ class AccessOps(Node):
         sort: bool = False,
     ) -> ItemsView[Any, Value]:  # Any: see the overloads.
         """Return a view of the keys and their entries. The arguments are those of `keys`."""
-        return TensorDictItems(self, include_nested, leaves_only, is_leaf, sort)
+        view = TensorDictItems()
+        view.node = self
+        chosen = include_nested or leaves_only or is_leaf or sort
+        return view.choosing(include_nested, leaves_only, is_leaf, sort) if chosen else view
 
     def values(
         self,
@@ -308,7 +314,10 @@ class AccessOps(Node):
         sort: bool = False,
     ) -> ValuesView[Value]:
         """Return a view of the entries. The arguments are those of `keys`."""
-        return TensorDictValues(self, include_nested, leaves_only, is_leaf, sort)
+        view = TensorDictValues()
+        view.node = self
+        chosen = include_nested or leaves_only or is_leaf or sort
+        return view.choosing(include_nested, leaves_only, is_leaf, sort) if chosen else view
 
     @property
     def sorted_keys(self) -> list[str]:
@@ -317,8 +326,14 @@ class AccessOps(Node):
 
     def non_tensor_items(self, include_nested: bool = False) -> tuple[tuple[NestedKey, Value], ...]:
         """Return the key and the wrapper of each non-tensor entry."""
-        found = walk.walk(self, include_nested, True, _is_leaf_class)
-        return tuple([(as_key(path), holder._read_(path[-1])) for path, holder in found])
+        found = walk.listed(self, include_nested)
+        return tuple(
+            [
+                (as_key(path), holder._read_(path[-1]))
+                for path, holder, entry in found
+                if type(entry) is not Tensor and _is_leaf_class(walk.class_of(entry))
+            ]
+        )
 
     def is_non_tensor(self, key: NestedKey) -> bool:
         """Say whether the entry at `key` holds non-tensor values."""

@@ -202,7 +202,7 @@ class CastOps(Node):
 
     def record_stream(self, stream: torch.Stream) -> Self:
         """Keep the memory of each CUDA tensor from being reused until `stream` is done with it."""
-        for _, _, tensor in walk.stored_tensors(self):
+        for tensor in walk.stored_tensors(self):
             if isinstance(tensor, Tensor) and tensor.is_cuda:  # CUDA only
                 tensor.record_stream(stream)
         return self
@@ -288,6 +288,6 @@ def _to_attrs(node: N, attrs: Node, transfer: casting.Transfer, floating_only: b
 
     result = transfer.run(node, convert, None)
     device, tensors = node._device_, walk.stored_tensors(result)
-    if device is not None and not all(is_on(tensor.device, device) for _, _, tensor in tensors):
+    if device is not None and not all(is_on(tensor.device, device) for tensor in tensors):
         resize.record_device(result, None)
     return result

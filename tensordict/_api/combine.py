@@ -14,7 +14,7 @@ from torch import Tensor
 from tensordict._api import packing
 from tensordict._api.packing import PackLayout
 from tensordict._core import build, deprecations
-from tensordict._core.entries.stacked import is_stack, members_of
+from tensordict._core.entries.stacked import is_regular, is_stack, members_of
 from tensordict._core.errors import DimensionError, KeyMismatchError, show_key
 from tensordict._core.index import along
 from tensordict._core.keys import NestedKey, as_key, as_path
@@ -25,7 +25,7 @@ from tensordict._core.types import Value
 from tensordict._math import reduce
 from tensordict._padding import densify, padding, ragged, sequences
 from tensordict._tree import combine, split, walk
-from tensordict._tree.write import assign, rows
+from tensordict._tree.write import assign, exact, rows
 
 if TYPE_CHECKING:
     from tensordict._api.collection import TensorCollection
@@ -37,7 +37,18 @@ C = TypeVar("C", bound="TensorCollection")
 
 def stack(input: Iterable[C], dim: int = 0, *, out: C | None = None) -> C:
     """Copy containers with the same keys and shapes into one, along a new batch dimension."""
-    return _join(combine.stack, torch.stack, input, dim, out)
+    join = combine.stack if out is None else partial(_stack_for, out)
+    return _join(join, torch.stack, input, dim, out)
+
+
+def _stack_for(out: Node, nodes: Sequence[Node], dim: int) -> Node:
+    """A stack that is only to be written into `out`. A lazy one spares that a second copy."""
+    plain = all([isinstance(node, Node) and node._is_dense_ for node in nodes])
+    if nodes and plain and (is_stack(out) or exact.is_large(nodes[0])):
+        like = all([node._shape_ == nodes[0]._shape_ for node in nodes])
+        if like and is_regular(lazy := combine.lazy_stack(nodes, dim)):
+            return lazy
+    return combine.stack(nodes, dim)
 
 
 def cat(input: Iterable[C], dim: int = 0, *, out: C | None = None) -> C:
@@ -265,7 +276,7 @@ class CombineOps(Node):
         """
         pinned: dict[int, Tensor] = {}
         if num_threads:
-            tensors = [t for _, _, t in walk.stored_tensors(self) if isinstance(t, Tensor)]
+            tensors = walk.live_tensors(self)
             with ThreadPoolExecutor(num_threads) as pool:
                 copies = pool.map(lambda tensor: tensor.pin_memory(), tensors)
                 pinned = dict(zip(map(id, tensors), copies, strict=True))

@@ -103,7 +103,12 @@ class LayoutOps(Node):
     @property
     def names(self) -> list[str | None]:
         """The name of each batch dimension, or None. Assigning them renames the children too."""
-        return list(padded_names(self._names_, len(self._shape_)))
+        names = self._names_
+        return (
+            [None] * len(self._shape_)
+            if names is None
+            else list(padded_names(names, len(self._shape_)))
+        )
 
     @names.setter
     def names(self, value: NamesLike) -> None:
@@ -147,7 +152,7 @@ class LayoutOps(Node):
 
     def auto_device_(self) -> Self:
         """Record the device that all tensors are on, or None if they are on several."""
-        devices = {tensor.device for _, _, tensor in walk.stored_tensors(self)}
+        devices = {tensor.device for tensor in walk.stored_tensors(self)}
         if devices:
             resize.record_device(self, devices.pop() if len(devices) == 1 else None)
         return self
@@ -185,7 +190,7 @@ class LayoutOps(Node):
 
     def is_floating_point(self) -> bool:
         """Say whether every tensor has a floating-point dtype."""
-        dtypes = [tensor.dtype for _, _, tensor in walk.stored_tensors(self)]
+        dtypes = [tensor.dtype for tensor in walk.stored_tensors(self)]
         return all(dtype is not None and dtype.is_floating_point for dtype in dtypes)
 
     def is_contiguous(self) -> bool:
@@ -198,7 +203,7 @@ class LayoutOps(Node):
         Args:
             count_duplicates: Whether a tensor stored under several keys counts each time.
         """
-        stored = [tensor for _, _, tensor in walk.stored_tensors(self)]
+        stored = walk.stored_tensors(self)
         if not count_duplicates:
             stored = list({id(tensor): tensor for tensor in stored}.values())
         return sum(map(_nbytes, stored))
@@ -213,7 +218,7 @@ class LayoutOps(Node):
     @property
     def is_locked(self) -> bool:
         """Whether entries cannot be added, replaced or removed. In-place writes still work."""
-        return locking.is_locked(self)
+        return self._locked_ or (self._members_ is not None and locking.is_locked(self))
 
     @is_locked.setter
     def is_locked(self, value: bool) -> None:
@@ -245,7 +250,7 @@ class LayoutOps(Node):
 
 def common_dtype(node: Node) -> torch.dtype | None:
     """The dtype that all tensors have, or None."""
-    dtypes = {tensor.dtype for _, _, tensor in walk.stored_tensors(node)}
+    dtypes = {tensor.dtype for tensor in walk.stored_tensors(node)}
     return dtypes.pop() if len(dtypes) == 1 else None
 
 
@@ -264,14 +269,13 @@ def _spelt_out(
 
 def is_contiguous(node: Node) -> bool:
     """Say whether a tree is dense, in memory and contiguous."""
-    if not (node._is_leaf_ or unwrapped(node)._is_dense_):
-        return False
-    return all(
-        entry.is_contiguous()
-        if isinstance(entry, Tensor)
-        else isinstance(entry, Node) and (entry._is_leaf_ or unwrapped(entry)._is_dense_)
-        for _, _, entry in walk.entries(node)
-    )
+    store = unwrapped(node)
+    if not store._is_dense_:
+        return store._is_leaf_
+    for entry in store._entries_.values():
+        if not (entry.is_contiguous() if isinstance(entry, Tensor) else is_contiguous(entry)):
+            return False
+    return True
 
 
 def _nbytes(tensor: Tensor | EntryInfo) -> int:

@@ -355,7 +355,7 @@ class ModuleOps(Node):
 
     def param_count(self, *, count_duplicates: bool = True) -> int:
         """Count the elements of all tensors. A tensor under several keys can be counted once."""
-        stored = [tensor for _, _, tensor in walk.stored_tensors(self)]
+        stored = walk.stored_tensors(self)
         if not count_duplicates:
             stored = list({id(tensor): tensor for tensor in stored}.values())
         return sum(t.numel() if isinstance(t, Tensor) else numel(t.shape) for t in stored)

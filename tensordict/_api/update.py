@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 from torch import Tensor
 
 from tensordict._core import locking
+from tensordict._core.entries.stacked import is_stack
 from tensordict._core.index import EVERYTHING, normalize, positions_tensor
 from tensordict._core.keys import NestedKey, as_path, key_tree, unravel_key_to_tuple
 from tensordict._core.locking import locked_like
 from tensordict._core.node import N, Node, Reason, Route
 from tensordict._core.types import Index, IsLeaf, Value
-from tensordict._math import choose, inplace
+from tensordict._math import choose, inplace, lockstep
 from tensordict._math.operands import Operand, OperandLike, Scalar, plain, row_mask
 from tensordict._tree.write import assign, coerce, rows
 from tensordict._tree.write.rows import Missing
@@ -89,6 +90,10 @@ class UpdateOps(Node):
         """
         source = _merged(input_dict_or_td, kwargs) if kwargs else input_dict_or_td
         if source is not None and source is not self:
+            whole = keys_to_update is None and not (clone or non_blocking)
+            by_member = whole and is_stack(self) and type(source) is type(self)
+            if by_member and lockstep.modified(self, Tensor.copy_, [source]):
+                return self
             missing = (
                 Missing.SKIP
                 if isinstance(source, Node) and keys_to_update is None

@@ -36,6 +36,8 @@ from tensordict._core.types import DeviceLike, KeyPath, Names, NamesLike, Shape,
 from tensordict._tree import walk
 from tensordict._tree.write import assign, coerce, rows
 
+_SET = Route.SET  # Reading a member of an enum is slow.
+
 
 class TensorDict(TensorDictBase, DeprecatedMembers):
     """A dict of tensors that share their leading dimensions, and that acts like one tensor.
@@ -117,7 +119,7 @@ class TensorDict(TensorDictBase, DeprecatedMembers):
         return self._entries_
 
     def _reach_(self, keys: KeyPath) -> Node | None:
-        return walk.owner_of(self, (*keys, "")) if self._is_dense_ else super()._reach_(keys)
+        return walk.owner_of(self, keys + ("",)) if self._is_dense_ else super()._reach_(keys)
 
     def _read_all_(self, index: BatchIndex | None = None) -> dict[str, Entry]:
         if index is None:
@@ -126,7 +128,7 @@ class TensorDict(TensorDictBase, DeprecatedMembers):
 
     def _bind_(self, key: str, entry: Entry) -> None:
         self._entries_[key] = entry
-        if isinstance(entry, Node) and not entry._is_leaf_:
+        if type(entry) is not Tensor and isinstance(entry, Node) and not entry._is_leaf_:
             if entry._names_ is not None:
                 coerce.adopt_names(self, entry)
             if not is_compiling():
@@ -202,7 +204,7 @@ class TensorDict(TensorDictBase, DeprecatedMembers):
                         break
                     entry = entry._entries_.get(key)
                 else:
-                    if type(entry) is Tensor:
+                    if type(entry) is Tensor or type(entry) is TensorDict:
                         return entry
             elif type(index) is int or (type(index) is slice and index != EVERYTHING):
                 return self._index_(normalize(index, self._shape_))
@@ -212,11 +214,11 @@ class TensorDict(TensorDictBase, DeprecatedMembers):
             """Store a value under a key, as `set` does, or write it into the rows at an index."""
             if type(index) is str and type(value) is Tensor and not self._locked_:
                 shape = self._shape_
-                try:  # As in `starts_with`, whose call would cost a fifth more.
+                try:  # The first case of `starts_with`, whose call would cost a fifth more.
                     fits = (
                         value.shape[0] == shape[0]
                         if len(shape) == 1
-                        else not shape or value.shape[: len(shape)] == shape
+                        else not shape or starts_with(value, shape)
                     )
                 except (IndexError, RuntimeError):
                     fits = False
@@ -233,7 +235,7 @@ class TensorDict(TensorDictBase, DeprecatedMembers):
             if type(key) is str and not (inplace or non_blocking):
                 TensorDict.__setitem__(self, key, item)
             else:
-                assign.set_entry(self, as_path(key), item, Route.SET, inplace, non_blocking)
+                assign.set_entry(self, as_path(key), item, _SET, inplace, non_blocking)
             return self
 
         @functools.wraps(CastOps.to, assigned=("__doc__",))

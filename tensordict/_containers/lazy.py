@@ -244,14 +244,14 @@ class LazyStackedTensorDict(TensorDictBase, DeprecatedStackMembers):
         members = self._members_
         common = dict.fromkeys(members[0]._keys_() if members else ()).keys()
         for member in members:
-            keys = member._keys_()
+            keys = member._entries_.keys() if member._is_dense_ else member._keys_()
             if keys != common:
                 common = {key: None for key in common if key in keys}.keys()
         return common
 
     def _has_(self, key: str) -> bool:
         for member in self._members_:
-            if not member._has_(key):
+            if not (key in member._entries_ if member._is_dense_ else member._has_(key)):
                 return False
         return len(self._members_) > 0
 
@@ -259,9 +259,16 @@ class LazyStackedTensorDict(TensorDictBase, DeprecatedStackMembers):
         members = self._members_
         if not (keys and members and members[0]._is_dense_):
             return super()._reach_(keys)
-        found = [member._reach_(keys) for member in members]  # With no stack for each level.
-        if any([child is None for child in found]):
-            return None
+        dense = type(members[0])
+        found: list[Any] = members  # Any: they are told by their exact type.
+        for depth, key in enumerate(keys):  # With no stack for each level.
+            if any([type(child) is not dense for child in found]):
+                found = [_reached(child, keys[depth:]) for child in found]
+                break
+            found = [child._entries_.get(key) for child in found]
+        for child in found:
+            if type(child) is not dense and as_child(child) is None:
+                return None
         return as_child(self._joined_(keys[-1], found))
 
     def _classify_all_(self) -> Mapping[str, Described]:
@@ -272,7 +279,8 @@ class LazyStackedTensorDict(TensorDictBase, DeprecatedStackMembers):
         }
 
     def _describe_(self, key: str) -> Described:
-        column: Column = [m._describe_(key) for m in self._members_]
+        members = self._members_
+        column: Column = [m._entries_[key] if m._is_dense_ else m._describe_(key) for m in members]
         first, dim, ndim = column[0], self._stack_dim_, len(self._shape_) - 1
         if isinstance(first, Node) or not kind_of(first).has_rows:
             return self._read_(key)
@@ -296,19 +304,23 @@ class LazyStackedTensorDict(TensorDictBase, DeprecatedStackMembers):
         )
 
     def _read_all_(self, index: BatchIndex | None = None) -> Mapping[str, Entry]:
-        common = self._keys_()
-        if sum([len(member._keys_()) for member in self._members_]) != len(common) * len(
-            self._members_
-        ):
-            partial = sorted({key for m in self._members_ for key in m._keys_()} - set(common))
+        members = self._members_
+        if index is not None or not (members and members[0]._keys_()):
+            self._check_keys_()
+            return {key: self._read_(key, index) for key in self._keys_()}
+        try:
+            columns = combine.columns_of(members, ())
+        except KeyMismatchError:
+            self._check_keys_()
+            raise
+        return {key: self._joined_(key, column) for key, column in columns.items()}
+
+    def _check_keys_(self) -> None:
+        if partial := sorted({k for m in self._members_ for k in m._keys_()} - set(self._keys_())):
             raise KeyMismatchError(
                 f"Only some members of the lazy stack have {partial}, so it cannot be read as one "
                 "container. Set these keys in every member, or exclude() them."
-            )
-        if index is not None or not common:
-            return {key: self._read_(key, index) for key in common}
-        columns = combine.columns_of(self._members_, ())
-        return {key: self._joined_(key, column) for key, column in columns.items()}
+            ) from None
 
     def _joined_(self, key: str, column: Column) -> Entry:
         """What the entries of the members read as."""
@@ -319,9 +331,14 @@ class LazyStackedTensorDict(TensorDictBase, DeprecatedStackMembers):
             except (RuntimeError, TypeError) as error:
                 raise _cannot_read(key, column) from error
             return tensor if self._hook_out_ is None else self._hook_out_(tensor)
-        if not all([isinstance(entry, Node) for entry in column]):
+        child: Node
+        dense, shape = type(first) if first._is_dense_ else None, first._shape_
+        if all([type(entry) is dense and entry._shape_ == shape for entry in column]):
+            child = _unchecked(list(column), dim, self._stack_name_, shape)
+        elif all([isinstance(entry, Node) for entry in column]):
+            child = combine.lazy_stack(column, dim, self._stack_name_, checked=False)
+        else:
             raise _cannot_read(key, column)
-        child: Node = combine.lazy_stack(column, dim, self._stack_name_, checked=False)
         if self._locked_ and not child._is_leaf_:
             unwrapped(child)._locked_ = True
         return child
@@ -368,6 +385,11 @@ class LazyStackedTensorDict(TensorDictBase, DeprecatedStackMembers):
         return cast("Self", result)
 
 
+def _reached(entry: object, keys: KeyPath) -> Node | None:
+    child = as_child(entry)
+    return None if child is None else child._reach_(keys)
+
+
 def _cannot_read(key: str, column: Column) -> RuntimeError:
     # TorchRL matches the first words, to read such an entry member by member.
     return RuntimeError(
@@ -377,12 +399,14 @@ def _cannot_read(key: str, column: Column) -> RuntimeError:
     )
 
 
-def _unchecked(members: list[Node], dim: int, name: str | None) -> LazyStackedTensorDict:
+def _unchecked(
+    members: list[Node], dim: int, name: str | None, inner: Shape | None = None
+) -> LazyStackedTensorDict:
     result = object.__new__(LazyStackedTensorDict)
     result._members_ = members
     result._stack_dim_ = dim
     result._stack_name_ = name
-    result._measure_()
+    result._measure_(inner)
     return result
 
 

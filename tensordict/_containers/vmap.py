@@ -17,13 +17,31 @@ from torch.compiler import is_compiling
 from tensordict._core.layout import as_dim
 from tensordict._core.node import Node, kind_of
 from tensordict._torch.functorch import all_rows, each_row, varies_in_vmap, vmap_size
-from tensordict._torch.patches import is_jacfwd_step, plain_vmap, vmap_name_of
+from tensordict._torch.patches import in_vmap, is_jacfwd_step, plain_vmap, vmap_name_of
 from tensordict._torch.pytree import TreeSpec, spread_over_leaves, tree_flatten
 from tensordict._transforms.crossing import Crossing, Unlike
 from tensordict._tree import walk
 
 # Arguments, results and their dimensions, nested in any way that torch knows.
 Tree: TypeAlias = Any
+
+
+class Flat:
+    """How one container, or a tuple of containers and tensors, is nested.
+
+    It answers as a `TreeSpec` does, which would take a third of a small call's time to make.
+    """
+
+    def __init__(self, boxed: bool) -> None:
+        self.boxed = boxed
+
+    def unflatten(self, leaves: list[Tree]) -> Tree:
+        """The tree of these leaves."""
+        return tuple(leaves) if self.boxed else leaves[0]
+
+    def flatten_up_to(self, tree: Tree) -> list[Tree]:
+        """What a tree holds in the place of each leaf."""
+        return list(tree) if self.boxed else [tree]
 
 
 class Side:
@@ -38,12 +56,13 @@ class Side:
     """
 
     def __init__(
-        self, leaves: list[Tree], spec: TreeSpec, dims: list[Tree], outward: bool, call: Call
+        self, leaves: list[Tree], spec: TreeSpec | Flat, dims: list[Tree], outward: bool, call: Call
     ) -> None:
         self.leaves, self.spec, self.dims = leaves, spec, dims
         self.outward, self.call = outward, call
         self.crossings: dict[int, tuple[Crossing, int | None]] = {}
         self.bypassing: set[int] = set()  # The places whose tensors are not given to torch.
+        self.sizes: list[int] = []  # Those of their mapped dimensions, on the way in.
         self.whole: dict[int, Tensor] = {}
         has_rows = [
             d is not None and not _is_unbatched(x) for x, d in zip(leaves, dims, strict=True)
@@ -70,11 +89,13 @@ class Side:
             self.bypassing.add(place)
             if self.outward:
                 crossing.tensors = all_rows(given, dim)
+            else:
+                self.sizes.append(shape[dim])
             given = [] if self.outward else given[:1]
         if not self.outward:
             self.dims[place] = dim
             given = given or ([torch.empty(()).expand(shape)] if has_dim else [])
-        self.leaves[place] = given
+        self.leaves[place] = given[0] if given and place in self.bypassing else given
 
     def assemble(self, crossed: Sequence[Tree], size: int = 0) -> Tree:
         """Put the tree together from what torch made of `leaves`. Results need the mapped size."""
@@ -87,6 +108,12 @@ class Side:
                 tensors = [tensor.movedim(given, dim) for tensor in tensors]
             leaves[place] = crossing.build(tensors, size)
         return self.spec.unflatten(leaves)
+
+    def own_size(self) -> int | None:
+        """The mapped size, if containers that bypass torch are all that is mapped, and agree."""
+        if any([dim is not None and at not in self.bypassing for at, dim in enumerate(self.dims)]):
+            return None
+        return self.sizes[0] if self.sizes and len(set(self.sizes)) == 1 else None
 
     def release(self) -> None:
         """Let the per-row values be read again."""
@@ -107,10 +134,18 @@ class Call:
         """None leaves the tree to torch, which also reports dimensions that do not suit it."""
         if type(tree) is Tensor or (type(tree) is tuple and all([type(t) is Tensor for t in tree])):
             return None
-        leaves, spec = tree_flatten(tree, walk.is_node)
+        spec: TreeSpec | Flat
+        flat: list[Tree] | None
+        boxed = type(tree) is tuple
+        leaves = list(tree) if boxed else [tree]
+        flat = list(dims) if boxed and type(dims) is tuple else [dims] * len(leaves)
+        if len(flat) == len(leaves) and all([isinstance(x, (Tensor, Node)) for x in leaves]):
+            spec = Flat(boxed)
+        else:
+            leaves, spec = tree_flatten(tree, walk.is_node)
+            flat = [dims] * len(leaves) if type(dims) is int else spread_over_leaves(dims, spec)
         if not any([_is_ours(leaf) for leaf in leaves]):
             return None
-        flat = [dims] * len(leaves) if type(dims) is int else spread_over_leaves(dims, spec)
         if flat is None or not all([dim is None or isinstance(dim, int) for dim in flat]):
             return None
         return Side(leaves, spec, flat, outward, self)
@@ -155,9 +190,14 @@ def with_containers(
 
     if not is_compiling():
         mapped.__name__ = vmap_name_of(func)  # For torch's error messages.
+    size = None
     if inputs is not None:
         args, in_dims = tuple(inputs.leaves), tuple(inputs.dims)
-    crossed = plain_vmap(mapped, in_dims, out_dims, randomness, chunk_size, *args, **kwargs)
+        size = inputs.own_size() if call.may_bypass and type(out_dims) is int else None
+    if size is None or size < 0:
+        crossed = plain_vmap(mapped, in_dims, out_dims, randomness, chunk_size, *args, **kwargs)
+    else:
+        crossed = in_vmap(mapped, args, kwargs, size, randomness, out_dims)
     if inputs is not None:
         inputs.release()
     if not outputs:

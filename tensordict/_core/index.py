@@ -81,7 +81,24 @@ def normalize(index: Item, shape: Shape) -> BatchIndex:
             return BatchIndex(
                 index, 1, (index.shape[0],), (0,), False, index.is_cpu and not is_traced()
             )
+        if kind is tuple and 1 < len(index) <= len(shape):
+            view = _view(index, shape)
+            if view is not None:
+                return view
     return normalize_general(index, shape)
+
+
+def _view(items: tuple[Item, ...], shape: Shape) -> BatchIndex | None:
+    """The shortcut for slices and for ints that are in bounds."""
+    sizes: Shape = ()
+    dims: Dims = ()
+    for dim, item in enumerate(items):
+        if type(item) is slice:
+            sizes += (_slice_length(item, shape[dim]),)
+            dims += (dim,)
+        elif type(item) is not int or not -shape[dim] <= item < shape[dim]:
+            return None
+    return BatchIndex(items, len(items), sizes, dims, True)
 
 
 def along(dim: int, item: Item, shape: Shape) -> BatchIndex:
@@ -133,7 +150,9 @@ def check_bounds(index: BatchIndex, shape: Shape) -> None:
     for dim, item in enumerate([i for i in index.items() if consumes_dim(i)]):
         # Reading an accelerator's index would stall it; there the kernel asserts.
         if isinstance(item, Tensor) and item.is_cpu and item.numel() and shape[dim] != -1:
-            for position in map(int, torch.aminmax(item)):
+            few = item.ndim == 1 and item.shape[0] < 64  # Then a list is quicker than a kernel.
+            positions = item.tolist() if few else [*map(int, torch.aminmax(item))]
+            for position in (min(positions), max(positions)):
                 if not -shape[dim] <= position < shape[dim]:
                     raise _out_of_bounds(position, dim, shape)
 

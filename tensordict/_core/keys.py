@@ -26,10 +26,8 @@ else:
 
 def unravel_key_to_tuple(key: object) -> KeyPath:
     """Flatten a nested key to a tuple of strings. Anything that is no key gives `()`."""
-    if isinstance(key, str):
-        return (key,)
     if not isinstance(key, tuple):
-        return ()
+        return (key,) if isinstance(key, str) else ()
     for part in key:
         if type(part) is not str:
             break
@@ -48,6 +46,8 @@ def unravel_key_to_tuple(key: object) -> KeyPath:
 
 def as_path(key: object) -> KeyPath:
     """Flatten a nested key, or raise if it is none."""
+    if type(key) is str:
+        return (key,)
     path = unravel_key_to_tuple(key)
     if not path:
         advice = " Write a nested key as a tuple, and several keys as separate arguments."
@@ -74,7 +74,7 @@ def unravel_key(key: NestedKey) -> str | tuple[Any, ...]:
 
 def unravel_key_list(keys: Iterable[NestedKey]) -> list[NestedKey]:
     """Apply `unravel_key` to each key."""
-    return [as_key(as_path(key)) for key in keys]
+    return [key if type(key) is str else as_key(as_path(key)) for key in keys]
 
 
 KeyTree: TypeAlias = "dict[str, KeyTree | None]"

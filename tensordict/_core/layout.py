@@ -143,8 +143,10 @@ def starts_with(tensor: Tensor, shape: Shape) -> bool:
         return True
     try:
         found = tensor.shape
-        # Slicing a Size costs as much as reading it, and one dimension is the usual case.
-        return found[0] == shape[0] if len(shape) == 1 else found[: len(shape)] == shape
+        # Slicing a Size costs as much as reading it, and most batches have one or two dimensions.
+        if len(shape) > 2:
+            return found[: len(shape)] == shape
+        return found[0] == shape[0] and (len(shape) == 1 or found[1] == shape[1])
     except (IndexError, RuntimeError):  # It has no dimension, or is a strided nested tensor.
         return False
 

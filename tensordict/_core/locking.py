@@ -46,7 +46,7 @@ def is_locked(node: Node) -> bool:
     """Say whether a container is locked. A lazy stack is, too, if all its members are."""
     if node._locked_ or not node._members_:
         return node._locked_
-    return all(is_locked(member) for member in node._members_)
+    return is_locked(node._members_[0]) and all(map(is_locked, node._members_))
 
 
 def locked_like(result: N, origin: Node) -> N:

@@ -249,6 +249,10 @@ class Node:
         """Whether a plain tensor can go into `_entries_` as it is. False is always safe."""
         return False
 
+    def _trusts_(self, other: Node) -> bool:
+        """Whether a wrapper takes all leaves of `other` as they are. False is always safe."""
+        return False
+
     def _check_changes_(self, changes: Changes) -> None:
         """Raise unless these entries may be bound or removed."""
         if self._locked_:

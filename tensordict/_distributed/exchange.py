@@ -221,7 +221,7 @@ def receive_whole(channel: Channel, device: torch.device | None) -> Node:
 
 def last_tag(node: Node, channel: Channel) -> int:
     """The end of the range of tags, one for each tensor, that callers set aside for a transfer."""
-    return channel.tag + max(sum(1 for _ in walk.stored_tensors(node)) - 1, 0)
+    return channel.tag + max(len(walk.stored_tensors(node)) - 1, 0)
 
 
 def _packed(node: Node, device: torch.device, consolidated: bool) -> tuple[Offer, Tensor]:

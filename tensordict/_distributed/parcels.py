@@ -38,7 +38,7 @@ def pack(node: Node, wire_device: torch.device, home: torch.device | None = None
     """Consolidate a container on `wire_device`, to be unpacked on a device like `home`."""
     if not isinstance(node, Node):
         raise TypeError(f"Expected a container to send, but got a {type(node).__name__}.")
-    first = next((tensor.device for _, _, tensor in walk.stored_tensors(node)), None)
+    first = next((tensor.device for tensor in walk.stored_tensors(node)), None)
     home = home or node._device_ or first or torch.device("cpu")
     manifest, buffer = consolidated.pack(node, wire_device)
     # A class that was defined in a function cannot be pickled, but can be found by its name.

@@ -202,9 +202,11 @@ ForkingPickler.register(Shared, _send)
 
 def has_backing(node: Node, flag: str) -> bool:
     """Say whether a container, or every member of a lazy stack, `is_shared` or `is_memmap`."""
-    if node._members_:
-        return all(has_backing(member, flag) for member in node._members_)
-    return node._backing_ is not None and getattr(node._backing_, flag) is True
+    for member in node._members_ or ():
+        if not has_backing(member, flag):
+            return False
+    backing = node._backing_
+    return bool(node._members_) or (backing is not None and getattr(backing, flag) is True)
 
 
 def mark(
@@ -251,8 +253,10 @@ def share_memory(node: N) -> N:
     check_exclusive(node, "is_memmap")
     tree = tree_of(node)
     building.check_in_memory(tree, "share_memory_()")
-    for holder, key, tensor in list(walk.stored_tensors(node)):
-        assert isinstance(tensor, torch.Tensor)
+    for path, holder, tensor in walk.entries(node, by_member=True):
+        if not isinstance(tensor, torch.Tensor):
+            continue
+        key = path[-1]
         jagged: Any = tensor  # Any: a jagged tensor has methods that Tensor does not declare.
         if tensor.layout is torch.jagged:
             for part in (jagged.values(), jagged.offsets(), jagged.lengths()):

@@ -10,7 +10,6 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Sequence
 from functools import partial
-from operator import attrgetter
 from typing import Any, TypeAlias
 
 import torch
@@ -21,12 +20,12 @@ from tensordict._core.index import is_traced
 from tensordict._core.node import EntryInfo, N, Node, unwrapped
 from tensordict._torch.tensors import foreach
 from tensordict._tree import split
+from tensordict._tree.write.exact import can_write_each, is_watched
 
 # Any: a tensor for each leaf, or one number for all. The two are told apart by exact type.
 Column: TypeAlias = Any
 
 _PLAIN = frozenset([Tensor, torch.nn.Parameter])
-_LAYOUT = attrgetter("shape", "dtype", "device")
 _NUMBERS = (float, int, bool)
 _FUSED_NAMES = """
     abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min cos cosh div erf erfc exp expm1
@@ -37,6 +36,12 @@ _FUSED = {
     **{getattr(torch, n): foreach(n) for n in [*_FUSED_NAMES, "maximum", "minimum", "rsqrt"]},
     **{getattr(Tensor, f"{n}_"): foreach(f"{n}_") for n in [*_FUSED_NAMES, "zero"]},
 }
+_FUSED[Tensor.copy_] = foreach("copy_")
+# These give the same bits for a number as for a tensor of it without dimensions.
+_TAKE_EITHER = frozenset(
+    [getattr(torch, n) for n in ["add", "sub", "rsub", "mul", "div", "lt", "le", "gt", "ge"]]
+    + [Tensor.add_, Tensor.sub_, Tensor.mul_, Tensor.div_]
+)
 
 
 class _Use(enum.Enum):
@@ -45,6 +50,7 @@ class _Use(enum.Enum):
     COMPUTE = enum.auto()
     COMPARE = enum.auto()  # Text would have to be compared too.
     WRITE = enum.auto()
+    COPY = enum.auto()  # Text would have to be written too.
 
 
 def has_fused_form(fn: Callable[..., object]) -> bool:
@@ -65,10 +71,11 @@ def mapped(
             return None
     try:
         # One fused call is one node for autograd, which would tie all leaves together.
-        unfused = is_traced() or torch.is_autocast_enabled() or _watched([leaves, *partners])
+        unfused = is_traced() or torch.is_autocast_enabled() or is_watched([leaves, *partners])
         fused = None if unfused or not leaves else _fused(fn)
+        columns = columns if unfused or partners else _with_number_as_tensor(fn, columns)
         results = _each(fn, columns) if fused is None else list(fused(*columns))
-    except (RuntimeError, TypeError):
+    except (RuntimeError, TypeError, OverflowError):
         return None
     results.reverse()
     return node._map_(lambda _: results.pop())
@@ -77,19 +84,20 @@ def mapped(
 def modified(node: Node, fn: Callable[..., object], others: Sequence[object]) -> bool:
     """Call an in-place function on all leaves, and say whether it did. If not, nothing changed."""
     fused = None if is_traced() else _fused(fn)
-    columns = None if fused is None else _columns(node, others, _Use.WRITE)
+    use = _Use.COPY if fn is Tensor.copy_ else _Use.WRITE
+    columns = None if fused is None else _columns(node, others, use)
     if fused is None or columns is None or not columns[0]:
         return False
     leaves, partners = columns[0], [column for column in columns[1:] if type(column) is list]
     try:
-        if _watched([leaves, *partners]) or not _writable(leaves) or not _fit(leaves, partners):
+        if not can_write_each(leaves, partners):
             return False
         # With one dtype, the first leaf fails before any is changed.
-        places = {leaf.dtype: place for place, leaf in enumerate(leaves)}
-        for place in places.values() if len(places) > 1 else ():
+        dtypes = [leaf.dtype for leaf in leaves]
+        for place in map(dtypes.index, set(dtypes)) if len(set(dtypes)) > 1 else ():
             rehearse(fn, leaves[place], [c[place] if type(c) is list else c for c in columns[1:]])
-        fused(*columns)
-    except (RuntimeError, TypeError):
+        fused(*(columns if partners else _with_number_as_tensor(fn, columns)))
+    except (RuntimeError, TypeError, OverflowError):
         return False
     return True
 
@@ -121,23 +129,25 @@ def _columns(node: Node, others: Sequence[object], use: _Use) -> list[Column] | 
 
 def _gather(node: Node, other: Node, found: list[Tensor], use: _Use) -> bool:
     """List the tensors of `other` in the order of `node`, and say whether the two are alike."""
-    ours, theirs = node._entries_, other._entries_
-    if node._shape_ != other._shape_:
+    store = node if node._source_ is None else node._source_
+    beside = other if other._source_ is None else other._source_
+    if store._shape_ != beside._shape_:
         return False
-    if type(ours) is not dict or type(theirs) is not dict:
+    if not (store._is_dense_ and beside._is_dense_):
         return _gather_members(node, other, found, use)
+    ours, theirs = store._entries_, beside._entries_
     if len(ours) != len(theirs):
         return False
-    if use is _Use.WRITE and node is other and node._backing_ is not None:
-        node._backing_.check_writable(unwrapped(node))
+    if store._backing_ is not None and node is other and use in (_Use.WRITE, _Use.COPY):
+        store._backing_.check_writable(store)
     for key, entry in ours.items():
         partner: Any = entry if ours is theirs else theirs.get(key)  # Any: told by exact type.
-        if type(entry) in _PLAIN and type(partner) in _PLAIN:
+        if type(entry) is Tensor is type(partner) or {type(entry), type(partner)} <= _PLAIN:
             found.append(partner)
         elif not (isinstance(entry, Node) and isinstance(partner, Node)):
             return False
         elif entry._is_leaf_ or partner._is_leaf_:
-            if use is _Use.COMPARE or entry._is_leaf_ != partner._is_leaf_:
+            if use in (_Use.COMPARE, _Use.COPY) or entry._is_leaf_ != partner._is_leaf_:
                 return False
         elif not _gather(entry, partner, found, use):
             return False
@@ -170,23 +180,15 @@ def _each(fn: Callable[..., Tensor], columns: list[Column]) -> list[Tensor]:
     return list(map(fn, *[c if type(c) is list else [c] * count for c in columns]))
 
 
-def _watched(columns: list[list[Tensor]]) -> bool:
-    """Whether autograd would record an operation on these."""
-    return torch.is_grad_enabled() and any([t.requires_grad for column in columns for t in column])
-
-
-def _writable(leaves: list[Tensor]) -> bool:
-    """An expanded or a sparse tensor has a stride of 0, and a nested one raises."""
-    return all([0 not in tensor.stride() and not tensor.is_inference() for tensor in leaves])
-
-
-def _fit(leaves: list[Tensor], partners: list[list[Tensor]]) -> bool:
-    """Whether each partner is just like its leaf, and none changes midway as a leaf does."""
-    if not partners:
-        return True
-    layouts = list(map(_LAYOUT, leaves))
-    if any([list(map(_LAYOUT, column)) != layouts for column in partners]):
-        return False
-    # A sparse partner has no storage, and raises.
-    read = {tensor.untyped_storage().data_ptr() for column in partners for tensor in column}
-    return read.isdisjoint([leaf.untyped_storage().data_ptr() for leaf in leaves])
+def _with_number_as_tensor(fn: Callable[..., object], columns: list[Column]) -> list[Column]:
+    """On the CPU, torch converts a number anew for each leaf, which takes as long as the rest."""
+    leaves, number = columns[0], columns[-1]
+    if len(columns) != 2 or type(number) not in (float, int) or fn not in _TAKE_EITHER:
+        return columns
+    dtypes = {leaf.dtype for leaf in leaves}
+    # Narrower types compute with the number in more bits than they have.
+    if len(leaves) < 3 or dtypes not in ({torch.float32}, {torch.float64}):
+        return columns
+    if not all([leaf.is_cpu for leaf in leaves]):
+        return columns
+    return [leaves, [torch.full((), number, dtype=dtypes.pop(), device="cpu")] * len(leaves)]

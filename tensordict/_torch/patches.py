@@ -18,6 +18,19 @@ Vmap = Callable[..., Any]
 plain_vmap: Vmap = vmap.vmap_impl
 """What `torch.vmap` runs when it is not patched."""
 
+
+# Any: arguments and results, nested in any way that torch knows.
+def in_vmap(
+    function: Vmap, args: Any, kwargs: Any, size: int, randomness: str, out_dim: int
+) -> Any:
+    """`plain_vmap` for a function that maps its arguments itself, which saves torch's sorting."""
+    vmap.lazy_load_decompositions()
+    with vmap.vmap_increment_nesting(size, randomness) as level:
+        result = function(*args, **kwargs)
+        nothing = type(result) is list and not result
+        return result if nothing else vmap._unwrap_batched(result, out_dim, level, size, function)
+
+
 vmap_name_of: Callable[[Callable[..., object]], str] = vmap._get_name
 """How the error messages of `torch.vmap` call a function."""
 

@@ -18,6 +18,9 @@ shares_storage: Callable[[Tensor, Tensor], bool] = _private._C._is_alias_of
 copy_each: Callable[[Sequence[Tensor], Sequence[Tensor]], object] = _private._foreach_copy_
 """Copy each source into its target, with few kernels on an accelerator."""
 
+is_view: Callable[[Tensor], bool] = Tensor._is_view
+"""Whether `base_of` knows a base. It is quicker, but cannot be traced."""
+
 no_torch_function: Any = _private._C._disabled_torch_function_impl  # Any: torch tests its identity.
 """As the `__torch_function__` of a subclass, it makes torch treat instances as plain tensors."""
 

@@ -71,7 +71,7 @@ class Transfer:
 
     def pin_ahead(self, node: Node, num_threads: int) -> None:
         """Pin the host tensors of a tree on several threads."""
-        tensors = [t for _, _, t in walk.stored_tensors(node) if isinstance(t, Tensor) and t.is_cpu]
+        tensors = [tensor for tensor in walk.live_tensors(node) if tensor.is_cpu]
         with ThreadPoolExecutor(max(1, min(num_threads, len(tensors)))) as pool:
             pinned = pool.map(on_callers_stream(Tensor.pin_memory), tensors)
             self.pinned = dict(zip(map(id, tensors), pinned, strict=True))
@@ -145,7 +145,7 @@ def cast(
         moved = backing.moved(node if node._source_ is None else node._source_, device, queued)
         if moved is not None:
             return node._wrap_(moved)
-    if only_moves and all([tensor.device == device for _, _, tensor in walk.stored_tensors(node)]):
+    if only_moves and all([tensor.device == device for tensor in walk.stored_tensors(node)]):
         return node._map_(same_tensor, True, device)
     return transfer.run(node, convert, device)
 

@@ -229,7 +229,8 @@ def _total_along(nodes: Column, dim: int, path: KeyPath) -> tuple[Shape, torch.d
 
 def columns_of(nodes: Column, path: KeyPath) -> dict[str, Column]:
     """The entries of containers with the same keys, by key."""
-    return dict(_transposed([node._read_all_() for node in nodes], path))
+    tables = [node._entries_ if node._is_dense_ else node._read_all_() for node in nodes]
+    return dict(_transposed(tables, path))
 
 
 def _transposed(

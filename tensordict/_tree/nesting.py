@@ -46,7 +46,7 @@ def _descend(node: Node, forbidden: Node | None, key: str, room: int) -> None:
         raise ValueError(f"Key {key!r} would make a container hold itself. Store a copy() instead.")
     if room <= 0:
         raise too_deep(key)
-    for entry in _below(node):
+    for entry in node._entries_.values() if node._is_dense_ else _below(node):
         if type(entry) is not Tensor and isinstance(entry, Node) and not entry._is_leaf_:
             _descend(entry, forbidden, key, room - 1)
 

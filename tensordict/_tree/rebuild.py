@@ -62,9 +62,13 @@ class Rebuild:
         if others and tables is None:
             fn = None
         entries: dict[str, Entry] = {}
-        entry: Any  # Any: it is merely described only if the subclass has asked for that.
-        for key, entry in (node._read_all_() if self.reads else node._describe_all_()).items():
-            if fn is not None and type(entry) is Tensor and not entry.is_nested:
+        held: Mapping[str, Any]  # Any: an entry is merely described only if the subclass asks.
+        if node._is_dense_:
+            held = node._entries_
+        else:
+            held = node._read_all_() if self.reads else node._describe_all_()
+        for key, entry in held.items():
+            if type(entry) is Tensor and fn is not None and not entry.is_nested:
                 try:
                     if not tables:
                         entries[key] = fn(entry)
@@ -82,9 +86,9 @@ class Rebuild:
                     raise
             result: Entry | None
             if isinstance(entry, Node) and not entry._is_leaf_:
-                result = self.child(node, (*path, key), entry, others)
+                result = self.child(node, path + (key,), entry, others)
             else:
-                result = self.leaf(node, (*path, key), entry, others)
+                result = self.leaf(node, path + (key,), entry, others)
             if result is not None:
                 entries[key] = result
         return self.container(node, entries, others, path)

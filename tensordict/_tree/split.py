@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tensordict._core import build
+from tensordict._core.entries.stacked import members_of
 from tensordict._core.errors import DimensionError
 from tensordict._core.layout import as_dim, tidy_names
 from tensordict._core.node import Entry, N, Node, kind_of
@@ -56,6 +57,8 @@ def _cut(node: N, dim: int, sizes: list[int] | None) -> list[N]:
     if node._source_ is not None:
         wrap = node._wrap_
         return [wrap(piece) for piece in _cut(node._source_, dim, sizes)]
+    if node._members_ is not None and sizes is None and dim == node._stack_dim_:
+        return members_of(node)
     entries = node._entries_
     if type(entries) is not dict:
         return list(kind_of(node).split(node, node._shape_, dim, sizes))

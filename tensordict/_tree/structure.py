@@ -215,10 +215,10 @@ def assemble(model: Node, placed: list[tuple[KeyPath, Entry]]) -> Node:
                 raise walk.leaf_in_the_way(path, next(p for p, _ in placed if p[:-1] >= path))
             raise KeyError(f"Two entries would both have the key {errors.show_key(path)}.")
         if shared or type(entry) is not Tensor:
-            entry = coerce.admit(
-                holder, key, _new_if_child(entry) if path in shared else entry, len(above)
-            )
-        holder._bind_(key, entry)
+            entry = _new_if_child(entry) if path in shared else entry
+            holder._bind_(key, coerce.admit(holder, key, entry, len(above)))
+        else:
+            holder._entries_[key] = entry  # type: ignore[index]  # It was made here, and is dense.
     return root
 
 
@@ -226,18 +226,19 @@ def _holder_at(made: dict[KeyPath, Node], above: KeyPath, path: KeyPath) -> Node
     """Find or make the containers that lead to `path`."""
     if len(above) > errors.MAX_DEPTH:
         raise errors.too_deep(path[0])
-    holder = made[()]
-    for depth, key in enumerate(above, 1):
-        child = made.get(above[:depth])
-        if child is None:
-            if not holder._has_(key):
-                holder._bind_(key, like(holder, {}))
-            child = walk.child_of(holder, key)
-            if child is None:
-                raise walk.leaf_in_the_way(above[:depth], path)
-            made[above[:depth]] = child
-        holder = child
-    return holder
+    key, parent = above[-1], made.get(above[:-1])
+    if parent is None:
+        parent = _holder_at(made, above[:-1], path)
+    child: Node | None
+    if parent._has_(key):
+        child = walk.child_of(parent, key)
+    else:
+        child = build.dense({}, parent._shape_, parent._device_, parent._names_)
+        parent._bind_(key, child)
+    if child is None:
+        raise walk.leaf_in_the_way(above, path)
+    made[above] = child
+    return child
 
 
 class _Densify(Rebuild):

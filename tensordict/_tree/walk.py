@@ -52,15 +52,18 @@ def child_of(node: Node, key: str) -> Node | None:
 
 def owner_of(node: Node, path: KeyPath) -> Node | None:
     """The container that holds, or would hold, the last part of `path`."""
-    depth = len(path) - 1
-    for at in range(depth):
-        if not node._is_dense_:
-            return node._reach_(path[at:depth])
-        child = node._entries_.get(path[at])
-        if not isinstance(child, Node) or child._is_leaf_:
-            return None
-        node = child
-    return node
+    if len(path) == 1:
+        return node
+    if not node._is_dense_:
+        return node._reach_(path[:-1])
+    dense = type(node)
+    child: Any = node  # Any: nearly all levels are told by their exact type.
+    for depth, key in enumerate(path[:-1], 1):
+        child = child._entries_.get(key)
+        if type(child) is not dense:
+            child = as_child(child)
+            return None if child is None else owner_of(child, path[depth:])
+    return child  # type: ignore[no-any-return]  # As above.
 
 
 def has(node: Node, path: KeyPath) -> bool:
@@ -238,32 +241,52 @@ def leaves(node: Node, prefix: KeyPath = ()) -> dict[KeyPath, Entry]:
     return {path: e for path, _, e in found if type(e) is Tensor or as_child(e) is None}
 
 
-def stored_tensors(node: Node) -> Iterator[tuple[Node, str, Tensor | EntryInfo]]:
-    """Each tensor, unread, with its holder and key. A lazy stack gives those of its members."""
-    found: list[Any] = entries(node, by_member=True)  # Any: `is_tensor` narrows no type.
-    return iter([(h, path[-1], e) for path, h, e in found if type(e) is Tensor or is_tensor(e)])
+def stored_tensors(node: Node) -> list[Tensor | EntryInfo]:
+    """Each tensor, unread. A lazy stack gives those of its members."""
+    found: list[Tensor | EntryInfo] = []
+    _add_tensors(found, node)
+    return found
+
+
+def _add_tensors(found: list[Tensor | EntryInfo], node: Node) -> None:
+    """`_visit` without the paths, which take most of its time."""
+    if node._members_ is not None:
+        for member in node._members_:
+            _add_tensors(found, member)
+        return
+    store = node if node._source_ is None else node._source_
+    for entry in (store._entries_ if store._is_dense_ else store._describe_all_()).values():
+        if type(entry) is Tensor:
+            found.append(entry)
+        elif not isinstance(entry, Node):
+            found += [entry] if is_tensor(entry) else []
+        elif not entry._is_leaf_:
+            _add_tensors(found, entry)
 
 
 def live_tensors(node: Node) -> list[Tensor]:
     """The tensors in memory, without those that a file or a server holds."""
-    found = entries(node, by_member=True)
-    return [entry for _, _, entry in found if type(entry) is Tensor or isinstance(entry, Tensor)]
+    return [tensor for tensor in stored_tensors(node) if isinstance(tensor, Tensor)]
 
 
 def tensors(node: Node) -> list[Tensor]:
     """Every tensor as it is stored: for a lazy stack, those of each member."""
-    found: list[Any] = [  # Any: reading what was described as a tensor gives a tensor.
-        holder._read_(path[-1]) if type(entry) is EntryInfo else entry
-        for path, holder, entry in entries(node, by_member=True)
-        if type(entry) is Tensor or is_tensor(entry)
-    ]
+    found: list[Any] = stored_tensors(node)  # Any: what is described as a tensor reads as one.
+    if any([type(tensor) is EntryInfo for tensor in found]):
+        found = [
+            holder._read_(path[-1]) if type(entry) is EntryInfo else entry
+            for path, holder, entry in entries(node, by_member=True)
+            if is_tensor(entry)
+        ]
     return found
 
 
 def is_empty(node: Node) -> bool:
     """Say whether a tree has no leaf. Unlike `entries`, it stops at the first."""
-    for holder in [node] if node._is_dense_ else holders(node):
-        for child in holder._classify_all_().values():
-            if not isinstance(child, Node) or not is_empty(child):
-                return False
+    store = node if node._source_ is None else node._source_
+    if store._members_ is not None:
+        return all(is_empty(member) for member in store._members_)
+    for entry in (store._entries_ if store._is_dense_ else store._classify_all_()).values():
+        if type(entry) is Tensor or not isinstance(entry, Node) or not is_empty(entry):
+            return False
     return not node._is_leaf_

@@ -158,6 +158,11 @@ class Typed(Wrapper):
     def _takes_(self, key: str, tensor: Tensor) -> bool:
         return key in type(self)._direct_fields_ and self._source_._takes_(key, tensor)
 
+    def _trusts_(self, other: Node) -> bool:
+        cls = type(self)
+        alike = type(other) is cls and self._assigned_ is None
+        return alike and cls._direct_fields_.issuperset(other._keys_())
+
     def _admit_(self, key: str, value: Value, route: Route) -> Entry | None:
         settle(type(self))
         field = self._schema_.fields.get(key)

@@ -20,7 +20,7 @@ CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 
 def large():
     """Enough for threads to be used."""
-    return TensorDict({key: torch.zeros(1 << 18) for key in "abcd"})
+    return TensorDict({key: torch.zeros(1 << 21) for key in "abcd"})
 
 
 @pytest.fixture

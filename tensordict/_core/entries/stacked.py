@@ -113,6 +113,8 @@ def member_parts(entry: Entry, stack: Node) -> list[Entry]:
     dim, positions = stack._stack_dim_, range(len(stack._members_ or ()))
     if type(entry) is Tensor and not entry.is_nested:
         # Not `unbind`, whose views autograd does not let anyone change in place.
+        if dim == 0:
+            return [entry[position] for position in positions]
         return [entry.select(dim, position) for position in positions]
     return [index_entry(entry, along(dim, position, stack._shape_)) for position in positions]
 

@@ -19,7 +19,8 @@ from tensordict._tree import structure, walk
 from tensordict._tree.nesting import level
 from tensordict._tree.split import unbind
 from tensordict._tree.write import coerce
-from tensordict._tree.write.rows import Missing, RowWriter, write_whole_entry
+from tensordict._tree.write.exact import write_at_once
+from tensordict._tree.write.rows import Missing, RowWriter, nested_under, write_whole_entry
 
 
 def set_entry(
@@ -31,13 +32,16 @@ def set_entry(
     non_blocking: bool = False,
 ) -> None:
     """Store a value, and make the containers that lead to it."""
+    if inplace and not non_blocking and write_at_once(node, path, ..., value):
+        return None
     if inplace and walk.has(node, path):
         return write_whole_entry(node, path, value, Missing.CREATE, non_blocking)
     if type(value) is Tensor:  # One entry that plainly fits needs no plan.
         holder = node if len(path) == 1 else walk.owner_of(node, path) if node._is_dense_ else None
         if holder is not None and holder._takes_(path[-1], value):
             return holder._bind_(path[-1], value)
-    value = _moved(value, node, non_blocking)
+    if non_blocking:
+        value = _moved(value, node, non_blocking)
     if node._is_dense_ and len(path) == 1 and not node._locked_:  # Nor does one that is admitted.
         return node._change_({path[0]: node._admit_(path[0], value, route)})
     return node._transact_(lambda plan: plan_set(plan, node, path, value, route))
@@ -69,8 +73,9 @@ def plan_set(
     elif node._has_(key):
         raise walk.leaf_in_the_way(path[: at + 1], path)
     else:
-        branch = coerce.admit(node, key, {path[at + 1 :]: value}, at)
-        plan_changes(plan, node, {key: node._admit_(key, branch, route)})
+        branch = coerce.admit(node, key, nested_under(path[at + 1 :], value), at)
+        own = branch if node._is_dense_ else node._admit_(key, branch, route)
+        plan_changes(plan, node, {key: own})
 
 
 def plan_changes(plan: Plan, node: Node, changes: Changes, check: bool = True) -> None:
@@ -138,7 +143,8 @@ def _match(node: Node, source: Value, found: list[tuple[Any, dict[str, Entry]]])
         given = unwrapped(source) if isinstance(source, Node) else None
         if given is None or not given._is_dense_ or given._shape_ != store._shape_:
             return False
-        trusted = store is node and (store._device_ is None or store._device_ == given._device_)
+        same_device = store._device_ is None or store._device_ == given._device_
+        trusted = same_device and (store is node or node._trusts_(source))
         source = given._entries_
     leaves: dict[str, Entry] = {}
     for key, value in source.items():
@@ -398,13 +404,18 @@ def _one_for_each(node: Node, value: Value) -> bool:
     return all(isinstance(item, kinds) for item in value)
 
 
-def plan_move(plan: Plan, node: Node, old: KeyPath, new: KeyPath) -> None:
-    """Add the renaming of an existing entry. One key may lead through the other."""
-    for holder in stacked.holders(node):
-        _plan_own_move(plan, holder, old, new)
+def move(node: Node, old: KeyPath, new: KeyPath) -> None:
+    """Rename an existing entry. One key may lead through the other."""
+    holder = walk.owner_of(node, old) if node._is_dense_ else None
+    if holder is not None and holder._is_dense_ and old[:-1] == new[:-1]:
+        entry = holder._entries_[old[-1]]
+        if type(entry) is Tensor and holder._takes_(new[-1], entry):  # As in `set_entry`.
+            return holder._change_({new[-1]: entry, old[-1]: None})
+    holders = stacked.holders(node)
+    return node._transact_(lambda plan: [_plan_move(plan, each, old, new) for each in holders])
 
 
-def _plan_own_move(plan: Plan, node: Node, old: KeyPath, new: KeyPath) -> None:
+def _plan_move(plan: Plan, node: Node, old: KeyPath, new: KeyPath) -> None:
     entry = walk.fetch(node, old)
     if new[: len(old)] == old:
         holder = walk.holder_of(node, old)

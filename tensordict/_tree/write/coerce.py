@@ -34,7 +34,7 @@ def admit(node: Node, key: str, value: Value, depth: int = 0) -> Entry:
         return fit_child(node, key, value, depth)
     if isinstance(value, Tensor):
         return fit_tensor(node, key, value)
-    if isinstance(value, Mapping):
+    if type(value) is dict or (type(value) is not str and isinstance(value, Mapping)):
         return _child_from(node, key, value, depth)
     entry = admit(node, key, convert(value, node._shape_), depth)
     if isinstance(entry, Node) and entry._is_leaf_:
@@ -45,13 +45,13 @@ def admit(node: Node, key: str, value: Value, depth: int = 0) -> Entry:
 def fill(node: Node, source: Mapping[Any, Value], depth: int = 0) -> None:
     """Store the items of `source` in a new, empty, dense container."""
     entries: dict[str, Entry] = node._entries_  # type: ignore[assignment]  # It is dense.
-    shape, anywhere = node._shape_, node._device_ is None
+    shape, device = node._shape_, node._device_
     rows = shape[0] if len(shape) == 1 else None
     for key, value in source.items():
         if type(key) is not str:
             entries.clear()
             return fill(node, grouped(source), depth)
-        if anywhere and type(value) is Tensor:
+        if type(value) is Tensor and (device is None or value.device == device):
             try:  # The first case of `starts_with`, without the call.
                 if value.shape[0] == rows if rows is not None else starts_with(value, shape):
                     entries[key] = value
@@ -70,7 +70,7 @@ def fill(node: Node, source: Mapping[Any, Value], depth: int = 0) -> None:
 
 def unsure_keys(node: Node) -> list[str]:
     """The keys of a new dense container, but for those whose values plainly fit it."""
-    shape, device, unsure = node._shape_, node._device_, []
+    shape, device, names, unsure = node._shape_, node._device_, node._names_, []
     rows = shape[0] if len(shape) == 1 else None
     for key, value in node._entries_.items():
         if type(value) is Tensor:
@@ -81,8 +81,8 @@ def unsure_keys(node: Node) -> list[str]:
             if fits and (device is None or value.device == device):
                 continue
         elif isinstance(value, Node) and value._shape_ == shape:
-            alike = device in (None, value._device_) and node._names_ in (None, value._names_)
-            if alike or value._is_leaf_:
+            on_device = device is None or device == value._device_
+            if (on_device and (names is None or names == value._names_)) or value._is_leaf_:
                 continue
         unsure.append(key)
     return unsure
@@ -93,10 +93,14 @@ def grouped(source: Mapping[Any, Value]) -> dict[str, Value]:
     result: dict[str, Value] = {}
     deeper: dict[str, dict[Any, Value]] = {}
     for key, value in source.items():
+        if type(key) is str:
+            result[key] = value
+            continue
         path = as_path(key)
         first = str.__str__(path[0]) if type(path[0]) is not str else path[0]
         if len(path) > 1:
-            deeper.setdefault(first, {})[path[1:]] = value
+            last = len(path) == 2 and type(path[1]) is str
+            deeper.setdefault(first, {})[path[1] if last else path[1:]] = value
             result.setdefault(first, {})
         else:
             result[first] = value
@@ -104,8 +108,8 @@ def grouped(source: Mapping[Any, Value]) -> dict[str, Value]:
         present = result[first]
         if isinstance(present, Node) and not present._is_leaf_:
             present = present._read_all_()
-        if not isinstance(present, Mapping):
-            raise leaf_in_the_way((first,), (first, *next(iter(below))))
+        if type(present) is not dict and not isinstance(present, Mapping):
+            raise leaf_in_the_way((first,), (first, *as_path(next(iter(below)))))
         result[first] = {**present, **below}
     return result
 
@@ -161,7 +165,7 @@ def fit_child(node: Node, key: str, child: Node, depth: int = 0) -> Node:
 
 
 def _lies_on(node: Node, device: torch.device) -> bool:
-    return all([is_on(tensor.device, device) for _, _, tensor in stored_tensors(node)])
+    return all([is_on(tensor.device, device) for tensor in stored_tensors(node)])
 
 
 def shallow_copy(node: N) -> N:

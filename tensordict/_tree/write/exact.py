@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from types import EllipsisType
+from collections.abc import Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 from tensordict._core import build
-from tensordict._core.entries.tensor import PLAIN, overlap
-from tensordict._core.index import BatchIndex
+from tensordict._core.entries.stacked import restacked
+from tensordict._core.entries.tensor import PLAIN, overlap, storages
+from tensordict._core.index import BatchIndex, Item, along, check_bounds, is_traced, normalize
 from tensordict._core.keys import KeyTree
 from tensordict._core.node import Node, Plan
-from tensordict._core.types import Value
-from tensordict._torch.tensors import base_of, copy_each
+from tensordict._core.types import KeyPath, Value
+from tensordict._torch.tensors import copy_each, is_view
+from tensordict._tree import walk
+
+_LAYOUT = (attrgetter("shape"), attrgetter("dtype"), attrgetter("device"))
+_LARGE = 4096  # Elements in a tensor.
+_WIDE_FLOATS = (torch.float32, torch.float64)
+_address_of = torch.UntypedStorage.data_ptr
 
 
 def plan_copies(
@@ -42,54 +49,84 @@ def plan_copies(
     """
     if not plan or plan[-1][0] is not _copy_all:
         plan.append((_copy_all, [], []))
-    _, targets, sources = plan[-1]
-    entries, others, no_grad = store._entries_, {}, not torch.is_grad_enabled()
-    plain, picks = (Tensor, build.mapped_tensor, Parameter), index is not None and not index.basic
-    for key, source in values.items():
-        if keys is not None and key not in keys:
-            continue
-        entry: Any = entries.get(key)  # Any: its kind is told by exact type.
-        if type(source) not in plain:
-            if not (type(source) is type(entry) is type(store) and _fits(entry, index, source)):
-                others[key] = source
-            elif rest := plan_copies(
-                plan, entry, index, source._entries_, keys and keys[key], casts, host_only
-            ):
-                others[key] = build.dense(rest, source._shape_, source._device_, source._names_)
-            continue
-        if (
-            type(entry) in plain
-            and ((casts and not picks) or source.dtype is entry.dtype)
-            and source.layout is torch.strided
-            and (no_grad or not (entry.requires_grad or source.requires_grad))
-            and (source.is_cpu and entry.is_cpu if host_only else not source.is_meta)
-            and not entry.is_inference()
-        ):
+    return _Copies(plan, index, casts, host_only).level(store, values, keys)
+
+
+class _Copies:
+    """One call of `plan_copies`. What holds for all levels is asked once."""
+
+    __slots__ = ("any_dtype", "host_only", "index", "inference", "no_grad", "picks", "plan", "step")
+
+    def __init__(self, plan: Plan, index: BatchIndex | None, casts: bool, host_only: bool) -> None:
+        self.plan, self.step, self.index, self.host_only = plan, plan[-1], index, host_only
+        self.picks = picks = index is not None and not index.basic
+        self.any_dtype = casts and not picks
+        self.no_grad, self.inference = (
+            not torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+        )
+
+    def level(
+        self, store: Node, values: Mapping[str, Value], keys: KeyTree | None
+    ) -> dict[str, Value]:
+        entries, index, others = store._entries_, self.index, {}
+        _, targets, sources = self.step
+        for key, source in values.items():
+            if keys is not None and key not in keys:
+                continue
+            entry: Any = entries.get(key)  # Any: its kind is told by exact type.
+            kind = type(source)
+            if kind is type(store):
+                if not (type(entry) is kind and _fits(entry, index, source)):
+                    others[key] = source
+                elif rest := self.level(entry, source._entries_, keys and keys[key]):
+                    others[key] = build.dense(rest, source._shape_, source._device_, source._names_)
+                continue
             try:
-                if index is not None and picks:
-                    usual = entry.layout is torch.strided and source.device == entry.device
-                    if usual and source.shape == index.shape + entry.shape[index.ndim :]:
-                        plan.append((PLAIN.write, entry, index, source))
-                        continue
-                else:
+                if (
+                    (kind is Tensor is type(entry) or (_is_plain(source) and _is_plain(entry)))
+                    and (self.any_dtype or source.dtype is entry.dtype)
+                    and (self.no_grad or not (entry.requires_grad or source.requires_grad))
+                    and (not self.host_only or (source.is_cpu and entry.is_cpu))
+                    and (self.inference or not entry.is_inference())
+                    and source.data_ptr()  # It is 0 on the meta device. A sparse tensor raises.
+                ):
                     if index is None:
                         target = entry
+                    elif self.picks:
+                        if self.plan_picked(entry, index, source):
+                            continue
+                        target = None
                     elif type(entry) is Tensor:
                         target = entry[index.at]
                     else:  # The brackets of a mapped tensor would make the view one too.
                         target = Tensor.__getitem__(entry, index.at)
                     if (
-                        (target.shape == source.shape or not source.ndim)
-                        and 0 not in target.stride()  # Else it is expanded, or sparse.
-                        and (base_of(source) is None or not overlap(entry, source))
+                        target is not None
+                        and (target.shape == source.shape or not source.ndim)
+                        # With a stride of 0 it is expanded, or sparse.
+                        and (target.is_contiguous() or 0 not in target.stride())
+                        and not (is_view(source) and overlap(entry, source))
                     ):
                         targets.append(target)
                         sources.append(source)
                         continue
             except RuntimeError:  # A nested or a compressed tensor has no shape, or no strides.
                 pass
-        others[key] = source
-    return others
+            others[key] = source
+        return others
+
+    def plan_picked(self, entry: Tensor, index: BatchIndex, source: Tensor) -> bool:
+        """Rows that are no view take a call of their own."""
+        usual = entry.layout is torch.strided and source.device == entry.device
+        fits = usual and source.shape == index.shape + tuple(entry.shape)[index.ndim :]
+        if fits:
+            self.plan.append((PLAIN.write, entry, index, source))
+        return fits
+
+
+def _is_plain(value: object) -> bool:
+    return type(value) in (Tensor, build.mapped_tensor, Parameter)
 
 
 def has_copies(plan: Plan) -> bool:
@@ -109,25 +146,137 @@ def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
         copy_each(targets, sources)
 
 
-def write_at_once(
-    holder: Node | None, key: str, at: int | slice | EllipsisType, value: object
-) -> bool:
-    """Write one plain tensor into another without a plan, and say whether that could be done.
+def plan_alike(plan: Plan, node: Node, index: BatchIndex | None, value: Node) -> Node | None:
+    """Plan what `plan_copies` can of a whole container, and return what is left of it, or None."""
+    if value._members_:
+        return _plan_large_members(plan, node, index, value)
+    if not (type(value) is type(node) and node._is_dense_ and _fits(node, index, value)):
+        return value
+    rest = plan_copies(plan, node, index, value._entries_, None, True, False)
+    return build.dense(rest, value._shape_, value._device_, value._names_) if rest else None
 
-    One copy needs none: torch checks it before it changes anything.
+
+def _plan_large_members(
+    plan: Plan, node: Node, index: BatchIndex | None, stack: Node
+) -> Node | None:
+    """Copy large members of a lazy stack straight into their rows, with no stacked copy between."""
+    members = stack._members_ or []
+    if not (node._is_dense_ and stack._source_ is None and is_large(members[0])):
+        return stack
+    rows = _rows_of_members(node, index, stack) if _fits(node, index, stack) else None
+    if rows is None or not all([member._is_dense_ for member in members]):
+        return stack
+    if storages(walk.live_tensors(stack)) & storages(walk.live_tensors(node)):
+        return stack  # A member could be read after it is written.
+    left = []
+    for row, member in zip(rows, members, strict=True):
+        rest = plan_copies(plan, node, row, member._entries_, None, True, False)
+        left.append(build.dense(rest, member._shape_, member._device_, member._names_))
+    return restacked(stack, left) if any([member._entries_ for member in left]) else None
+
+
+def is_large(member: Node) -> bool:
+    """Say whether a copy of the tensors of a container costs more than a call for each of them."""
+    tensors = walk.live_tensors(member)
+    return sum([tensor.numel() for tensor in tensors]) > _LARGE * len(tensors)
+
+
+def _rows_of_members(node: Node, index: BatchIndex | None, stack: Node) -> list[BatchIndex] | None:
+    """The rows of `node` that each member goes to, if each of them is one position."""
+    dim, shape = stack._stack_dim_, node._shape_
+    if index is None:
+        return [along(dim, position, shape) for position in range(shape[dim])]
+    if dim or not (index.gathers or type(index.at) is slice):
+        return None
+    positions = index.at.tolist() if index.gathers else range(shape[0])[index.at]
+    return [normalize(position, shape) for position in positions]
+
+
+def write_at_once(node: Node, path: KeyPath, at: Item, value: Value) -> bool:
+    """Write a plain tensor or a number into a plain tensor, and say whether that could be done.
+
+    One copy needs no plan: torch checks it before it changes anything, but for the positions of
+    a tensor. `at` is such a tensor, or a basic index.
     """
-    if holder is None or type(value) is not Tensor or is_compiling():
+    holder = node if len(path) == 1 else walk.owner_of(node, path)
+    if holder is None or is_dynamo_compiling():
         return False
     store = holder if holder._source_ is None else holder._source_
-    entry = store._entries_.get(key) if store._is_dense_ and store._backing_ is None else None
-    if type(entry) is not Tensor or value.dtype is not entry.dtype:
-        return False
-    # torch notices an inference tensor only after the write, and an overlap not at all. With one
-    # number it would fill, which an expanded entry must refuse.
-    if entry.is_inference() or overlap(entry, value) or not value.ndim or value.is_meta:
+    if not store._is_dense_:
+        return at is ... and _write_members(store, path[-1], value)
+    entry = store._entries_.get(path[-1]) if store._backing_ is None else None
+    # torch notices an inference tensor only after the write, and an overlap not at all.
+    if type(entry) is not Tensor or entry.is_inference():
         return False
     try:
+        if type(value) is Tensor:
+            fills = not value.ndim
+            usable = value.dtype is entry.dtype and value.data_ptr()
+            if not usable or (is_view(value) and overlap(entry, value)):
+                return False
+        else:
+            fills = type(value) is float and entry.dtype in _WIDE_FLOATS
+            if not fills:
+                return False
+        if fills and not entry.is_contiguous():  # torch would fill an expanded tensor.
+            return False
+        if type(at) is Tensor:
+            check_bounds(normalize(at, shape := tuple(entry.shape)), shape)
         entry[at] = value
     except (RuntimeError, IndexError, TypeError, ValueError):
         return False  # The plan names the key.
     return True
+
+
+def _write_members(stack: Node, key: str, value: Value) -> bool:
+    """`write_at_once` for a whole entry of a lazy stack."""
+    members, dim = stack._members_, stack._stack_dim_
+    if not members or type(value) is not Tensor or is_traced():
+        return False
+    targets: list[Any] = [  # Any: they are told by their exact type.
+        member._entries_.get(key) if member._is_dense_ and member._backing_ is None else None
+        for member in members
+    ]
+    if any([type(target) is not Tensor for target in targets]):
+        return False
+    try:
+        sources = list(value.unbind(dim))
+        if not can_write_each(targets, [sources]):
+            return False
+    except (RuntimeError, IndexError):
+        return False
+    copy_each(targets, sources)
+    return True
+
+
+def can_write_each(targets: list[Tensor], columns: list[list[Tensor]]) -> bool:
+    """Say whether one call may change each target by its partner in each column, and not fail.
+
+    Sparse and nested tensors give False, or raise RuntimeError.
+    """
+    if any(map(Tensor.is_inference, targets)) and not torch.is_inference_mode_enabled():
+        return False
+    # With a stride of 0 a tensor is expanded, or sparse.
+    if not all(map(Tensor.is_contiguous, targets)) and any([0 in t.stride() for t in targets]):
+        return False
+    if is_watched([targets, *columns]):
+        return False
+    if not columns:
+        return True
+    for fact in _LAYOUT:
+        wanted = list(map(fact, targets))
+        for column in columns:
+            if list(map(fact, column)) != wanted:
+                return False
+    # A partner must not change midway, as it would if it were also a target.
+    written = set(_addresses(targets))
+    return all([written.isdisjoint(_addresses(column)) for column in columns])
+
+
+def is_watched(columns: list[list[Tensor]]) -> bool:
+    """Say whether autograd would record an operation on these."""
+    return torch.is_grad_enabled() and any([t.requires_grad for column in columns for t in column])
+
+
+def _addresses(tensors: list[Tensor]) -> Iterator[int]:
+    return map(_address_of, map(Tensor.untyped_storage, tensors))

@@ -34,7 +34,9 @@ from tensordict._core.numbers import NUMBERS, as_numbers, as_tensor
 from tensordict._core.types import Index, KeyPath, Shape, Value
 from tensordict._tree import structure, walk
 from tensordict._tree.write import coerce, sources
-from tensordict._tree.write.exact import has_copies, plan_copies, write_at_once
+from tensordict._tree.write.exact import has_copies, plan_alike, plan_copies, write_at_once
+
+_BASIC = (int, slice)
 
 
 class Missing(enum.Enum):
@@ -58,10 +60,15 @@ def write(
     def make_plan(plan: Plan) -> None:
         if index is not None and not index.basic:
             check_bounds(index, node._shape_)
+        rest = value
+        if keys is None and not non_blocking and isinstance(value, Node) and not is_traced():
+            rest = plan_alike(plan, node, index, value)
+            if rest is None:
+                return
         writer = RowWriter(plan, missing, non_blocking)
         writer.whole_rows = index is not None
         writer.typed_value = isinstance(value, Node) and value._source_ is not None
-        writer.container(node, index, value, (), keys)
+        writer.container(node, index, rest, (), keys)
         if writer.skipped and not (writer.matched or has_copies(plan)):
             raise walk.not_found(node, writer.skipped)
 
@@ -72,9 +79,9 @@ def write_whole_entry(
     node: Node, path: KeyPath, value: Value, missing: Missing, non_blocking: bool = False
 ) -> None:
     """Copy a value into the entry at `path`."""
-    holder, key = walk.owner_of(node, path), path[-1]
-    if not non_blocking and write_at_once(holder, key, ..., value):
+    if not non_blocking and write_at_once(node, path, ..., value):
         return
+    holder, key = walk.owner_of(node, path), path[-1]
     if holder is None or not holder._has_(key):  # Members may differ, or the error needs the root.
         write(node, None, nested_under(path, value), missing, None, non_blocking)
         return
@@ -90,11 +97,11 @@ def write_entry(
     node: Node, path: KeyPath, index: Index, value: Value, non_blocking: bool = False
 ) -> None:
     """Write rows of the existing entry at `path`, with an index that may reach beyond the batch."""
-    if (
-        (type(index) is int or type(index) is slice)
-        and not non_blocking
-        and write_at_once(walk.owner_of(node, path), path[-1], index, value)
-    ):
+    basic = type(index) in _BASIC or (
+        type(index) is tuple and all([type(item) in _BASIC for item in index])
+    )
+    picks = type(index) is Tensor and index.dtype is torch.int64 and type(value) is Tensor
+    if (basic or picks) and not non_blocking and write_at_once(node, path, index, value):
         return
     holder = walk.holder_of(node, path)
     holder._transact_(

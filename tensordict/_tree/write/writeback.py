@@ -121,5 +121,5 @@ def _version(tensor: Tensor) -> int:
 
 def _home(origin: Node) -> torch.device | None:
     """Where new entries go: the device of the origin, or the one that all its tensors are on."""
-    devices = {tensor.device for _, _, tensor in walk.stored_tensors(origin)}
+    devices = {tensor.device for tensor in walk.stored_tensors(origin)}
     return origin._device_ or (devices.pop() if len(devices) == 1 else None)
