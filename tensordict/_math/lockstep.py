@@ -20,12 +20,13 @@ from tensordict._core.index import is_traced
 from tensordict._core.node import EntryInfo, N, Node, unwrapped
 from tensordict._torch.tensors import foreach
 from tensordict._tree import split
-from tensordict._tree.write.exact import can_write_each, is_watched
+from tensordict._tree.write.at_once import can_write_each, is_watched
 
 # Any: a tensor for each leaf, or one number for all. The two are told apart by exact type.
 Column: TypeAlias = Any
 
 _PLAIN = frozenset([Tensor, torch.nn.Parameter])
+_HALVES = frozenset([torch.float16, torch.bfloat16])
 _NUMBERS = (float, int, bool)
 _FUSED_NAMES = """
     abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min cos cosh div erf erfc exp expm1
@@ -92,8 +93,10 @@ def modified(node: Node, fn: Callable[..., object], others: Sequence[object]) ->
     try:
         if not can_write_each(leaves, partners):
             return False
-        # With one dtype, the first leaf fails before any is changed.
         dtypes = [leaf.dtype for leaf in leaves]
+        if fn is Tensor.mul_ and not partners and not _HALVES.isdisjoint(dtypes):
+            return False  # The fused call rounds the number first, which makes 0.999 a 1.
+        # With one dtype, the first leaf fails before any is changed.
         for place in map(dtypes.index, set(dtypes)) if len(set(dtypes)) > 1 else ():
             rehearse(fn, leaves[place], [c[place] if type(c) is list else c for c in columns[1:]])
         fused(*(columns if partners else _with_number_as_tensor(fn, columns)))

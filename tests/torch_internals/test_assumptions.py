@@ -22,6 +22,7 @@ def test_views_know_their_base_and_share_its_version():
     base = torch.ones(4)
     view, version = base[1:][1:], tensors.version_of(base)
     assert tensors.base_of(view) is base and tensors.base_of(base) is None
+    assert tensors.is_view(view) and not tensors.is_view(base)
     view.add_(1)
     assert tensors.version_of(base) > version
     assert tensors.shares_storage(base.detach(), view)
@@ -165,6 +166,15 @@ def test_a_pytree_node_can_have_several_names():
     assert pytree.spread_over_leaves((0, 1), pytree.tree_flatten(([1, 2], 3))[1]) == [0, 0, 1]
     del pytree.SUPPORTED_NODES[Box]
     assert pytree.tree_leaves(Box(1)) == [Box(1)]
+
+
+def test_a_function_may_map_its_own_arguments():
+    def double(rows):
+        assert functorch.vmap_size() == 3
+        return functorch.each_row([rows], 0)[0] * 2
+
+    assert patches.in_vmap(double, (ROWS,), {}, 3, "error", 1).equal(ROWS.T * 2)
+    assert not functorch.transforms_active()
 
 
 def test_every_name_of_vmap_runs_the_patched_function(monkeypatch):

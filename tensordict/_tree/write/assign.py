@@ -19,7 +19,7 @@ from tensordict._tree import structure, walk
 from tensordict._tree.nesting import level
 from tensordict._tree.split import unbind
 from tensordict._tree.write import coerce
-from tensordict._tree.write.exact import write_at_once
+from tensordict._tree.write.at_once import write_at_once
 from tensordict._tree.write.rows import Missing, RowWriter, nested_under, write_whole_entry
 
 

@@ -34,7 +34,8 @@ from tensordict._core.numbers import NUMBERS, as_numbers, as_tensor
 from tensordict._core.types import Index, KeyPath, Shape, Value
 from tensordict._tree import structure, walk
 from tensordict._tree.write import coerce, sources
-from tensordict._tree.write.exact import has_copies, plan_alike, plan_copies, write_at_once
+from tensordict._tree.write.at_once import write_at_once
+from tensordict._tree.write.exact import has_copies, plan_alike, plan_copies
 
 _BASIC = (int, slice)
 
