@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
-from torch._functorch import apis, vmap
+from torch._functorch import apis, predispatch, vmap
 from torch.nn.parallel import distributed
 from torch.utils.data._utils.collate import default_collate_fn_map
 
@@ -24,7 +24,7 @@ def in_vmap(
     function: Vmap, args: Any, kwargs: Any, size: int, randomness: str, out_dim: int
 ) -> Any:
     """`plain_vmap` for a function that maps its arguments itself, which saves torch's sorting."""
-    vmap.lazy_load_decompositions()
+    predispatch.lazy_load_decompositions()
     with vmap.vmap_increment_nesting(size, randomness) as level:
         result = function(*args, **kwargs)
         nothing = type(result) is list and not result

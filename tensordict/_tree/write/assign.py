@@ -411,8 +411,12 @@ def move(node: Node, old: KeyPath, new: KeyPath) -> None:
         entry = holder._entries_[old[-1]]
         if type(entry) is Tensor and holder._takes_(new[-1], entry):  # As in `set_entry`.
             return holder._change_({new[-1]: entry, old[-1]: None})
-    holders = stacked.holders(node)
-    return node._transact_(lambda plan: [_plan_move(plan, each, old, new) for each in holders])
+
+    def plan_moves(plan: Plan) -> None:
+        for each in stacked.holders(node):
+            _plan_move(plan, each, old, new)
+
+    return node._transact_(plan_moves)
 
 
 def _plan_move(plan: Plan, node: Node, old: KeyPath, new: KeyPath) -> None:

@@ -181,7 +181,8 @@ def _rows_of_members(node: Node, index: BatchIndex | None, stack: Node) -> list[
     dim, shape = stack._stack_dim_, node._shape_
     if index is None:
         return [along(dim, position, shape) for position in range(shape[dim])]
-    if dim or not (index.gathers or type(index.at) is slice):
+    if dim:
         return None
-    positions = index.at.tolist() if index.gathers else range(shape[0])[index.at]
-    return [normalize(position, shape) for position in positions]
+    if isinstance(index.at, slice):
+        return [normalize(position, shape) for position in range(shape[0])[index.at]]
+    return [normalize(position, shape) for position in index.at.tolist()] if index.gathers else None
