@@ -268,7 +268,7 @@ class AccessOps(Node):
             is_leaf: Says, from the class of an entry, whether it is a leaf.
             sort: Sort the keys.
         """
-        view: TensorDictKeys = TensorDictKeys()
+        view = TensorDictKeys()
         view.node = self
         chosen = include_nested or leaves_only or is_leaf or sort
         return view.choosing(include_nested, leaves_only, is_leaf, sort) if chosen else view
@@ -300,7 +300,7 @@ class AccessOps(Node):
         sort: bool = False,
     ) -> ItemsView[Any, Value]:  # Any: see the overloads.
         """Return a view of the keys and their entries. The arguments are those of `keys`."""
-        view: TensorDictItems = TensorDictItems()
+        view = TensorDictItems()
         view.node = self
         chosen = include_nested or leaves_only or is_leaf or sort
         return view.choosing(include_nested, leaves_only, is_leaf, sort) if chosen else view
@@ -314,7 +314,7 @@ class AccessOps(Node):
         sort: bool = False,
     ) -> ValuesView[Value]:
         """Return a view of the entries. The arguments are those of `keys`."""
-        view: TensorDictValues = TensorDictValues()
+        view = TensorDictValues()
         view.node = self
         chosen = include_nested or leaves_only or is_leaf or sort
         return view.choosing(include_nested, leaves_only, is_leaf, sort) if chosen else view

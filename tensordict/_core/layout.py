@@ -139,14 +139,15 @@ def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
 
 def starts_with(tensor: Tensor, shape: Shape) -> bool:
     """The quick test of a plain tensor against a batch size. `Kind.fit` has the last word."""
-    if not shape:
+    dims = len(shape)
+    if not dims:
         return True
     try:
         found = tensor.shape
         # Slicing a Size costs as much as reading it, and most batches have one or two dimensions.
-        if len(shape) > 2:
-            return found[: len(shape)] == shape
-        return found[0] == shape[0] and (len(shape) == 1 or found[1] == shape[1])
+        if dims > 2:
+            return found[:dims] == shape
+        return found[0] == shape[0] and (dims == 1 or found[1] == shape[1])
     except (IndexError, RuntimeError):  # It has no dimension, or is a strided nested tensor.
         return False
 

@@ -27,8 +27,13 @@ def in_vmap(
     predispatch.lazy_load_decompositions()
     with vmap.vmap_increment_nesting(size, randomness) as level:
         result = function(*args, **kwargs)
-        nothing = type(result) is list and not result
-        return result if nothing else vmap._unwrap_batched(result, out_dim, level, size, function)
+        if _is_empty_list(result):
+            return result
+        return vmap._unwrap_batched(result, out_dim, level, size, function)
+
+
+def _is_empty_list(result: object) -> bool:
+    return type(result) is list and not result
 
 
 vmap_name_of: Callable[[Callable[..., object]], str] = vmap._get_name

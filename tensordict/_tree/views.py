@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import ItemsView, Iterator, KeysView, ValuesView
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from torch import Tensor
 
@@ -37,7 +37,12 @@ class Listing:
     # `list(view)` asks for an iterator and then for the length. The two share one walk.
     counted: list[Pair] | None = None
 
-    __init__ = object.__init__  # In place of the one that the views of a mapping have.
+    if TYPE_CHECKING:
+
+        def __init__(self) -> None: ...
+
+    else:
+        __init__ = object.__init__  # In place of the one that the views of a mapping have.
 
     def choosing(self, nested: bool, leaves_only: bool, is_leaf: IsLeaf | None, sort: bool) -> Self:
         """Take the arguments of `keys()`."""
