@@ -44,7 +44,7 @@ FileMode: TypeAlias = str
 """One of "r", "r+", "w", "w-", "x" and "a"."""
 
 # Any: Mapping is invariant in its keys, so NestedKey would refuse a dict[str, ...].
-Schema: TypeAlias = Mapping[Any, tuple[ShapeLike, torch.dtype]]
+LeafSchema: TypeAlias = Mapping[Any, tuple[ShapeLike, torch.dtype]]
 
 
 class OpenOptions(NamedTuple):
@@ -335,7 +335,7 @@ class BackendOps(Node):
     @classmethod
     def from_schema(  # type: ignore[misc]  # See `Plain`.
         cls: type[Plain],
-        schema: Schema,
+        schema: LeafSchema,
         *,
         batch_size: ShapeLike | None = None,
         storage: Literal["h5", "zarr"],
@@ -346,7 +346,7 @@ class BackendOps(Node):
     @classmethod
     def from_schema(  # type: ignore[misc]  # See `Plain`.
         cls: type[Plain],
-        schema: Schema,
+        schema: LeafSchema,
         *,
         batch_size: ShapeLike | None = None,
         storage: Literal["redis", "dragonfly"],
@@ -357,7 +357,7 @@ class BackendOps(Node):
     @classmethod
     def from_schema(
         cls,
-        schema: Schema,
+        schema: LeafSchema,
         *,
         batch_size: ShapeLike | None = None,
         storage: str | None = None,
@@ -367,7 +367,7 @@ class BackendOps(Node):
     @classmethod
     def from_schema(
         cls,
-        schema: Schema,
+        schema: LeafSchema,
         *,
         batch_size: ShapeLike | None = None,
         storage: str | None = None,

@@ -162,7 +162,10 @@ class CastOps(Node):
             return _finished(
                 self,
                 _to_attrs(
-                    self, model, casting.Transfer(non_blocking, non_blocking_pin), floating_only
+                    self,
+                    model,
+                    casting.DeviceTransfer(non_blocking, non_blocking_pin),
+                    floating_only,
                 ),
                 inplace,
             )
@@ -183,7 +186,7 @@ class CastOps(Node):
         if stays and dtype is not None and memory_format is None:
             result = casting.to_dtype(self, dtype, chosen)
         else:
-            transfer = casting.Transfer(non_blocking, non_blocking_pin)
+            transfer = casting.DeviceTransfer(non_blocking, non_blocking_pin)
             if non_blocking_pin and num_threads and target is not None and target.type == "cuda":
                 transfer.pin_ahead(self, num_threads)  # CUDA only
             result = casting.cast(self, target, dtype, transfer, memory_format, chosen)
@@ -276,7 +279,7 @@ def _only_floating(also: CastFilter | None, dtype: torch.dtype | None) -> CastFi
     return passes
 
 
-def _to_attrs(node: N, attrs: Node, transfer: casting.Transfer, floating_only: bool) -> N:
+def _to_attrs(node: N, attrs: Node, transfer: casting.DeviceTransfer, floating_only: bool) -> N:
     def recorded(path: KeyPath, field: str) -> Value:
         entry = walk.find(attrs, (*path, field))
         return kind_of(entry).plain(entry) if isinstance(entry, Node) else None

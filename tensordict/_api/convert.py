@@ -18,7 +18,7 @@ from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
 from tensordict._io.tables import csv_files, json_files, parquet
 from tensordict._io.tables.streams import File
 from tensordict._tree import walk
-from tensordict._tree.ingest import Wanted, as_class
+from tensordict._tree.ingest import LayoutRequest, as_class
 from tensordict._tree.write import coerce
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class ConvertOps(Node):
     """
 
     @classmethod
-    def _from_items_(cls, items: Mapping[Any, Value], wanted: Wanted) -> Node:
+    def _from_items_(cls, items: Mapping[Any, Value], wanted: LayoutRequest) -> Node:
         """The entries for an instance. A typed class converts the values as its fields ask."""
         return objects.from_items(items, wanted)
 
@@ -137,7 +137,9 @@ class ConvertOps(Node):
             batch_dims: Compute the batch size, with at most this many dimensions.
             names: A name, or None, for each batch dimension.
         """
-        wanted = Wanted(auto_batch_size, batch_dims, device, batch_size, names, size_wins=True)
+        wanted = LayoutRequest(
+            auto_batch_size, batch_dims, device, batch_size, names, size_wins=True
+        )
         return as_class(cls, objects.from_items(input_dict, wanted))
 
     def from_dict_instance(
@@ -151,7 +153,9 @@ class ConvertOps(Node):
         names: NamesLike = None,
     ) -> Self:
         """Undo `to_dict`: as `from_dict`, with the classes that this container has at each key."""
-        wanted = Wanted(auto_batch_size, batch_dims, device, batch_size, names, size_wins=True)
+        wanted = LayoutRequest(
+            auto_batch_size, batch_dims, device, batch_size, names, size_wins=True
+        )
         node = objects.from_items(input_dict, wanted, self)
         source = coerce.shallow_copy(unwrapped(node)) if isinstance(input_dict, Node) else node
         return objects.with_classes_of(self, source)
@@ -172,13 +176,15 @@ class ConvertOps(Node):
 
         With `lazy=None` the stack is dense if the keys and shapes agree, and lazy otherwise.
         """
-        wanted = Wanted(auto_batch_size, batch_dims, device, batch_size, names, size_wins=True)
+        wanted = LayoutRequest(
+            auto_batch_size, batch_dims, device, batch_size, names, size_wins=True
+        )
         return as_class(cls, objects.from_rows(input, wanted, lazy, cls._from_items_))
 
     @classmethod
     def fromkeys(cls, keys: Iterable[NestedKey], value: Value = 0) -> Self:
         """Give each key the same value. A number becomes a separate tensor for each key."""
-        return as_class(cls, Wanted().build(dict.fromkeys(keys, value)))
+        return as_class(cls, LayoutRequest().build(dict.fromkeys(keys, value)))
 
     @overload
     @classmethod
@@ -218,7 +224,7 @@ class ConvertOps(Node):
         become containers. A list becomes a tensor if it holds numbers, and else a NonTensorStack.
         Anything else is returned as it is.
         """
-        wanted = Wanted(
+        wanted = LayoutRequest(
             auto_batch_size, batch_dims, device, batch_size, size_wins=isinstance(obj, Mapping)
         )
         result = objects.from_any(obj, wanted, cls._from_items_)
@@ -235,7 +241,7 @@ class ConvertOps(Node):
         batch_size: ShapeLike | None = None,
     ) -> Self:
         """Store the items of a tuple under the keys `"0"`, `"1"` and so on."""
-        wanted = Wanted(auto_batch_size, batch_dims, device, batch_size)
+        wanted = LayoutRequest(auto_batch_size, batch_dims, device, batch_size)
         return as_class(cls, cls._from_items_(objects.positions_of(obj), wanted))
 
     @classmethod
@@ -249,7 +255,7 @@ class ConvertOps(Node):
         batch_size: ShapeLike | None = None,
     ) -> Self:
         """Store the fields of a named tuple, or of a result such as that of `torch.max`."""
-        wanted = Wanted(auto_batch_size, batch_dims, device, batch_size)
+        wanted = LayoutRequest(auto_batch_size, batch_dims, device, batch_size)
         return as_class(cls, cls._from_items_(objects.named_fields_of(named_tuple), wanted))
 
     @classmethod
@@ -266,7 +272,7 @@ class ConvertOps(Node):
 
         The batch size is the array's shape by default.
         """
-        wanted = Wanted(auto_batch_size, batch_dims, device, batch_size)
+        wanted = LayoutRequest(auto_batch_size, batch_dims, device, batch_size)
         return as_class(cls, records.from_struct_array(struct_array, wanted))
 
     @overload
@@ -334,7 +340,7 @@ class ConvertOps(Node):
                 device=device,
                 batch_size=batch_size,
             )
-        wanted = Wanted(auto_batch_size, batch_dims, device, batch_size)
+        wanted = LayoutRequest(auto_batch_size, batch_dims, device, batch_size)
         return as_class(cls, cls._from_items_(objects.dataclass_fields_of(dataclass), wanted))
 
     @overload
@@ -372,7 +378,7 @@ class ConvertOps(Node):
         tensors, and other leaves non-tensor values.
         """
         result = pytrees.from_pytree(
-            pytree, Wanted(auto_batch_size, batch_dims, None, batch_size, size_wins=True)
+            pytree, LayoutRequest(auto_batch_size, batch_dims, None, batch_size, size_wins=True)
         )
         return as_class(cls, result) if isinstance(result, Node) else result
 
@@ -404,7 +410,7 @@ class ConvertOps(Node):
             separator: Split column names at this text, into nested keys.
             dtype: Cast the numeric and boolean columns.
         """
-        wanted = Wanted(auto_batch_size, batch_dims, device, batch_size)
+        wanted = LayoutRequest(auto_batch_size, batch_dims, device, batch_size)
         return as_class(cls, frames.from_frame(dataframe, wanted, separator, dtype))
 
     def to_pandas(self, *, separator: str | None = None) -> DataFrame:
@@ -430,7 +436,7 @@ class ConvertOps(Node):
         misread raises ValueError, which names the place and the option that settles it. `kwargs`
         go to `pandas.read_csv`: `sep=` is the delimiter, whereas `separator` makes nested keys.
         """
-        wanted = Wanted(auto_batch_size, batch_dims, device, batch_size)
+        wanted = LayoutRequest(auto_batch_size, batch_dims, device, batch_size)
         frame = csv_files.read(path, kwargs)
         return as_class(cls, frames.from_frame(frame, wanted, separator, dtype))
 
@@ -473,7 +479,7 @@ class ConvertOps(Node):
 
         With `lines`, each line holds a record. `kwargs` go to `pandas.read_json`.
         """
-        wanted = Wanted(auto_batch_size, batch_dims, device, batch_size)
+        wanted = LayoutRequest(auto_batch_size, batch_dims, device, batch_size)
         frame = json_files.read(path, lines, kwargs)
         return as_class(cls, frames.from_frame(frame, wanted, separator, dtype))
 
@@ -510,7 +516,7 @@ class ConvertOps(Node):
 
         `columns` names the ones to read. `kwargs` go to `pyarrow.parquet.read_table`.
         """
-        wanted = Wanted(auto_batch_size, batch_dims, device, batch_size)
+        wanted = LayoutRequest(auto_batch_size, batch_dims, device, batch_size)
         options = {"columns": None if columns is None else list(columns), **kwargs}
         return as_class(cls, parquet.read(path, wanted, separator, dtype, options))
 
@@ -524,13 +530,13 @@ class ConvertOps(Node):
         parquet.write(self, path, separator, progress, kwargs)
 
 
-def _open_hdf5(file: Value, wanted: Wanted) -> Node:
+def _open_hdf5(file: Value, wanted: LayoutRequest) -> Node:
     # The stores load on first use.
     from tensordict._containers.stores import entry_points
 
     options = OpenOptions(file.mode, wanted.infers, wanted.max_ndim, wanted.shape)
     node: Node = entry_points.open_file(None, "h5", file.filename, options)
-    return Wanted(device=wanted.device).impose(node)
+    return LayoutRequest(device=wanted.device).impose(node)
 
 
 objects.open_hdf5 = _open_hdf5

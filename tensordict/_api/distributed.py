@@ -12,7 +12,7 @@ from tensordict._core.node import Node
 from tensordict._core.types import DeviceLike
 from tensordict._distributed import collectives, exchange, wire
 from tensordict._distributed.exchange import Channel
-from tensordict._distributed.wire import Transfer
+from tensordict._distributed.wire import PendingTransfer
 from tensordict._tree.ingest import as_class
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class DistributedOps(Node):
         pseudo_rand: bool = False,
         return_early: Literal[True],
         consolidated: bool = False,
-    ) -> list[Transfer]: ...
+    ) -> list[PendingTransfer]: ...
     @overload
     def isend(
         self,
@@ -107,7 +107,7 @@ class DistributedOps(Node):
         pseudo_rand: bool = False,
         return_early: bool,
         consolidated: bool = False,
-    ) -> list[Transfer] | int | None: ...
+    ) -> list[PendingTransfer] | int | None: ...
     def isend(
         self,
         dst: int | None = None,
@@ -118,7 +118,7 @@ class DistributedOps(Node):
         pseudo_rand: bool = False,
         return_early: bool = False,
         consolidated: bool = False,
-    ) -> list[Transfer] | int | None:
+    ) -> list[PendingTransfer] | int | None:
         """As `send`. With `return_early`, return at once a list of transfers to `wait()` for.
 
         Otherwise it waits, and returns what `recv` does.
@@ -141,7 +141,7 @@ class DistributedOps(Node):
         init_tag: int = 0,
         pseudo_rand: bool = False,
         consolidated: bool = False,
-    ) -> list[Transfer]: ...
+    ) -> list[PendingTransfer]: ...
     @overload
     def irecv(
         self,
@@ -153,7 +153,7 @@ class DistributedOps(Node):
         init_tag: int = 0,
         pseudo_rand: bool = False,
         consolidated: bool = False,
-    ) -> list[Transfer] | None: ...
+    ) -> list[PendingTransfer] | None: ...
     def irecv(
         self,
         src: int | None = None,
@@ -164,7 +164,7 @@ class DistributedOps(Node):
         init_tag: int = 0,
         pseudo_rand: bool = False,
         consolidated: bool = False,
-    ) -> list[Transfer] | None:
+    ) -> list[PendingTransfer] | None:
         """As `recv`. With `return_premature`, return at once the transfers to `wait()` for."""
         channel = Channel(False, src, group, group_src, init_tag, pseudo_rand)
         transfer = exchange.receiving(self, channel, consolidated)
@@ -255,7 +255,7 @@ class DistributedOps(Node):
         group: ProcessGroup | None = None,
         async_op: Literal[True],
         bucket_bytes: int | None = None,
-    ) -> list[Transfer]: ...
+    ) -> list[PendingTransfer]: ...
     @overload
     def all_reduce(
         self,
@@ -264,7 +264,7 @@ class DistributedOps(Node):
         group: ProcessGroup | None = None,
         async_op: bool = False,
         bucket_bytes: int | None = None,
-    ) -> list[Transfer] | None: ...
+    ) -> list[PendingTransfer] | None: ...
     def all_reduce(
         self,
         op: Op | None = None,
@@ -272,7 +272,7 @@ class DistributedOps(Node):
         group: ProcessGroup | None = None,
         async_op: bool = False,
         bucket_bytes: int | None = None,
-    ) -> list[Transfer] | None:
+    ) -> list[PendingTransfer] | None:
         """Reduce each tensor over the ranks, in place. Each rank keeps its non-tensor values.
 
         Args:
@@ -294,7 +294,7 @@ class DistributedOps(Node):
         return_premature: Literal[True],
         group: ProcessGroup | None = None,
         bucket_bytes: int | None = None,
-    ) -> list[Transfer]: ...
+    ) -> list[PendingTransfer]: ...
     @overload
     def reduce(
         self,
@@ -305,7 +305,7 @@ class DistributedOps(Node):
         group: ProcessGroup | None = None,
         *,
         bucket_bytes: int | None = None,
-    ) -> list[Transfer] | None: ...
+    ) -> list[PendingTransfer] | None: ...
     def reduce(
         self,
         dst: int,
@@ -315,7 +315,7 @@ class DistributedOps(Node):
         group: ProcessGroup | None = None,
         *,
         bucket_bytes: int | None = None,
-    ) -> list[Transfer] | None:
+    ) -> list[PendingTransfer] | None:
         """As `all_reduce`, but only the container of rank `dst` changes.
 
         With both `async_op` and `return_premature`, it returns the transfers without waiting.
@@ -324,7 +324,7 @@ class DistributedOps(Node):
         return _finished(transfers, wait=not (async_op and return_premature))
 
 
-def _finished(transfers: list[Transfer], wait: bool) -> list[Transfer] | None:
+def _finished(transfers: list[PendingTransfer], wait: bool) -> list[PendingTransfer] | None:
     if not wait:
         return transfers
     torch.futures.wait_all([transfer.get_future() for transfer in transfers])

@@ -17,13 +17,13 @@ from tensordict._core.keys import NestedKey
 from tensordict._core.layout import as_device
 from tensordict._core.types import DeviceLike, PathLike, Value
 from tensordict._io import atomic, loading, storages
-from tensordict._io.building import Builder
+from tensordict._io.building import TreeBuilder
 from tensordict._io.format import LoadOptions, SaveOptions
 from tensordict._io.memmap import rows as memmap_rows
 from tensordict._io.progress import TensorDictFuture
 from tensordict._io.storages import Mode
 from tensordict._io.stored import blocks_in, tree_of
-from tensordict._io.tables.batches import ParquetBatches, Plan
+from tensordict._io.tables.batches import BatchPlan, ParquetBatches
 
 if TYPE_CHECKING:
     from tensordict._containers.dense import TensorDict
@@ -328,9 +328,9 @@ def upgrade(
                 return False
         else:
             opened = format.read(path, reading)
-            if (migration := Builder(path, asked=cls).migration(opened.tree)) is None:
+            if (migration := TreeBuilder(path, asked=cls).migration(opened.tree)) is None:
                 return False
-            data = migration.run(Builder(path, opened.device, typed=False).run(opened.tree))
+            data = migration.run(TreeBuilder(path, opened.device, typed=False).run(opened.tree))
             saving = opened.options
             saving.checksums = any(block.crc is not None for block in blocks_in(opened.tree))
         saving.moves_files, saving.allow_pickle, saving.progress = True, allow_pickle, progress
@@ -404,7 +404,7 @@ def iter_parquet(
     """
     if cls is not None:
         _check_class(cls)
-    plan = Plan(rows, shuffle, seed, rank, world_size)
+    plan = BatchPlan(rows, shuffle, seed, rank, world_size)
     return ParquetBatches(path, cls or TensorCollection, plan, start, columns, separator, dtype)
 
 

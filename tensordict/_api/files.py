@@ -19,7 +19,7 @@ from tensordict._core.types import DeviceLike, KeyPath, PathLike, Value
 from tensordict._io import building, consolidated, loading, sharing
 from tensordict._io.format import LoadOptions, SaveOptions
 from tensordict._io.memmap import adding, archive, directory, reopening
-from tensordict._io.memmap.mapped import MemoryMappedTensor, Sizes
+from tensordict._io.memmap.mapped import MemoryMappedTensor, ShapeOrRowShapes
 from tensordict._io.progress import TensorDictFuture
 from tensordict._io.storages import Mode
 from tensordict._io.stored import tree_of
@@ -340,7 +340,7 @@ class FileOps(Node):
     def make_memmap(
         self,
         key: NestedKey,
-        shape: Sizes,
+        shape: ShapeOrRowShapes,
         *,
         dtype: torch.dtype | None = None,
         robust_key: bool | None = True,
@@ -374,7 +374,7 @@ class FileOps(Node):
         self,
         key: NestedKey,
         storage: UntypedStorage,
-        shape: Sizes,
+        shape: ShapeOrRowShapes,
         *,
         dtype: torch.dtype | None = None,
         robust_key: bool | None = True,

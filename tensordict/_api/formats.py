@@ -14,7 +14,7 @@ from tensordict._core.errors import show_key
 from tensordict._core.node import Node
 from tensordict._core.types import PathLike
 from tensordict._io import consolidated, loading, safetensors
-from tensordict._io.building import Builder
+from tensordict._io.building import TreeBuilder
 from tensordict._io.format import Format, Glimpse, LoadOptions
 from tensordict._io.memmap import archive, directory
 from tensordict._io.progress import progress_bar
@@ -86,7 +86,7 @@ def surveyed(format: Format, path: PathLike) -> Iterator[SavedTree]:
     opened = format.read(path, LoadOptions(mode="r", raw=True, lenient=True, content=False))
     try:
         if format.open is None:  # A container of its own has checked itself.
-            Builder(path, typed=False).run(opened.tree)
+            TreeBuilder(path, typed=False).run(opened.tree)
         yield opened.tree
     finally:
         if opened.close is not None:

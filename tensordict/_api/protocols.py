@@ -21,7 +21,7 @@ from tensordict._io import values
 from tensordict._torch import pytree
 from tensordict._transforms import restore, treespec
 from tensordict._transforms.carrying import portable
-from tensordict._transforms.restore import Call, Recipe, class_reference
+from tensordict._transforms.restore import PickledCall, Reduction, class_reference
 from tensordict._transforms.treespec import Structure
 from tensordict._tree import versions
 from tensordict._tree.write import coerce
@@ -39,7 +39,7 @@ _ITSELF = "data"  # The key under which a non-tensor entry lies in its own conte
 class ProtocolOps(Node):
     """Pickling and copying. Each subclass also becomes a node of torch's pytrees."""
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | Recipe:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | Reduction:
         cls, version = type(self), int(protocol)
         customised = (
             cls.__reduce__ is not object.__reduce__ or cls.__getstate__ is not object.__getstate__
@@ -56,7 +56,11 @@ class ProtocolOps(Node):
             return restore.instance, (*arguments, stamp) if stamp else arguments
         recipe = _recipe(self, version)
         if attributes or not cls.__module__.startswith("tensordict._containers."):
-            return restore.instance, (class_reference(cls, version), Call(recipe), attributes)
+            return restore.instance, (
+                class_reference(cls, version),
+                PickledCall(recipe),
+                attributes,
+            )
         return recipe
 
     def __copy__(self) -> Self:
@@ -85,7 +89,7 @@ def _in_memory(node: Node) -> bool:
     return stacked.is_stack(node) or type(node._entries_) is dict
 
 
-def _recipe(node: Node, protocol: int) -> Recipe:
+def _recipe(node: Node, protocol: int) -> Reduction:
     recipe = None if node._backing_ is None else node._backing_.reduce(node)
     if recipe is not None:
         return recipe

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from tensordict._api.collection import TensorCollection
 
 # Any: Mapping is invariant in its keys, so NestedKey would refuse a dict[str, Tensor].
-Source: TypeAlias = "TensorCollection | Mapping[Any, Value]"
+UpdateSource: TypeAlias = "TensorCollection | Mapping[Any, Value]"
 
 
 class UpdateOps(Node):
@@ -31,7 +31,7 @@ class UpdateOps(Node):
 
     def update(
         self,
-        input_dict_or_td: Source | None = None,
+        input_dict_or_td: UpdateSource | None = None,
         clone: bool = False,
         inplace: bool = False,
         *,
@@ -69,7 +69,7 @@ class UpdateOps(Node):
 
     def update_(
         self,
-        input_dict_or_td: Source | None = None,
+        input_dict_or_td: UpdateSource | None = None,
         clone: bool = False,
         *,
         non_blocking: bool = False,
@@ -107,7 +107,7 @@ class UpdateOps(Node):
 
     def update_at_(
         self,
-        input_dict_or_td: Source,
+        input_dict_or_td: UpdateSource,
         idx: Index,
         clone: bool = False,
         *,
@@ -120,13 +120,13 @@ class UpdateOps(Node):
         rows.write(self, normalize(idx, self._shape_), source, Missing.RAISE, keys, non_blocking)
         return self
 
-    def copy_(self, tensordict: Source, non_blocking: bool = False) -> Self:
+    def copy_(self, tensordict: UpdateSource, non_blocking: bool = False) -> Self:
         """Copy values into existing entries, as `update_` does."""
         UpdateOps.update_(self, tensordict, non_blocking=non_blocking)
         return self
 
     def copy_at_(
-        self, tensordict: Source, idx: Index, non_blocking: bool = False, *, fast: bool = True
+        self, tensordict: UpdateSource, idx: Index, non_blocking: bool = False, *, fast: bool = True
     ) -> Self:
         """Copy values into the rows at `idx`, as `update_at_` does.
 
@@ -141,7 +141,7 @@ class UpdateOps(Node):
         UpdateOps.update_at_(self, tensordict, idx, non_blocking=non_blocking)
         return self
 
-    def replace(self, *args: Source, **kwargs: Value) -> Self:
+    def replace(self, *args: UpdateSource, **kwargs: Value) -> Self:
         """Return a shallow copy with some entries replaced. It works on a frozen class too.
 
         Args:
@@ -232,7 +232,7 @@ class UpdateOps(Node):
         return inplace.modify(self, Tensor.zero_, fills=True)
 
 
-def _merged(source: Source | None, entries: dict[str, Value]) -> Source:
+def _merged(source: UpdateSource | None, entries: dict[str, Value]) -> UpdateSource:
     if isinstance(source, Node):
         return {**source._read_all_(), **entries}
     return {**(source or {}), **entries}

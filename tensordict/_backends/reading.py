@@ -18,13 +18,13 @@ from tensordict._core.index import BatchIndex
 from tensordict._core.layout import numel
 from tensordict._core.types import KeyPath, Shape
 
-Leaves: TypeAlias = Mapping[KeyPath, tuple[Leaf, Shape]]
+LeavesToRead: TypeAlias = Mapping[KeyPath, tuple[Leaf, Shape]]
 """The leaves to read, each with the batch size of its group."""
 
 _Finish: TypeAlias = Callable[[list[Block]], Block]
 
 
-def leaves_of(groups: Mapping[KeyPath, Group]) -> Leaves:
+def leaves_of(groups: Mapping[KeyPath, Group]) -> LeavesToRead:
     """All leaves below some groups."""
     return {
         (*path, key): (leaf, group.shape)
@@ -36,7 +36,7 @@ def leaves_of(groups: Mapping[KeyPath, Group]) -> Leaves:
     }
 
 
-def read(driver: Driver, leaves: Leaves, index: BatchIndex | None) -> dict[KeyPath, Block]:
+def read(driver: Driver, leaves: LeavesToRead, index: BatchIndex | None) -> dict[KeyPath, Block]:
     """Read in one call of the driver. Values of a whole batch come as an array of shape `()`."""
     requests: list[Request] = []
     finishers: dict[KeyPath, tuple[int, int, _Finish]] = {}
@@ -56,7 +56,7 @@ def read(driver: Driver, leaves: Leaves, index: BatchIndex | None) -> dict[KeyPa
 
 
 def read_converted(
-    driver: Driver, leaves: Leaves, convert: Callable[[KeyPath, Tensor], Tensor]
+    driver: Driver, leaves: LeavesToRead, convert: Callable[[KeyPath, Tensor], Tensor]
 ) -> dict[KeyPath, Block]:
     """Read all rows and cast or move each tensor, with about one block unconverted at a time."""
     if sum(leaf.nbytes for leaf, _ in leaves.values()) <= drivers.BLOCK_BYTES:

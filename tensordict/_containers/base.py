@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, overload
 import torch
 
 from tensordict._api.collection import TensorCollection
-from tensordict._api.update import Source, read_rows
+from tensordict._api.update import UpdateSource, read_rows
 from tensordict._core.index import normalize
 from tensordict._core.keys import NestedKey, unravel_key_to_tuple
 from tensordict._core.types import Index, IsLeaf, Value
@@ -98,7 +98,7 @@ class TensorDictBase(TensorCollection, _Mapping):
         ) -> Value: ...
         def update(  # type: ignore[override]
             self,
-            input_dict_or_td: Source | None = None,
+            input_dict_or_td: UpdateSource | None = None,
             clone: bool = False,
             inplace: bool = False,
             *,

@@ -16,7 +16,7 @@ from tensordict._core.keys import NestedKey, as_path
 from tensordict._core.node import Node
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
 from tensordict._io.tables.streams import File
-from tensordict._tree.ingest import Wanted
+from tensordict._tree.ingest import LayoutRequest
 
 # The keys of a dict are Any because `Mapping` is invariant in them.
 
@@ -300,7 +300,9 @@ def from_arrow(
         device: Where to put the tensors.
     """
     path = None if mask_key is None else as_path(mask_key)
-    return cast(TensorDict, arrow.from_table(table, copy, nulls, path, Wanted(device=device)))
+    return cast(
+        TensorDict, arrow.from_table(table, copy, nulls, path, LayoutRequest(device=device))
+    )
 
 
 def to_arrow(td: TensorCollection) -> arrow.Table:

@@ -44,7 +44,7 @@ class Flat:
         return list(tree) if self.boxed else [tree]
 
 
-class Side:
+class MappedSide:
     """The arguments or the results of a mapped function, where some are containers.
 
     Args:
@@ -56,7 +56,12 @@ class Side:
     """
 
     def __init__(
-        self, leaves: list[Tree], spec: TreeSpec | Flat, dims: list[Tree], outward: bool, call: Call
+        self,
+        leaves: list[Tree],
+        spec: TreeSpec | Flat,
+        dims: list[Tree],
+        outward: bool,
+        call: MappedCall,
     ) -> None:
         self.leaves, self.spec, self.dims = leaves, spec, dims
         self.outward, self.call = outward, call
@@ -122,7 +127,7 @@ class Side:
                 pool.active = False
 
 
-class Call:
+class MappedCall:
     """What the two sides of one call of `vmap` share."""
 
     def __init__(self, chunk_size: int | None) -> None:
@@ -130,7 +135,7 @@ class Call:
         self.may_bypass = chunk_size is None and not is_compiling()
         self.left_behind: list[tuple[Node, Unlike]] = []
 
-    def side_of(self, tree: Tree, dims: Tree, outward: bool) -> Side | None:
+    def side_of(self, tree: Tree, dims: Tree, outward: bool) -> MappedSide | None:
         """None leaves the tree to torch, which also reports dimensions that do not suit it."""
         if type(tree) is Tensor or (type(tree) is tuple and all([type(t) is Tensor for t in tree])):
             return None
@@ -148,7 +153,7 @@ class Call:
             return None
         if flat is None or not all([dim is None or isinstance(dim, int) for dim in flat]):
             return None
-        return Side(leaves, spec, flat, outward, self)
+        return MappedSide(leaves, spec, flat, outward, self)
 
 
 def _is_unbatched(leaf: object) -> bool:
@@ -170,9 +175,9 @@ def with_containers(
     **kwargs: Tree,
 ) -> Tree:
     """What `torch.vmap` runs in place of its own implementation."""
-    call = Call(chunk_size)
+    call = MappedCall(chunk_size)
     inputs = call.side_of(args, in_dims, False) if isinstance(in_dims, (int, tuple)) else None
-    outputs: list[tuple[Side, bool]] = []
+    outputs: list[tuple[MappedSide, bool]] = []
     chunk_sizes: list[int] = []
     # jacfwd moves the mapped dimension behind the features afterwards, so it joins no batch size.
     dims = None if is_jacfwd_step(func) else out_dims

@@ -16,19 +16,19 @@ from tensordict._core.errors import show_key
 from tensordict._core.extras import require
 from tensordict._core.node import Entry, Node, entry_shape, kind_of
 from tensordict._core.types import KeyPath
-from tensordict._tree.ingest import Wanted
+from tensordict._tree.ingest import LayoutRequest
 
 # pyarrow is optional and ships no annotations.
 Table: TypeAlias = Any
 Array: TypeAlias = Any
 DataType: TypeAlias = Any
-Schema: TypeAlias = Any
+ArrowSchema: TypeAlias = Any
 
 Nulls: TypeAlias = Literal["raise", "fill", "mask"]
 
 
 def from_table(
-    table: Table, copy: bool | None, nulls: Nulls, mask_key: KeyPath | None, wanted: Wanted
+    table: Table, copy: bool | None, nulls: Nulls, mask_key: KeyPath | None, wanted: LayoutRequest
 ) -> Node:
     """One entry for each column, and the masks if `nulls` asks for them."""
     if nulls not in ("raise", "fill", "mask"):
@@ -77,7 +77,7 @@ class ColumnReader:
         if types.is_struct(kind):
             fields = zip(kind, array.flatten(), strict=True)
             columns = [(field.name, self.entry(a, (*path, field.name))) for field, a in fields]
-            return frames.from_columns(columns, len(array), Wanted(), None)
+            return frames.from_columns(columns, len(array), LayoutRequest(), None)
         if self.nulls == "raise" and self.has_nulls(array):
             raise ValueError(
                 f"Column {show_key(path)} holds null values. Pass nulls='fill' to fill them in, or "

@@ -17,7 +17,7 @@ from tensordict._core.extras import require
 from tensordict._core.node import Entry, Node, entry_shape, kind_of
 from tensordict._core.types import KeyPath, Value
 from tensordict._tree import walk
-from tensordict._tree.ingest import Wanted
+from tensordict._tree.ingest import LayoutRequest
 
 # pandas is optional and ships no annotations.
 DataFrame: TypeAlias = Any
@@ -28,14 +28,14 @@ LARGEST_EXACT_FLOAT = 2**53
 
 _MANY_ROWS = 10_000
 
-Column: TypeAlias = "Series | NDArray[Any] | list[Value]"
+FrameColumn: TypeAlias = "Series | NDArray[Any] | list[Value]"
 """A Series, an array of numbers, or one value for each row."""
 
 
 class Columns(NamedTuple):
     """What a reader found, without the cost of a DataFrame."""
 
-    named: Sequence[tuple[Hashable, Column]]
+    named: Sequence[tuple[Hashable, FrameColumn]]
     rows: int
 
 
@@ -47,7 +47,7 @@ def guesses_lossily() -> bool:
 
 def from_frame(
     frame: DataFrame | Columns,
-    wanted: Wanted,
+    wanted: LayoutRequest,
     separator: str | None = None,
     dtype: torch.dtype | None = None,
 ) -> Node:
@@ -60,7 +60,7 @@ def from_frame(
     return from_columns(columns, frame.rows, wanted, separator)
 
 
-def _from_column(name: Hashable, column: Column, dtype: torch.dtype | None) -> Entry:
+def _from_column(name: Hashable, column: FrameColumn, dtype: torch.dtype | None) -> Entry:
     if isinstance(column, list):
         return non_tensor.per_row(column, (len(column),))
     if not isinstance(column.dtype, np.dtype) or column.dtype.kind not in "biufc":
@@ -70,7 +70,10 @@ def _from_column(name: Hashable, column: Column, dtype: torch.dtype | None) -> E
 
 
 def from_columns(
-    columns: Iterable[tuple[Hashable, Entry]], rows: int, wanted: Wanted, separator: str | None
+    columns: Iterable[tuple[Hashable, Entry]],
+    rows: int,
+    wanted: LayoutRequest,
+    separator: str | None,
 ) -> Node:
     """A container of named columns, nested where a name holds the separator."""
     entries: dict[KeyPath, Entry] = {}

@@ -17,21 +17,21 @@ from tensordict._core.entries.cells import unnest
 from tensordict._core.node import Entry, N, Node, Reason, kind_of
 from tensordict._core.types import Value
 from tensordict._tree import combine, walk
-from tensordict._tree.ingest import Wanted
+from tensordict._tree.ingest import LayoutRequest
 from tensordict._tree.write import coerce
 
-Make: TypeAlias = Callable[[Mapping[Any, Value], Wanted], Node]
+Make: TypeAlias = Callable[[Mapping[Any, Value], LayoutRequest], Node]
 
 # Slots that higher layers fill when they are imported, as in `_core/build.py`.
 as_tensorclass: Callable[..., Value]
 """The function `tensordict.from_dataclass`."""
 
-open_hdf5: Callable[[Value, Wanted], Node]
+open_hdf5: Callable[[Value, LayoutRequest], Node]
 """Takes an open `h5py.File`."""
 
 
 def from_items(
-    items: Mapping[Any, Value] | Node, wanted: Wanted, model: Node | None = None
+    items: Mapping[Any, Value] | Node, wanted: LayoutRequest, model: Node | None = None
 ) -> Node:
     """A container of these items, each converted as by `from_any`.
 
@@ -47,7 +47,7 @@ def from_items(
     return wanted.build(_prepared(items, wanted, model, 0))
 
 
-def from_any(obj: Value, wanted: Wanted, make: Make = from_items) -> Value:
+def from_any(obj: Value, wanted: LayoutRequest, make: Make = from_items) -> Value:
     """Convert by type. What stands for no container and is no list comes back as it is."""
     if isinstance(obj, Node):
         return wanted.impose(obj)
@@ -67,7 +67,7 @@ def from_any(obj: Value, wanted: Wanted, make: Make = from_items) -> Value:
     return obj if items is None else make(items, wanted)
 
 
-def from_rows(rows: Sequence[Value], wanted: Wanted, lazy: bool | None, make: Make) -> Node:
+def from_rows(rows: Sequence[Value], wanted: LayoutRequest, lazy: bool | None, make: Make) -> Node:
     """Stack dicts or containers along a new first dimension."""
     shape, max_ndim = wanted.shape, wanted.max_ndim
     if max_ndim == 0 or (shape is not None and shape[:1] != (len(rows),)):
@@ -75,10 +75,12 @@ def from_rows(rows: Sequence[Value], wanted: Wanted, lazy: bool | None, make: Ma
         raise errors.DimensionError(
             f"The first batch dimension is the list, which has {len(rows)} items, but got {asked}."
         )
-    each = Wanted(wanted.infers, max_ndim and max_ndim - 1, wanted.device, shape and shape[1:])
+    each = LayoutRequest(
+        wanted.infers, max_ndim and max_ndim - 1, wanted.device, shape and shape[1:]
+    )
     members = [each.impose(row) if isinstance(row, Node) else make(row, each) for row in rows]
     stacked = combine.lazy_stack(members, 0) if lazy else combine.stack(members, 0, lazy is None)
-    return Wanted(names=wanted.names).impose(stacked)
+    return LayoutRequest(names=wanted.names).impose(stacked)
 
 
 def with_classes_of(model: N, node: Node) -> N:
@@ -145,7 +147,7 @@ def _values_at(model: Node, key: Value) -> Node | None:
 
 
 def _prepared(
-    items: Mapping[Any, Value], wanted: Wanted, model: Node | None, depth: int
+    items: Mapping[Any, Value], wanted: LayoutRequest, model: Node | None, depth: int
 ) -> dict[Any, Value]:
     """Rewrite values as `coerce.fill` should take them."""
     return {
@@ -154,7 +156,9 @@ def _prepared(
     }
 
 
-def _value(key: Value, value: Value, wanted: Wanted, model: Node | None, depth: int) -> Value:
+def _value(
+    key: Value, value: Value, wanted: LayoutRequest, model: Node | None, depth: int
+) -> Value:
     if isinstance(value, Node):
         return coerce.shallow_copy(value) if wanted.infers else value
     if isinstance(value, (Tensor, str)):
@@ -168,7 +172,7 @@ def _value(key: Value, value: Value, wanted: Wanted, model: Node | None, depth: 
         return non_tensor.single(value, ()) if wanted.shape else value
     items = _items_of(value)
     if items is None:
-        return from_any(value, Wanted())
+        return from_any(value, LayoutRequest())
     if depth >= errors.MAX_DEPTH:
         raise errors.too_deep(key)
     return _prepared(items, wanted, None if model is None else walk.child_of(model, key), depth + 1)

@@ -12,14 +12,14 @@ from tensordict._core import errors, numbers
 from tensordict._core.entries import non_tensor
 from tensordict._core.node import Entry, Node, kind_of
 from tensordict._core.types import Value
-from tensordict._tree.ingest import Wanted
+from tensordict._tree.ingest import LayoutRequest
 from tensordict._tree.write import coerce
 
 _TYPE_KEY = "_pytree_type"
 _PAIR_PREFIX = "<NON_NESTED>"  # Starts the key of a {"key": ..., "value": ...} child.
 
 
-def from_pytree(tree: Value, wanted: Wanted) -> Value:
+def from_pytree(tree: Value, wanted: LayoutRequest) -> Value:
     """A container for a list, tuple or dict. A leaf gives a leaf."""
     if isinstance(tree, Node):
         return wanted.impose(tree)
@@ -52,7 +52,7 @@ def to_pytree(entry: Entry) -> Value:
     return kind([items[key] for key in sorted(items, key=int)])
 
 
-def _packed(tree: Value, wanted: Wanted, key: str, depth: int) -> Entry | dict[str, Value]:
+def _packed(tree: Value, wanted: LayoutRequest, key: str, depth: int) -> Entry | dict[str, Value]:
     if isinstance(tree, Node):
         return coerce.shallow_copy(tree) if wanted.infers else tree
     if isinstance(tree, Tensor):

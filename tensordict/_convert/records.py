@@ -13,13 +13,13 @@ from tensordict._core.entries import non_tensor
 from tensordict._core.errors import show_key
 from tensordict._core.node import Described, Entry, Node, kind_of
 from tensordict._core.types import KeyPath
-from tensordict._tree.ingest import Wanted
+from tensordict._tree.ingest import LayoutRequest
 from tensordict._tree.rebuild import fold
 
 _MIN_TEXT_WIDTH = 10  # Leaves room to write another short string into the array.
 
 
-def from_struct_array(array: NDArray[Any], wanted: Wanted) -> Node:
+def from_struct_array(array: NDArray[Any], wanted: LayoutRequest) -> Node:
     """One entry for each field. Numeric fields share the array's memory where torch can."""
     if not isinstance(array, (np.ndarray, np.void)) or array.dtype.names is None:
         found = f"dtype {array.dtype}" if isinstance(array, np.ndarray) else type(array).__name__
@@ -43,7 +43,7 @@ def _record_of(path: KeyPath, node: Node, fields: dict[str, NDArray[Any]]) -> ND
 
 def _entry_of(field: NDArray[Any]) -> Entry:
     if field.dtype.names is not None:
-        return from_struct_array(field, Wanted())
+        return from_struct_array(field, LayoutRequest())
     tensor = numbers.from_numpy(field)
     if tensor is not None:
         return tensor

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tensordict._core.node import Node, as_child, unwrapped
 from tensordict._core.types import Value
-from tensordict._torch.checkpoints import State, StoredNames
+from tensordict._torch.checkpoints import StateDict, StoredNames
 from tensordict._transforms.state_records import PER_ROW, SINGLE, VALUES_ITEM, Record
 from tensordict._tree.write import assign
 
@@ -31,7 +31,7 @@ def to_save(state: Value) -> Value:
 
 
 @contextlib.contextmanager
-def loading(state: State, stored_names: StoredNames) -> Iterator[None]:
+def loading(state: StateDict, stored_names: StoredNames) -> Iterator[None]:
     """Give a state the form that was saved for the length of a block, and keep what it loads."""
     stand_ins = _StandIns(stored_names)
     stand_ins.put_into(state, "")
@@ -52,8 +52,8 @@ class _StandIns:
 
     def __init__(self, stored_names: StoredNames) -> None:
         self.stored_names = stored_names
-        self.levels: dict[int, tuple[State, Node, State]] = {}
-        self.values: list[tuple[State, str, Record]] = []
+        self.levels: dict[int, tuple[StateDict, Node, StateDict]] = {}
+        self.values: list[tuple[StateDict, str, Record]] = []
         self.loaded: list[tuple[Record, Record]] = []
 
     def put_into(self, state: Value, prefix: str) -> None:
@@ -99,7 +99,7 @@ class _StandIns:
                     )
 
 
-def _entries(node: Node) -> State:
+def _entries(node: Node) -> StateDict:
     # An unset field counts, so that loading a value for it fails and is not skipped in silence.
     return {**node._read_all_(), **dict.fromkeys(node._unset_fields_())}
 

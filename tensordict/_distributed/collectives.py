@@ -20,7 +20,14 @@ from tensordict._core.node import Node
 from tensordict._core.types import Value
 from tensordict._distributed import wire
 from tensordict._distributed.parcels import Label, Parcel, pack, unpack
-from tensordict._distributed.wire import Attempt, Contents, Failure, Leaf, Outline, Transfer
+from tensordict._distributed.wire import (
+    Attempt,
+    Failure,
+    Outline,
+    PendingTransfer,
+    WireContents,
+    WireLeaf,
+)
 from tensordict._io import consolidated
 from tensordict._tree import combine, split, walk
 from tensordict._tree.write import rows
@@ -87,7 +94,7 @@ def gather_into(node: Node, dst: int, group: ProcessGroup) -> bool:
     def prepare() -> tuple[list[Parcel], list[Outline]]:
         if here:
             return [], _row_outlines(node, len(others))
-        return _packed([node], group), [Contents(node).outline]
+        return _packed([node], group), [WireContents(node).outline]
 
     step = Attempt(prepare)
     heard = _from_all(step.message(lambda done: ([p.label for p in done[0]], done[1])), group)
@@ -110,7 +117,7 @@ def gather_into(node: Node, dst: int, group: ProcessGroup) -> bool:
 
 def reduce(
     node: Node, dst: int | None, op: Op | None, group: ProcessGroup, bucket_bytes: int | None
-) -> list[Transfer]:
+) -> list[PendingTransfer]:
     """Start reducing every tensor in place, on rank `dst` or, with None, on each rank."""
     reduction: Value = dist.ReduceOp.SUM if op is None else op  # torch annotates one of its types.
     limit = _BUCKET_BYTES if bucket_bytes is None else bucket_bytes
@@ -136,19 +143,19 @@ def reduce(
     return transfers
 
 
-def _reducible(node: Node, receives: bool, limit: int) -> Contents:
+def _reducible(node: Node, receives: bool, limit: int) -> WireContents:
     if limit < 1:
         raise ValueError(f"bucket_bytes must be positive, but got {limit}.")
-    contents = Contents(node)
+    contents = WireContents(node)
     if receives:
         contents.check_writable()
     return contents
 
 
-def _agree(listing: Attempt[Contents], call: Outline, group: ProcessGroup) -> None:
+def _agree(listing: Attempt[WireContents], call: Outline, group: ProcessGroup) -> None:
     """Raise on each rank unless all have alike tensors. If they do, only a hash is exchanged."""
 
-    def outline(contents: Contents) -> Outline:
+    def outline(contents: WireContents) -> Outline:
         kinds = {place: leaf.tensor.device.type for place, leaf in contents.tensors.items()}
         return {**call, **{place: f"{contents.outline[place]} ({kinds[place]})" for place in kinds}}
 
@@ -163,9 +170,9 @@ def _agree(listing: Attempt[Contents], call: Outline, group: ProcessGroup) -> No
         wire.check_alike(heard[0], other, ("on rank 0", f"on rank {rank}"))
 
 
-def _buckets(leaves: list[Leaf], limit: int) -> Iterator[list[Leaf]]:
+def _buckets(leaves: list[WireLeaf], limit: int) -> Iterator[list[WireLeaf]]:
     """Group tensors of one dtype and device, up to `limit` bytes. A larger one stays alone."""
-    filling: dict[object, tuple[list[Leaf], int]] = {}
+    filling: dict[object, tuple[list[WireLeaf], int]] = {}
     for leaf in leaves:
         tensor = leaf.tensor
         if tensor.is_sparse or tensor.nbytes >= limit:
@@ -181,7 +188,7 @@ def _buckets(leaves: list[Leaf], limit: int) -> Iterator[list[Leaf]]:
     yield from (bucket for bucket, _ in filling.values())
 
 
-def _flat(bucket: list[Leaf], places: Counter[int], receives: bool) -> Tensor:
+def _flat(bucket: list[WireLeaf], places: Counter[int], receives: bool) -> Tensor:
     """What to reduce for a bucket: its only tensor where that is safe, and else a copy."""
     first = bucket[0].tensor
     if first.is_sparse:
@@ -191,7 +198,7 @@ def _flat(bucket: list[Leaf], places: Counter[int], receives: bool) -> Tensor:
     return torch.cat([leaf.tensor.reshape(-1).to(first.device) for leaf in bucket])
 
 
-def _written_back(work: Value, bucket: list[Leaf], flat: Tensor) -> Transfer:
+def _written_back(work: Value, bucket: list[WireLeaf], flat: Tensor) -> PendingTransfer:
     def write(future: torch.futures.Future[Value]) -> Tensor:
         future.wait()
         start = 0
@@ -206,7 +213,7 @@ def _written_back(work: Value, bucket: list[Leaf], flat: Tensor) -> Transfer:
         # that stream only on the devices of the tensors that it holds.
         return flat
 
-    return Transfer(work.get_future().then(write))
+    return PendingTransfer(work.get_future().then(write))
 
 
 def _group_rank(group: ProcessGroup, rank: int) -> int:
@@ -242,7 +249,9 @@ def _row_outlines(node: Node, count: int) -> list[Outline]:
             f"The destination needs a row for each of the {count} other ranks, but its batch size "
             f"is {list(node._shape_)}."
         )
-    return [] if walk.is_empty(node) else [Contents(row).outline for row in split.unbind(node, 0)]
+    return (
+        [] if walk.is_empty(node) else [WireContents(row).outline for row in split.unbind(node, 0)]
+    )
 
 
 def _from_all(message: object, group: ProcessGroup) -> list[Value]:

@@ -23,9 +23,9 @@ from tensordict._core.entries import non_tensor
 from tensordict._core.node import Node, Plan, kind_of
 from tensordict._core.types import Shape, Value
 from tensordict._distributed import parcels, wire
-from tensordict._distributed.wire import Attempt, Contents, Outline, Transfer
+from tensordict._distributed.wire import Attempt, Outline, PendingTransfer, WireContents
 from tensordict._io.consolidated import arrange, block_of
-from tensordict._io.stored import Block
+from tensordict._io.stored import SavedBytes
 from tensordict._torch.streams import on_callers_stream
 from tensordict._tree import walk
 from tensordict._tree.write.rows import Missing, RowWriter
@@ -40,7 +40,7 @@ _LENGTH_BYTES = 8
 _REPLY_BIT = 1 << 30  # Keeps replies apart from a transfer that runs the other way.
 _UNUSED_TAG = 2 * _REPLY_BIT - 1
 
-_LATEST: weakref.WeakValueDictionary[object, Transfer] = weakref.WeakValueDictionary()
+_LATEST: weakref.WeakValueDictionary[object, PendingTransfer] = weakref.WeakValueDictionary()
 _THREADS: weakref.WeakKeyDictionary[threading.Thread, Channel] = weakref.WeakKeyDictionary()
 
 
@@ -78,13 +78,13 @@ class Channel:
         _wait_for(_LATEST.get(self._identity()))
         return transfer()
 
-    def start(self, transfer: Callable[[], None]) -> Transfer:
+    def start(self, transfer: Callable[[], None]) -> PendingTransfer:
         """As `run`, in a thread: the other rank needs answers before this one calls `wait`."""
         earlier = _LATEST.get(self._identity())
         future: torch.futures.Future[None] = torch.futures.Future()
-        started = _LATEST[self._identity()] = Transfer(future)
+        started = _LATEST[self._identity()] = PendingTransfer(future)
 
-        def work(_: Transfer) -> None:  # The argument keeps the entry of _LATEST alive.
+        def work(_: PendingTransfer) -> None:  # The argument keeps the entry of _LATEST alive.
             try:
                 _wait_for(earlier)
                 transfer()
@@ -146,7 +146,7 @@ def _end_abandoned() -> None:
             thread.join(1)
 
 
-def _wait_for(earlier: Transfer | None) -> None:
+def _wait_for(earlier: PendingTransfer | None) -> None:
     if earlier is not None:
         with contextlib.suppress(Exception):  # Its own caller is told of that.
             earlier.wait()
@@ -174,7 +174,7 @@ def sending(node: Node, channel: Channel, consolidated: bool) -> Callable[[], No
 
 def receiving(node: Node, channel: Channel, consolidated: bool) -> Callable[[], None]:
     """Return the function that receives into a container, as it is now."""
-    listing = Attempt(lambda: Contents(node))
+    listing = Attempt(lambda: WireContents(node))
 
     def receive() -> None:
         offer = channel.hear()
@@ -225,7 +225,7 @@ def last_tag(node: Node, channel: Channel) -> int:
 
 
 def _packed(node: Node, device: torch.device, consolidated: bool) -> tuple[Offer, Tensor]:
-    contents = Contents(node)
+    contents = WireContents(node)
     offsets, buffer = _block(node, contents) if consolidated else ([], None)
     if buffer is None:
         offsets, buffer = _copied(contents, device)
@@ -241,19 +241,19 @@ def _as_lists(entry: Node) -> tuple[Shape | None, Value]:
     return entry._shape_, kind.elements(entry)
 
 
-def _copied(contents: Contents, device: torch.device) -> tuple[list[int], Tensor]:
+def _copied(contents: WireContents, device: torch.device) -> tuple[list[int], Tensor]:
     for place, leaf in contents.tensors.items():
         if leaf.tensor.layout is not torch.strided:
             raise TypeError(f"Key {place} is sparse, and cannot be sent. Call to_dense() on it.")
     tensors = [leaf.tensor for leaf in contents.tensors.values()]
-    places = [Block(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
+    places = [SavedBytes(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
     buffer = torch.empty(arrange(places), dtype=torch.uint8, device=device)
     for tensor, block in zip(tensors, places, strict=True):
         _view(buffer, block.start, tensor).copy_(tensor)
     return [block.start for block in places], buffer
 
 
-def _block(node: Node, contents: Contents) -> tuple[list[int], Tensor | None]:
+def _block(node: Node, contents: WireContents) -> tuple[list[int], Tensor | None]:
     """The offsets of the tensors of a consolidated container, and the bytes that they lie in."""
     tensors = [leaf.tensor for leaf in contents.tensors.values()]
     starts = [int(t.storage_offset()) * t.element_size() for t in tensors if not t.is_sparse]
@@ -264,7 +264,7 @@ def _view(buffer: Tensor, offset: int, like: Tensor) -> Tensor:
     return buffer[offset : offset + like.nbytes].view(like.dtype).view(like.shape)
 
 
-def _accepted(contents: Contents, offer: Offer, channel: Channel) -> Plan:
+def _accepted(contents: WireContents, offer: Offer, channel: Channel) -> Plan:
     """Check an offer, and plan the writes of its non-tensor values."""
     ranks = f"on rank {channel.peer}", f"on rank {channel.group.rank()}"
     wire.check_alike(offer.outline, contents.outline, ranks)

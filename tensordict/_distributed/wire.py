@@ -25,13 +25,13 @@ T = TypeVar("T")
 Outline: TypeAlias = dict[str, str]
 """What each leaf is, by its place, in words that an error message can quote."""
 
-Stored: TypeAlias = list[tuple[str, Node, str, Entry]]
+HeldLeaves: TypeAlias = list[tuple[str, Node, str, Entry]]
 """Leaves, each with its place in words, its holder and its key."""
 
 _MAX_LISTED_DIFFERENCES = 5
 
 
-class Leaf(NamedTuple):
+class WireLeaf(NamedTuple):
     """A tensor and where it is kept. A nested tensor is stood for by its values."""
 
     holder: Node
@@ -48,11 +48,11 @@ class Leaf(NamedTuple):
                 self.holder._write_(self.key, None, value.to(self.tensor.device))
 
 
-class Contents:
+class WireContents:
     """The leaves of a container as they are stored, in an order that all ranks agree on."""
 
     def __init__(self, node: Node) -> None:
-        self.tensors: dict[str, Leaf] = {}
+        self.tensors: dict[str, WireLeaf] = {}
         self.values: dict[str, tuple[Node, str, Node]] = {}
         self.outline: Outline = {}
         for place, holder, key, entry in fold(node, _one_leaf, _by_key, _by_member, read=False):
@@ -62,7 +62,7 @@ class Contents:
             else:
                 ragged = not kind_of(entry).is_regular
                 plain = entry.values() if ragged else entry
-                self.tensors[place] = Leaf(holder, key, plain.detach(), ragged)
+                self.tensors[place] = WireLeaf(holder, key, plain.detach(), ragged)
                 self.outline[place] = _described(entry)
 
     def check_writable(self) -> None:
@@ -77,16 +77,16 @@ class Contents:
                 )
 
 
-def _one_leaf(path: KeyPath, holder: Node, entry: Described) -> Stored:
+def _one_leaf(path: KeyPath, holder: Node, entry: Described) -> HeldLeaves:
     read = holder._read_(path[-1]) if isinstance(entry, EntryInfo) else entry
     return [(show_key(path), holder, path[-1], read)]
 
 
-def _by_key(path: KeyPath, node: Node, below: dict[str, Stored]) -> Stored:
+def _by_key(path: KeyPath, node: Node, below: dict[str, HeldLeaves]) -> HeldLeaves:
     return [leaf for key in sorted(below) for leaf in below[key]]
 
 
-def _by_member(path: KeyPath, stack: Node, members: list[Stored]) -> Stored:
+def _by_member(path: KeyPath, stack: Node, members: list[HeldLeaves]) -> HeldLeaves:
     return [
         (f"{place} in member {position}", holder, key, entry)
         for position, member in enumerate(members)
@@ -157,7 +157,7 @@ def check_heard(messages: Mapping[int, object]) -> None:
             raise RuntimeError(f"Rank {rank} of the group raised {message.text}")
 
 
-class Transfer:
+class PendingTransfer:
     """A transfer under way, with the methods of a `torch.distributed.Work` and of a future."""
 
     def __init__(self, future: Future[Any]) -> None:  # Any: its value is never read.

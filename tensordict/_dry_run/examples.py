@@ -12,7 +12,7 @@ from tensordict._containers.dense import TensorDict
 from tensordict._core.deprecations import warn
 from tensordict._core.types import PathLike, Shape, ShapeLike
 from tensordict._dry_run.inputs import sizes as sizing
-from tensordict._dry_run.inputs.builder import Builder, UnbuildableError, check_keywords
+from tensordict._dry_run.inputs.builder import InputBuilder, UnbuildableError, check_keywords
 from tensordict._dry_run.inputs.sizes import Recipe
 from tensordict._dry_run.inputs.survey import LOOSE, Survey
 from tensordict._dry_run.inputs.tensors import Filler, Zeros
@@ -92,7 +92,7 @@ def allocate(
     return cast("T", zeros if path is None else TensorCollection.memmap_like(zeros, path))
 
 
-class _Example(Builder):
+class _Example(InputBuilder):
     """Chooses at random where a dry run would try each choice in turn."""
 
     def _one_of(self, choices: Sequence[object]) -> object:

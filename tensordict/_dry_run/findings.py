@@ -12,7 +12,7 @@ import tokenize
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tensordict._dry_run.checks.problems import Code, Place, Problem
+from tensordict._dry_run.checks.problems import Code, Problem, SourceLine
 from tensordict._dry_run.subjects import Subject
 
 _IGNORE = re.compile(r"#\s*tensordict:\s*ignore(?:\s*\[([^\]]*)\]|(?![\w\[-]))")
@@ -51,7 +51,7 @@ def unless_ignored(problem: Problem, message: str, subject: Subject) -> list[Fin
     return [Finding(*places[0], problem.code, message, subject.name)]
 
 
-def is_ignored(place: Place, code: str) -> bool:
+def is_ignored(place: SourceLine, code: str) -> bool:
     """Say whether the statement at a place has a comment `# tensordict: ignore[code]`."""
     lines = linecache.getlines(place.path)
     if not any(_IGNORE.search(line) for line in lines):

@@ -11,7 +11,7 @@ import math
 import re
 from collections.abc import Container, Iterator
 
-from tensordict._dry_run.checks.problems import Place, Problem, Twin, spell
+from tensordict._dry_run.checks.problems import Problem, SourceLine, Twin, spell
 from tensordict._dry_run.findings import Finding, unless_ignored
 from tensordict._dry_run.inputs import sizes as sizing
 from tensordict._dry_run.inputs import slots
@@ -54,7 +54,7 @@ def run(subject: Subject, timeout: float = TIMEOUT) -> list[Finding]:
         if accepted and trial.refused:
             trial.failures = []
         # A mistake that every case meets is reported once, as the first case saw it.
-        seen = {(Place(finding.path, finding.line), finding.code) for finding in findings}
+        seen = {(SourceLine(finding.path, finding.line), finding.code) for finding in findings}
         findings += dict.fromkeys(_findings(subject, trial, case, clock, seen))
     return findings
 
@@ -156,7 +156,7 @@ def _may_need_more(survey: Survey, trial: Trial) -> bool:
 
 
 def _findings(
-    subject: Subject, trial: Trial, case: int, clock: Clock, seen: Container[tuple[Place, str]]
+    subject: Subject, trial: Trial, case: int, clock: Clock, seen: Container[tuple[SourceLine, str]]
 ) -> list[Finding]:
     """Put the problems of a trial into words, after a second run has told names from chance."""
     problems = [

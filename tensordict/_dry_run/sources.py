@@ -16,7 +16,7 @@ from types import ModuleType
 
 from tensordict._dry_run import marks, sandbox
 from tensordict._dry_run.checks.failures import first_lines
-from tensordict._dry_run.checks.problems import Place
+from tensordict._dry_run.checks.problems import SourceLine
 from tensordict._dry_run.checks.watch import is_own
 from tensordict._dry_run.findings import Finding, is_ignored
 from tensordict._dry_run.marks import Mark, definition_of
@@ -75,7 +75,7 @@ def load(path: Path, timeout: float) -> tuple[list[Subject], list[Finding]]:
         return [], _not_imported(path, error)
     subjects, findings = [], []
     for name, line in written:
-        place, found = Place(str(path), line), _marks_of(module, name, line)
+        place, found = SourceLine(str(path), line), _marks_of(module, name, line)
         subjects += [Subject(mark, place) for mark in found]
         if not found and not is_ignored(place, "not-run"):
             message = (
@@ -210,16 +210,18 @@ def _import_as_another(path: Path, root: Path, name: str) -> ModuleType:
 
 def _not_imported(path: Path, error: BaseException) -> list[Finding]:
     frames = traceback.extract_tb(error.__traceback__)
-    places = [Place(f.filename, f.lineno or 1) for f in frames if is_own(f.filename, str(path))]
+    places = [
+        SourceLine(f.filename, f.lineno or 1) for f in frames if is_own(f.filename, str(path))
+    ]
     here = [place for place in places if place.path == str(path)]
     reason = f"{type(error).__name__}: {first_lines(error)}"
     if isinstance(error, SyntaxError) and error.filename == str(path):
-        here, reason = [Place(str(path), error.lineno or 1)], f"SyntaxError: {error.msg}"
+        here, reason = [SourceLine(str(path), error.lineno or 1)], f"SyntaxError: {error.msg}"
     elif isinstance(error, sandbox.TimeLimit):
         reason = 'it ran past the time limit. Put its work under `if __name__ == "__main__":`'
     elif places and places[-1].path != str(path):
         reason += f" (at {os.path.basename(places[-1].path)}:{places[-1].line})"
-    place = here[-1] if here else Place(str(path), 1)
+    place = here[-1] if here else SourceLine(str(path), 1)
     if is_ignored(place, "import"):
         return []
     return [Finding(*place, "import", f"the file cannot be imported: {reason}")]

@@ -14,9 +14,9 @@ from typing import Any
 from torch import nn
 
 from tensordict._dry_run import marks
-from tensordict._dry_run.checks.problems import Place
+from tensordict._dry_run.checks.problems import SourceLine
 from tensordict._dry_run.inputs import slots
-from tensordict._dry_run.inputs.builder import Builder, UnbuildableError, check_keywords
+from tensordict._dry_run.inputs.builder import InputBuilder, UnbuildableError, check_keywords
 from tensordict._dry_run.inputs.slots import EMPTY, Slot
 from tensordict._dry_run.inputs.survey import Survey
 from tensordict._dry_run.marks import Mark, definition_of
@@ -34,7 +34,7 @@ class Subject:
         place: Where it is written.
     """
 
-    def __init__(self, mark: Mark, place: Place) -> None:
+    def __init__(self, mark: Mark, place: SourceLine) -> None:
         self.mark, self.place = mark, place
         self.definition = definition_of(mark.target)
         self.name: str = self.definition.__qualname__
@@ -103,7 +103,7 @@ class Subject:
                 found.update(abs(value) for value in values if type(value) is int)
         return found
 
-    def prepare(self, builder: Builder) -> Callable[[], object]:
+    def prepare(self, builder: InputBuilder) -> Callable[[], object]:
         """Build the instance and the arguments, and return the call."""
         receiver: Any = self.owner  # Any: the class or an instance, whichever has the member.
         if self._self is not None and self.owner is not None:

@@ -14,12 +14,12 @@ from types import CodeType, FrameType
 
 from tensordict._dry_run import sandbox
 from tensordict._dry_run.checks import failures
-from tensordict._dry_run.checks.problems import Place, Problem
+from tensordict._dry_run.checks.problems import Problem, SourceLine
 from tensordict._dry_run.checks.results import Matcher
 from tensordict._dry_run.checks.silent import Rules
 from tensordict._dry_run.checks.watch import TooLarge, Watch
 from tensordict._dry_run.inputs import sizes as sizing
-from tensordict._dry_run.inputs.builder import Builder, UnbuildableError
+from tensordict._dry_run.inputs.builder import InputBuilder, UnbuildableError
 from tensordict._dry_run.inputs.sizes import Recipe
 from tensordict._dry_run.inputs.tensors import Filler
 from tensordict._dry_run.sandbox import Clock, TimeLimit
@@ -67,7 +67,7 @@ def attempt(
     survey = subject.survey
     sizes = sizing.choose(survey, recipe, subject.literals)
     filler = Filler(span=sizes.of(recipe.span) if recipe.span else 2, ordered=recipe.ordered)
-    builder, rules = Builder(survey, sizes, filler, case, recipe.loose), Rules(survey, sizes)
+    builder, rules = InputBuilder(survey, sizes, filler, case, recipe.loose), Rules(survey, sizes)
     watch = Watch(rules, subject.place.path, clock, budget)
     trial = Trial(recipe, guesses=builder.guesses)
     try:
@@ -80,7 +80,7 @@ def attempt(
                     result = call()
             matcher = Matcher({**sizes.known, **builder.runs}, survey)
             # A frame that has ended still knows the line on which it returned.
-            places = [Place(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
+            places = [SourceLine(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
             stack = tuple([place for place in places if watch.is_own(place.path)])
             found = matcher.run(result, subject.expected)
             trial.failures = [problem._replace(stack=stack) for problem in found]

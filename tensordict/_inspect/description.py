@@ -6,7 +6,7 @@ from tensordict._api.collection import TensorCollection
 from tensordict._core.types import KeyPath
 from tensordict._inspect import notebook, pieces, table
 from tensordict._inspect.pieces import Piece
-from tensordict._inspect.statistics import Leaf
+from tensordict._inspect.statistics import LeafSummary
 
 
 def describe(batch: TensorCollection, /, *, max_leaves: int | None = 40) -> Description:
@@ -26,7 +26,7 @@ def describe(batch: TensorCollection, /, *, max_leaves: int | None = 40) -> Desc
     parts: dict[KeyPath, list[Piece]] = {}
     for path, piece in pieces.pieces(node):
         parts.setdefault(path, []).append(piece)
-    leaves = {path: Leaf(path, own) for path, own in parts.items()}
+    leaves = {path: LeafSummary(path, own) for path, own in parts.items()}
     device = f", on {node._device_}" if node._device_ is not None else ""
     title = f"{type(node).__name__} of batch size {list(node._shape_)}{device}"
     return Description(title, leaves, max_leaves)
@@ -40,7 +40,9 @@ class Description:
             `dtype`, `min`, `max`, `mean`, `nans`, `infs` and `samples`.
     """
 
-    def __init__(self, title: str, leaves: dict[KeyPath, Leaf], max_leaves: int | None) -> None:
+    def __init__(
+        self, title: str, leaves: dict[KeyPath, LeafSummary], max_leaves: int | None
+    ) -> None:
         self.leaves = leaves
         self._title, self._max_leaves = title, max_leaves
 

@@ -19,7 +19,7 @@ from tensordict._core.index import along
 from tensordict._core.node import Entry, EntryInfo, Node, as_child, entry_shape, kind_of
 from tensordict._core.types import KeyPath, Shape
 from tensordict._inspect import pieces
-from tensordict._inspect.pieces import Block, Members, Piece
+from tensordict._inspect.pieces import ElementRun, Members, Piece
 
 DifferenceKind: TypeAlias = Literal[
     "key", "class", "batch_size", "names", "device", "dtype", "shape", "values"
@@ -193,7 +193,7 @@ class _Comparison:
             self._differ(path, "shape", *shapes, members)
         return ragged or shapes[0] == shapes[1]
 
-    def _blocks(self, path: KeyPath, a: Block, b: Block, members: Members) -> None:
+    def _blocks(self, path: KeyPath, a: ElementRun, b: ElementRun, members: Members) -> None:
         if a.shape != b.shape:
             message = f"row {a.row[0]} has shape {list(a.shape)} != {list(b.shape)}"
             self._note(path, "shape", message, members)

@@ -14,7 +14,7 @@ from tensordict._core.errors import show_key
 from tensordict._core.node import kind_of
 from tensordict._core.types import KeyPath, Shape
 from tensordict._inspect import pieces
-from tensordict._inspect.pieces import Block, Piece
+from tensordict._inspect.pieces import ElementRun, Piece
 
 _MAX_NAMED = 10
 
@@ -69,7 +69,7 @@ def _sum_is_finite(tensor: Tensor) -> bool:
     return cmath.isfinite(pieces.computable(tensor).sum().item())
 
 
-def _bad_values(block: Block) -> tuple[int, object, int]:
+def _bad_values(block: ElementRun) -> tuple[int, object, int]:
     """The position and value of the first element that is not finite, and how many there are."""
     values = block.values
     if isinstance(values, list):

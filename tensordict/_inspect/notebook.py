@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from html import escape
 
 from tensordict._inspect import table
-from tensordict._inspect.statistics import Leaf
+from tensordict._inspect.statistics import LeafSummary
 
 _BINS = 20
 _OPEN_UP_TO = 30  # With more leaves than this, groups start folded.
@@ -30,7 +30,7 @@ _STYLE = """<style>
 </style>"""
 
 
-def render(title: str, leaves: Sequence[Leaf], note: str) -> str:
+def render(title: str, leaves: Sequence[LeafSummary], note: str) -> str:
     """The whole table."""
     rows = [table.HEADINGS, *[[_name(x), *table.facts(x), *table.figures(x)] for x in leaves]]
     widths = [max(len(row[at]) for row in rows) for at in range(len(table.HEADINGS))]
@@ -45,9 +45,9 @@ def render(title: str, leaves: Sequence[Leaf], note: str) -> str:
     )
 
 
-def _group(leaves: Sequence[Leaf], depth: int, is_open: bool) -> str:
+def _group(leaves: Sequence[LeafSummary], depth: int, is_open: bool) -> str:
     """The leaves that share the first `depth` parts of their keys."""
-    groups: dict[str, list[Leaf]] = {}
+    groups: dict[str, list[LeafSummary]] = {}
     html = ""
     for leaf in leaves:
         if len(leaf.key) == depth + 1:
@@ -68,11 +68,11 @@ def _group(leaves: Sequence[Leaf], depth: int, is_open: bool) -> str:
     return html
 
 
-def _name(leaf: Leaf) -> str:
+def _name(leaf: LeafSummary) -> str:
     return "  " * (len(leaf.key) - 1) + table.label(leaf.key[-1:])
 
 
-def _row(leaf: Leaf) -> str:
+def _row(leaf: LeafSummary) -> str:
     html = _cells([_name(leaf)]) + _cells(table.facts(leaf), "td-dim")
     if leaf.samples:
         text = escape(", ".join(leaf.samples))
@@ -88,7 +88,7 @@ def _cells(texts: Sequence[str], classes: str = "") -> str:
     return "".join(f"{opening}{escape(text)}</span>" for text in texts)
 
 
-def _histogram(leaf: Leaf) -> str:
+def _histogram(leaf: LeafSummary) -> str:
     counts = leaf.histogram(_BINS)
     # A bin that holds anything is at least one pixel high, so that outliers show.
     heights = [(5 * at, max(16 * n // max(counts), 1)) for at, n in enumerate(counts) if n]

@@ -54,7 +54,7 @@ class Piece(NamedTuple):
     members: Members = ()
 
 
-class Block(NamedTuple):
+class ElementRun(NamedTuple):
     """Consecutive elements of a piece.
 
     Attributes:
@@ -128,7 +128,7 @@ def is_one_block(entry: object) -> TypeGuard[Tensor]:
     )
 
 
-def blocks(piece: Piece, by_rows: bool = False) -> Iterator[Block]:
+def blocks(piece: Piece, by_rows: bool = False) -> Iterator[ElementRun]:
     """Read a piece. Ragged rows come one by one, and with `by_rows` so do any others."""
     described = piece.described
     kind, shape = kind_of(described), entry_shape(described)
@@ -136,12 +136,12 @@ def blocks(piece: Piece, by_rows: bool = False) -> Iterator[Block]:
         whole = described if isinstance(described, Tensor) else piece.holder._read_(piece.key)
         assert isinstance(whole, Tensor)
         for at, row in enumerate(whole.detach().unbind()):
-            yield Block(row, tuple(row.shape), row=(at,))
+            yield ElementRun(row, tuple(row.shape), row=(at,))
         return
     limit = BLOCK_ELEMENTS if kind.is_tensor else BLOCK_OBJECTS
     if math.prod(shape) <= limit:
         entry = piece.holder._read_(piece.key) if isinstance(described, EntryInfo) else described
-        yield Block(_values(entry), shape)
+        yield ElementRun(_values(entry), shape)
         return
     step = max(limit // math.prod(shape[1:]), 1)
     for start in range(0, shape[0], step):
@@ -152,7 +152,7 @@ def blocks(piece: Piece, by_rows: bool = False) -> Iterator[Block]:
             part = described[start : start + rows]
         else:
             part = piece.holder._read_(piece.key, along(0, slice(start, start + rows), shape))
-        yield Block(_values(part), (rows, *shape[1:]), start)
+        yield ElementRun(_values(part), (rows, *shape[1:]), start)
 
 
 def _values(entry: Entry) -> Tensor | list[object]:

@@ -17,7 +17,7 @@ _SAMPLE = 4096  # The values that a histogram is drawn from.
 _TEXTS = 3
 
 
-class Leaf:
+class LeafSummary:
     """The summary of one leaf. The range and the mean are those of its finite values.
 
     Attributes:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensordict._inspect.statistics import Leaf
+from tensordict._inspect.statistics import LeafSummary
 
 HEADINGS = ("key", "shape", "dtype", "min", "max", "mean", "NaNs")
 _MAX_KEY = 48
 
 
-def chosen(leaves: list[Leaf], limit: int | None) -> tuple[list[Leaf], str]:
+def chosen(leaves: list[LeafSummary], limit: int | None) -> tuple[list[LeafSummary], str]:
     """The leaves to list, in their order, and a line about the others."""
     if limit is None or len(leaves) <= limit:
         return leaves, "" if leaves else "It has no leaves."
@@ -23,17 +23,17 @@ def chosen(leaves: list[Leaf], limit: int | None) -> tuple[list[Leaf], str]:
     return [leaf for leaf in leaves if leaf in kept], note
 
 
-def is_bad(leaf: Leaf) -> bool:
+def is_bad(leaf: LeafSummary) -> bool:
     """Say whether a leaf has values that are not finite."""
     return bool(leaf.nans or leaf.infs)
 
 
-def facts(leaf: Leaf) -> list[str]:
+def facts(leaf: LeafSummary) -> list[str]:
     """The shape and the dtype."""
     return [f"[{', '.join('*' if size < 0 else str(size) for size in leaf.shape)}]", leaf.dtype]
 
 
-def figures(leaf: Leaf) -> list[str]:
+def figures(leaf: LeafSummary) -> list[str]:
     """The range, the mean and the count of NaNs."""
     nans = f"{leaf.nans}" + (f" (+{leaf.infs} inf)" if leaf.infs else "")
     is_known = leaf.mean is not None or is_bad(leaf)
@@ -53,7 +53,7 @@ def label(key: Sequence[str]) -> str:
     return text if len(text) <= _MAX_KEY else f"...{text[3 - _MAX_KEY :]}"
 
 
-def lines(leaves: Sequence[Leaf]) -> list[str]:
+def lines(leaves: Sequence[LeafSummary]) -> list[str]:
     """The table, with samples of text where numbers have their figures."""
     rows = [list(HEADINGS)] if leaves else []
     rows += [[label(x.key), *facts(x), *([] if x.samples else figures(x))] for x in leaves]

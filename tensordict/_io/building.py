@@ -19,7 +19,7 @@ from tensordict._core.types import KeyPath, Names
 from tensordict._io.classes import find_class, ingests, is_typed
 from tensordict._io.nested import Aligner, assemble
 from tensordict._io.stored import (
-    Block,
+    SavedBytes,
     SavedGroup,
     SavedItem,
     SavedTensor,
@@ -31,7 +31,7 @@ from tensordict._io.values import damaged
 from tensordict._tree import versions
 
 
-class Builder:
+class TreeBuilder:
     """Makes the containers of a tree, and checks that its parts fit together.
 
     Args:
@@ -53,7 +53,7 @@ class Builder:
         move: Callable[[Tensor], Tensor] | None = None,
         typed: bool = True,
         rebuilds: bool = False,
-        fetch: Callable[[Block], Tensor] = Block.tensor,
+        fetch: Callable[[SavedBytes], Tensor] = SavedBytes.tensor,
     ) -> None:
         self.fetch, self.where, self.device, self.move = fetch, where, device, move
         self.asked = asked if asked is not None and ingests(asked) else None

@@ -15,14 +15,14 @@ from tensordict._core.backing import Backing
 from tensordict._core.node import N, Node, Reason, unwrapped
 from tensordict._core.types import PathLike, Shape
 from tensordict._io import atomic, building, footer, storages
-from tensordict._io.building import Builder
+from tensordict._io.building import TreeBuilder
 from tensordict._io.format import Glimpse, LoadOptions, Opened, SaveOptions
 from tensordict._io.nested import assemble
 from tensordict._io.progress import on_threads, progress_bar
 from tensordict._io.sharing import MappedFile, guarded
 from tensordict._io.storages import CPU, DeviceError
 from tensordict._io.stored import (
-    Block,
+    SavedBytes,
     SavedGroup,
     SavedTensor,
     SavedTree,
@@ -35,7 +35,7 @@ from tensordict._io.stored_json import to_json
 from tensordict._pickle import pickled_as
 from tensordict._torch.tensors import copy_each
 from tensordict._transforms.carrying import Carried
-from tensordict._tree.casting import Transfer
+from tensordict._tree.casting import DeviceTransfer
 
 _WORTH_A_THREAD = 8 << 20
 """The bytes below which starting a thread takes longer than copying them."""
@@ -100,7 +100,7 @@ class Consolidated(Backing):
             isinstance(item, SavedTensor) and len(item.blocks) > 1 for _, item in items_in(tree)
         )
         data = self.data.to(device, non_blocking=non_blocking and not is_nested)
-        built = Builder(device=device, rebuilds=True, fetch=viewer(data)).run(tree)
+        built = TreeBuilder(device=device, rebuilds=True, fetch=viewer(data)).run(tree)
         result = _backed(built, data, self.was_locked)
         return locking.locked_like(result, node)
 
@@ -171,11 +171,11 @@ def _backed(node: N, data: Tensor, was_locked: bool) -> N:
     return node
 
 
-def viewer(data: Tensor) -> Callable[[Block], Tensor]:
+def viewer(data: Tensor) -> Callable[[SavedBytes], Tensor]:
     """A function that gives the tensor of a block in `data`."""
     typed: dict[torch.dtype, Tensor] = {}
 
-    def view(block: Block) -> Tensor:
+    def view(block: SavedBytes) -> Tensor:
         dtype, size = block.dtype, block.dtype.itemsize
         if dtype not in typed:
             typed[dtype] = storages.typed_view(data, dtype, (data.numel() // size,))
@@ -201,7 +201,7 @@ def block_of(node: Node) -> Tensor | None:
     return backing.data if backing.layout(node) is not None else None
 
 
-def arrange(blocks: list[Block]) -> int:
+def arrange(blocks: list[SavedBytes]) -> int:
     """Give each block its offset, a multiple of 8 and of its item size. Returns the total size."""
     end = 0
     for block in blocks:
@@ -231,7 +231,7 @@ def consolidate(node: N, options: ConsolidateOptions) -> N:
     else:
         _view_all(tree, data)
     device = CPU if options.filename is not None else node._device_ and data.device
-    builder = Builder(device=device, rebuilds=not options.inplace)
+    builder = TreeBuilder(device=device, rebuilds=not options.inplace)
     result: Any = builder.run(tree)  # Any: it has the class of `node`.
     if options.inplace:
         result = building.adopt(node, tree, result)
@@ -262,7 +262,9 @@ def _maps(node: Node, data: Tensor, filename: PathLike) -> bool:
     return bool(to_json(tree) == to_json(read(filename, LoadOptions()).tree))
 
 
-def _gather(blocks: list[Block], options: ConsolidateOptions, home: torch.device | None) -> Tensor:
+def _gather(
+    blocks: list[SavedBytes], options: ConsolidateOptions, home: torch.device | None
+) -> Tensor:
     """Copy blocks into new bytes, and make the copies their sources."""
     size, device = arrange(blocks), CPU if options.filename else options.device or home or CPU
     if device == CPU and (options.share_memory or options.filename is not None):
@@ -272,9 +274,9 @@ def _gather(blocks: list[Block], options: ConsolidateOptions, home: torch.device
         with storages.ordinary_mode():
             data = torch.empty(size, dtype=torch.uint8, device=device, pin_memory=pin)
         _zero_padding(data, blocks)
-    transfer, view = Transfer.as_one_copy(options.non_blocking), viewer(data)
+    transfer, view = DeviceTransfer.as_one_copy(options.non_blocking), viewer(data)
 
-    def copy(batch: list[tuple[Block, Tensor]]) -> None:
+    def copy(batch: list[tuple[SavedBytes, Tensor]]) -> None:
         targets, sources = [], []
         for block, target in batch:
             source = block.source
@@ -293,7 +295,7 @@ def _gather(blocks: list[Block], options: ConsolidateOptions, home: torch.device
 
     # Each thread gets one run of the block, and small data gets none.
     runs = max(1, min(max(options.num_threads, 100 * options.progress), size // _WORTH_A_THREAD))
-    batches: list[list[tuple[Block, Tensor]]] = [[] for _ in range(runs)]
+    batches: list[list[tuple[SavedBytes, Tensor]]] = [[] for _ in range(runs)]
     for block in blocks:
         middle = block.start + block.nbytes // 2 if runs > 1 else 0
         batches[middle * runs // (size + 1)].append((block, view(block)))
@@ -303,7 +305,7 @@ def _gather(blocks: list[Block], options: ConsolidateOptions, home: torch.device
     return data
 
 
-def _zero_padding(data: Tensor, blocks: list[Block]) -> None:
+def _zero_padding(data: Tensor, blocks: list[SavedBytes]) -> None:
     """Padding is sent and saved too, so it must not hold what the memory held before."""
     if len(data) <= 4096 * len(blocks):  # That many bytes are cleared as fast as one gap.
         data.zero_()
@@ -390,6 +392,6 @@ def pack(node: Node, device: torch.device | None = None) -> tuple[Manifest, Tens
 def unpack(manifest: Manifest, data: Tensor) -> Node:
     """Undo `pack`. The result is consolidated, and not locked."""
     device = data.device if manifest.has_device else None
-    builder = Builder("The received data", device, fetch=viewer(data))
+    builder = TreeBuilder("The received data", device, fetch=viewer(data))
     builder.classes = manifest.classes
     return _backed(builder.run(manifest.tree), data, False)

@@ -15,7 +15,7 @@ from tensordict._core.layout import as_names, numel, padded_names
 from tensordict._core.types import Shape
 from tensordict._io.classes import plain_name
 from tensordict._io.stored import (
-    Block,
+    SavedBytes,
     SavedGroup,
     SavedItem,
     SavedTensor,
@@ -112,7 +112,7 @@ def _stack_of_values(rows: Json, ndim: int, locked: bool) -> Json:
 
 
 def _leaves(key: str, leaf: SavedTensor) -> Json:
-    def record(block: Block) -> list[Json]:
+    def record(block: SavedBytes) -> list[Json]:
         pad = -block.nbytes % 8
         return [str(block.dtype), block.shape, block.start, block.start + block.nbytes + pad, pad]
 
@@ -160,7 +160,7 @@ def read(file: IO[bytes], file_size: int, where: object) -> Footer:
     return Footer(tree, size, bool(locked), bool(device))
 
 
-def _check_places(blocks: list[Block], size: int) -> None:
+def _check_places(blocks: list[SavedBytes], size: int) -> None:
     end = 0
     for start, nbytes, itemsize in sorted([(b.start, b.nbytes, b.dtype.itemsize) for b in blocks]):
         if start < end or start % itemsize or start >= end + 16:
@@ -193,7 +193,7 @@ def _tree(node: Json, where: object, depth: int) -> SavedTree:
 
 
 def _read_leaves(records: Json, where: object) -> dict[str, SavedTensor]:
-    parts: dict[str, dict[str, Block]] = {}
+    parts: dict[str, dict[str, SavedBytes]] = {}
     ragged: dict[str, Json] = {}
     for name, (dtype, shape, start, stop, pad, *rest) in records.items():
         block = block_from({"dtype": dtype, "shape": shape, "start": start}, where)

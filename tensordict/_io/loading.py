@@ -15,14 +15,14 @@ from tensordict._core.errors import DimensionError, show_key
 from tensordict._core.node import Changes, N, Node, as_child, unwrapped
 from tensordict._core.types import PathLike
 from tensordict._io import sharing, storages
-from tensordict._io.building import Builder
+from tensordict._io.building import TreeBuilder
 from tensordict._io.format import Format, LoadOptions, Opened
 from tensordict._io.sharing import Shared
 from tensordict._io.storages import CPU
 from tensordict._io.stored import SavedGroup, SavedTensor, SavedTree
 from tensordict._torch.tensors import fake_mode, real_tensors
 from tensordict._tree import walk
-from tensordict._tree.casting import Transfer
+from tensordict._tree.casting import DeviceTransfer
 from tensordict._tree.versions import Migration
 
 
@@ -38,7 +38,7 @@ def load(format: Format, path: PathLike, options: LoadOptions) -> Node:
         if options.mode == "r+" and not opened.writes_through:
             raise ValueError(f"Writes cannot reach {path}, a {format.name} file. Pass mode='r'.")
         tree, device = _part_of(opened, path, options), options.device or opened.device
-        builder = Builder(
+        builder = TreeBuilder(
             path, device, None if options.raw else options.asked, move, not options.raw
         )
         migration = builder.migration(tree)
@@ -52,7 +52,7 @@ def load(format: Format, path: PathLike, options: LoadOptions) -> Node:
 
 
 def _migrated(
-    format: Format, path: PathLike, options: LoadOptions, builder: Builder, writable: bool
+    format: Format, path: PathLike, options: LoadOptions, builder: TreeBuilder, writable: bool
 ) -> Node:
     """Read old data again, privately, since a migration may write to the tensors it is given."""
     opened = format.read(path, dataclasses.replace(options, mode="r"))
@@ -60,7 +60,9 @@ def _migrated(
     migration = builder.migration(tree)
     if migration is None:  # Another process has upgraded it meanwhile.
         return load(format, path, options)
-    result = migration.run(Builder(path, builder.device, None, builder.move, typed=False).run(tree))
+    result = migration.run(
+        TreeBuilder(path, builder.device, None, builder.move, typed=False).run(tree)
+    )
     for store in locking.stores(result) if writable else ():
         store._backing_ = _Migrated(migration)
     return result
@@ -103,7 +105,7 @@ def _placing(options: LoadOptions) -> Iterator[Callable[[Tensor], Tensor] | None
     elif target == CPU:
         yield None
     else:
-        transfer = Transfer.as_one_copy(options.non_blocking)
+        transfer = DeviceTransfer.as_one_copy(options.non_blocking)
         yield lambda tensor: transfer.copy(tensor, target, None)
         transfer.finish()
 

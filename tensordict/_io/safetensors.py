@@ -21,7 +21,7 @@ from tensordict._io.format import Glimpse, LoadOptions, Opened, SaveOptions
 from tensordict._io.progress import progress_bar
 from tensordict._io.stored import (
     CHUNK,
-    Block,
+    SavedBytes,
     SavedGroup,
     SavedItem,
     SavedTensor,
@@ -63,7 +63,7 @@ def write(tree: SavedTree, path: PathLike, options: SaveOptions) -> None:
         densifier = _Densifier(staged)
         tensors = {name: densifier.dense(block) for name, block in blocks.items()}
         for name, block in blocks.items():
-            block.crc = Block.of(tensors[name]).checksum() if options.checksums else None
+            block.crc = SavedBytes.of(tensors[name]).checksum() if options.checksums else None
         try:
             common = {"version": 1, "root": _node(tree)}
         except NotEncodableError as error:  # PyPI's tensordict must fail, and not load a part.
@@ -106,9 +106,9 @@ def _are_alike(stack: SavedGroup) -> bool:
     return plain and len({json.dumps(to_json(member)) for member in members}) == 1
 
 
-def _named_blocks(tree: SavedTree) -> dict[str, Block]:
+def _named_blocks(tree: SavedTree) -> dict[str, SavedBytes]:
     paths: dict[str, KeyPath] = {"__metadata__": ("__metadata__",)}
-    blocks: dict[str, Block] = {}
+    blocks: dict[str, SavedBytes] = {}
     for path, item in items_in(tree):
         for part, block in item.blocks.items() if isinstance(item, SavedTensor) else ():
             block.name = ".".join(path if part == "data" else (*path, part))
@@ -128,7 +128,7 @@ class _Densifier:
         self.scratch, self.budget = scratch, 16 * CHUNK
         self.seen: set[int] = set()
 
-    def dense(self, block: Block) -> Tensor:
+    def dense(self, block: SavedBytes) -> Tensor:
         """The tensor of a block: its source if that will do."""
         source = block.source
         if isinstance(source, Tensor) and source.is_cpu and source.is_contiguous():
@@ -176,7 +176,7 @@ def read(path: PathLike, options: LoadOptions) -> Opened:
 def _read_tree(path: PathLike) -> SavedTree:
     with _opened(path) as file:
         metadata = file.metadata() or {}
-        stored = {name: Block.of(file.get_tensor(name)) for name in file.offset_keys()}
+        stored = {name: SavedBytes.of(file.get_tensor(name)) for name in file.offset_keys()}
     for name, block in stored.items():
         block.name = name
     with checked(path):
@@ -222,7 +222,7 @@ def _check_splits(tree: SavedTree, size: int) -> None:
             expect(item.shape[item.split_dim] > 0 and members <= size, "a stack within the limits")
 
 
-def _tree(node: Json, stored: dict[str, Block], depth: int) -> SavedGroup:
+def _tree(node: Json, stored: dict[str, SavedBytes], depth: int) -> SavedGroup:
     """Read a node that PyPI's tensordict wrote."""
     check_depth(depth)
     shape: Shape = shape_from(node["batch_size"])
@@ -241,7 +241,7 @@ def _tree(node: Json, stored: dict[str, Block], depth: int) -> SavedGroup:
     return group
 
 
-def _by_dots(stored: dict[str, Block]) -> SavedGroup:
+def _by_dots(stored: dict[str, SavedBytes]) -> SavedGroup:
     """Nest names at their dots. Where a name is also a tensor, the rest stays one key."""
     root = SavedGroup()
     for name, block in stored.items():

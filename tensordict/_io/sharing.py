@@ -18,7 +18,7 @@ from tensordict._core.node import N, Node
 from tensordict._io import atomic, building, storages
 from tensordict._io.memmap.folder import Folder, read_whole, token_of
 from tensordict._io.memmap.manifests import MANIFEST
-from tensordict._io.memmap.mirror import UNREAD, Guard, Link, Mirror, Scratch, nothing
+from tensordict._io.memmap.mirror import UNREAD, FileLink, Guard, Mirror, Scratch, nothing
 from tensordict._io.memmap.reader import Reader
 from tensordict._io.storages import Origin
 from tensordict._io.stored import SavedGroup, SavedTree, SavedValues, blocks_in, groups_in, tree_of
@@ -125,7 +125,7 @@ class Shared(Backing):
         if node._members_ is not None:
             return None
         entries: dict[str, Any] = dict(node._read_all_())  # Any: some become stand-ins.
-        links: dict[str, Link | None] = {}
+        links: dict[str, FileLink | None] = {}
         for key, entry in entries.items():
             is_whole = isinstance(entry, NonTensorNode) and entry._where_ is None
             if is_whole and isinstance(mirror := entry._cells_.on_write, Mirror):
@@ -146,7 +146,7 @@ def _folder_path(base: str, folder: str, is_class: bool) -> Path:
 
 
 class _InFiles:
-    """Pickles a large non-tensor entry without its values, when its `Link` goes along."""
+    """Pickles a large non-tensor entry without its values, when its `FileLink` goes along."""
 
     def __init__(self, entry: NonTensorNode) -> None:
         self.entry = entry
@@ -183,13 +183,15 @@ def _send(backing: Shared) -> Any:  # Any: a recipe for pickle.
 
 
 @pickled_as("shared", safe=True)
-def _restore(node: Node, backing: Shared | None, links: dict[str, Link | None], lock: bool) -> Node:
-    # The safe mode of torch.load may call this. It can make neither a Link nor a Shared.
+def _restore(
+    node: Node, backing: Shared | None, links: dict[str, FileLink | None], lock: bool
+) -> Node:
+    # The safe mode of torch.load may call this. It can make neither a FileLink nor a Shared.
     if isinstance(backing, Shared):
         backing.check_unpickled(node)
     for key, link in links.items():
         entry = node._read_(key)
-        if isinstance(link, Link) and isinstance(entry, NonTensorNode):
+        if isinstance(link, FileLink) and isinstance(entry, NonTensorNode):
             entry = entry._copy_()
             Mirror(entry, link)
             node._bind_(key, entry)
@@ -230,10 +232,10 @@ def mark(
             continue
         elif backing.root is not None and item.folder and id(item) in parents:
             place = backing.root, item.folder, parents[id(item)], backing.token
-            Mirror(store, Link(*place, allow_pickle, backing.live, item.stamp, writes))
+            Mirror(store, FileLink(*place, allow_pickle, backing.live, item.stamp, writes))
         elif backing.live and store._cells_.on_write is None:
             scratch = scratch or Scratch()
-            Mirror(store, Link(scratch.path, f"{number}/", None, None, True, True), scratch)
+            Mirror(store, FileLink(scratch.path, f"{number}/", None, None, True, True), scratch)
     return node
 
 

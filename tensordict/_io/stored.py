@@ -103,7 +103,7 @@ class Unread(NamedTuple):
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class Block:
+class SavedBytes:
     """A dense array of bytes.
 
     Attributes:
@@ -218,7 +218,7 @@ class SavedTensor:
     """
 
     form: str
-    blocks: dict[str, Block]
+    blocks: dict[str, SavedBytes]
     ragged_dim: int = 1
     ragged_size: str | None = None
 
@@ -313,9 +313,9 @@ def groups_in(item: SavedItem) -> list[SavedGroup]:
     return found
 
 
-def blocks_in(item: SavedItem) -> list[Block]:
+def blocks_in(item: SavedItem) -> list[SavedBytes]:
     """Every block, in the order of the keys."""
-    found: list[Block] = []
+    found: list[SavedBytes] = []
     for entry in item.entries.values() if isinstance(item, SavedGroup) else [item]:
         if isinstance(entry, SavedTensor):
             found += entry.blocks.values()
@@ -372,7 +372,7 @@ def _unread(source: Unread, info: EntryInfo, lenient: bool) -> Any:  # Any: an i
     """Describe an entry of a file or a server, and read it only if nothing else tells its form."""
     shape = tuple(info.shape)
     if info.kind is Tensor and info.dtype is not None and -1 not in shape:
-        return SavedTensor("plain", {"data": Block(shape, info.dtype, source)})
+        return SavedTensor("plain", {"data": SavedBytes(shape, info.dtype, source)})
     try:
         if getattr(info.kind, "_is_per_row_", False) and math.prod(shape) > ROWS_AT_ONCE:
             values = _UnreadValues(source, shape)
@@ -417,18 +417,18 @@ def tensor_of(tensor: Tensor, path: KeyPath, key: str) -> SavedTensor:
             "bytes to store. Call to_dense() or dequantize() on it first."
         )
     if isinstance(tensor, UnbatchedTensor):
-        return SavedTensor("unbatched", {"data": Block.of(tensor.as_subclass(Tensor))})
+        return SavedTensor("unbatched", {"data": SavedBytes.of(tensor.as_subclass(Tensor))})
     if not tensor.is_nested:
-        return SavedTensor("plain", {"data": Block(tuple(tensor.shape), tensor.dtype, tensor)})
+        return SavedTensor("plain", {"data": SavedBytes(tuple(tensor.shape), tensor.dtype, tensor)})
     if layout is torch.jagged:
         jagged: Any = tensor  # Any: a jagged tensor has methods that Tensor does not declare.
         parts = {"data": jagged.values(), "offsets": jagged.offsets(), "lengths": jagged.lengths()}
-        blocks = {part: Block.of(value) for part, value in parts.items() if value is not None}
+        blocks = {part: SavedBytes.of(value) for part, value in parts.items() if value is not None}
         dim = ragged_dim(tensor)
         return SavedTensor("jagged", blocks, dim, str(tensor.shape[dim]))
     sizes = row_shapes(tensor)
     data = tensor.detach().contiguous().values()[: int(sizes.prod(1).sum())]
-    return SavedTensor("strided", {"data": Block.of(data), "shape": Block.of(sizes)})
+    return SavedTensor("strided", {"data": SavedBytes.of(data), "shape": SavedBytes.of(sizes)})
 
 
 def values_of(entry: NonTensorNode) -> SavedValues:

@@ -11,7 +11,7 @@ from tensordict._core.layout import as_names, numel
 from tensordict._core.types import KeyPath, Shape
 from tensordict._io.stored import (
     FORMS,
-    Block,
+    SavedBytes,
     SavedGroup,
     SavedItem,
     SavedTensor,
@@ -62,7 +62,7 @@ def to_json(item: SavedItem, path: KeyPath = ()) -> Json:
     return record
 
 
-def _block_json(block: Block) -> Json:
+def _block_json(block: SavedBytes) -> Json:
     place = {"name": block.name} if block.name else {"start": block.start}
     crc = {} if block.crc is None else {"crc32": block.crc}
     return {"shape": block.shape, "dtype": str(block.dtype), **place, **crc}
@@ -163,9 +163,9 @@ def optional_text(value: Json) -> str | None:
     raise ValueError(f"expected text, but found {value!r:.40}")
 
 
-def block_from(record: Json, where: object) -> Block:
+def block_from(record: Json, where: object) -> SavedBytes:
     """Validate the record of a block."""
-    return Block(
+    return SavedBytes(
         shape_from(record["shape"]),
         dtype_named(record["dtype"], where),
         None,
@@ -175,7 +175,7 @@ def block_from(record: Json, where: object) -> Block:
     )
 
 
-def tensor_from(form: Json, blocks: dict[str, Block], ragged_dim: Json = 1) -> SavedTensor:
+def tensor_from(form: Json, blocks: dict[str, SavedBytes], ragged_dim: Json = 1) -> SavedTensor:
     """Validate the record of a tensor."""
     if form != "plain" or len(blocks) != 1 or "data" not in blocks:
         parts = set(blocks) - ({"lengths"} if form == "jagged" else set())

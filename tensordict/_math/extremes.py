@@ -17,7 +17,7 @@ OneDim: TypeAlias = int | Literal["feature"]
 # Any: torch has a class of its own for the values and indices of each function.
 Search: TypeAlias = Callable[[Tensor, int], Any]
 # Any: torch declares that its named tuples hold tensors, and here they may hold containers.
-Found: TypeAlias = Any
+ValuesAndIndices: TypeAlias = Any
 """A list of the values and, if they are wanted, the indices."""
 
 
@@ -33,13 +33,15 @@ def smallest(leaf: Tensor, dims: Shape | None) -> Tensor:
 
 def search(
     node: Node, fn: Search, dim: OneDim, keepdim: bool, together: bool | None, indices: bool
-) -> Found:
+) -> ValuesAndIndices:
     """The values that `torch.max` or `torch.min` finds and, if they are wanted, their indices."""
     one = _one(dim)
     return _both(fn, indices, lambda part: reduce.run(node, part, one, keepdim, together))
 
 
-def scan(node: Node, fn: Search, dim: int, together: bool | None, indices: bool) -> Found:
+def scan(
+    node: Node, fn: Search, dim: int, together: bool | None, indices: bool
+) -> ValuesAndIndices:
     """As `search`, for `torch.cummax` and `torch.cummin`."""
     asked = reduce.as_tuple(_one(dim))
     if together:
@@ -49,7 +51,9 @@ def scan(node: Node, fn: Search, dim: int, together: bool | None, indices: bool)
     return _both(fn, indices, lambda part: reduce.Scan(part).along(node, dims))
 
 
-def _both(fn: Search, indices: bool, run: Callable[[reduce.Reducer], Node | Tensor]) -> Found:
+def _both(
+    fn: Search, indices: bool, run: Callable[[reduce.Reducer], Node | Tensor]
+) -> ValuesAndIndices:
     """Search each leaf once. A second run meets the leaves in the same order, for the indices."""
     found: list[Tensor] = []
 

@@ -23,7 +23,7 @@ from tensordict._tree import split
 from tensordict._tree.write.at_once import can_write_each, is_watched
 
 # Any: a tensor for each leaf, or one number for all. The two are told apart by exact type.
-Column: TypeAlias = Any
+AlignedTensors: TypeAlias = Any
 
 _PLAIN = frozenset([Tensor, torch.nn.Parameter])
 _HALVES = frozenset([torch.float16, torch.bfloat16])
@@ -116,9 +116,9 @@ def rehearse(fn: Callable[..., object], leaf: Tensor | EntryInfo, values: Sequen
     fn(torch.ones(1, dtype=leaf.dtype, device=leaf.device or "cpu"), *samples)
 
 
-def _columns(node: Node, others: Sequence[object], use: _Use) -> list[Column] | None:
+def _columns(node: Node, others: Sequence[object], use: _Use) -> list[AlignedTensors] | None:
     """The tensors of `node`, in the order that `_map_` meets them, and then those of each other."""
-    columns: list[Column] = []
+    columns: list[AlignedTensors] = []
     for other in (node, *others):
         if type(other) in _NUMBERS:
             columns.append(other)
@@ -178,12 +178,14 @@ def _fused(fn: Callable[..., object]) -> Callable[..., Any] | None:
     return fused and partial(fused, **fn.keywords)
 
 
-def _each(fn: Callable[..., Tensor], columns: list[Column]) -> list[Tensor]:
+def _each(fn: Callable[..., Tensor], columns: list[AlignedTensors]) -> list[Tensor]:
     count = len(columns[0])
     return list(map(fn, *[c if type(c) is list else [c] * count for c in columns]))
 
 
-def _with_number_as_tensor(fn: Callable[..., object], columns: list[Column]) -> list[Column]:
+def _with_number_as_tensor(
+    fn: Callable[..., object], columns: list[AlignedTensors]
+) -> list[AlignedTensors]:
     """On the CPU, torch converts a number anew for each leaf, which takes as long as the rest."""
     leaves, number = columns[0], columns[-1]
     if len(columns) != 2 or type(number) not in (float, int) or fn not in _TAKE_EITHER:

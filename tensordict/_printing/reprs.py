@@ -12,7 +12,7 @@ from torch import Tensor
 from tensordict._core.entries.stacked import members_of
 from tensordict._core.node import EntryInfo, Node, kind_of, unwrapped
 from tensordict._printing import summary
-from tensordict._printing.summary import PRINT_OPTIONS, Group
+from tensordict._printing.summary import PRINT_OPTIONS, PrintedGroup
 from tensordict._torch.tensors import base_of
 from tensordict._tree import walk
 
@@ -37,13 +37,15 @@ def _compact(node: Node) -> str:
     return "\n".join([*lines, _wrapped(f"{last}, exclusive_fields=", exclusive, ")", "")])
 
 
-def _one_line(token: Group | str) -> str:
+def _one_line(token: PrintedGroup | str) -> str:
     if isinstance(token, str):
         return token
     return f"{token.label}{{{', '.join(f'{key}: {_one_line(item)}' for key, item in token.items)}}}"
 
 
-def _wrapped(start: str, token: Group | str, end: str, indent: str, force: bool = False) -> str:
+def _wrapped(
+    start: str, token: PrintedGroup | str, end: str, indent: str, force: bool = False
+) -> str:
     """Lay out a token between `start` and `end`, breaking it only if its line is too long."""
     line = start + _one_line(token) + end
     if isinstance(token, str) or not token.items or (len(line) <= _WIDTH and not force):
@@ -154,7 +156,7 @@ class _Page:
     def __init__(self) -> None:
         self.room = _MAX_HTML_ENTRIES
 
-    def details(self, title: str, group: Group) -> str:
+    def details(self, title: str, group: PrintedGroup) -> str:
         rows = []
         for shown, (key, item) in enumerate(group.items):
             if self.room == 0:
@@ -166,7 +168,7 @@ class _Page:
         listing = f'<ul style="list-style:none;margin:0;padding-left:1.5em">{items}</ul>'
         return f"<details open><summary>{title}</summary>{listing}</details>"
 
-    def _row(self, key: str, item: Group | str) -> str:
+    def _row(self, key: str, item: PrintedGroup | str) -> str:
         if isinstance(item, str):
             return key + _faint(item)
         count = f"{len(item.items)} {'entry' if len(item.items) == 1 else 'entries'}"

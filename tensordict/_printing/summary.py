@@ -91,11 +91,11 @@ def get_printoptions() -> PrintOptions:
 
 
 @dataclass
-class Group:
+class PrintedGroup:
     """A container: the text before its braces, and a token or a group for each key."""
 
     label: str
-    items: list[tuple[str, Group | str]] = field(default_factory=list)
+    items: list[tuple[str, PrintedGroup | str]] = field(default_factory=list)
 
 
 def ordered(keys: Iterable[str], node: Node) -> list[str]:
@@ -153,21 +153,23 @@ def header(node: Node) -> list[str]:
     return facts
 
 
-def outline(node: Node, label: str = "", keys: Iterable[str] | None = None) -> Group:
+def outline(node: Node, label: str = "", keys: Iterable[str] | None = None) -> PrintedGroup:
     """Describe the entries of a container, or just `keys`."""
     items = [(key, _token(node, key)) for key in ordered(keys or node._keys_(), node)]
-    return Group(label, items + [(key, "None") for key in ([] if keys else unset_fields(node))])
+    return PrintedGroup(
+        label, items + [(key, "None") for key in ([] if keys else unset_fields(node))]
+    )
 
 
-def exclusive_outline(node: Node) -> Group:
+def exclusive_outline(node: Node) -> PrintedGroup:
     """Describe the entries that only some members of a lazy stack have."""
     members = members_of(unwrapped(node))
-    return Group(
+    return PrintedGroup(
         "", [(str(i), outline(members[i], "", keys)) for i, keys in exclusive_keys(node).items()]
     )
 
 
-def _token(holder: Node, key: str) -> Group | str:
+def _token(holder: Node, key: str) -> PrintedGroup | str:
     ndim, first = len(holder._shape_), holder
     if is_stack(holder):  # Its first member says what kind of entry it is.
         first = holders(unwrapped(holder))[0]

@@ -22,7 +22,7 @@ from tensordict._sequences.arguments import C
 Statistic: TypeAlias = Literal["sum", "mean", "std", "min", "max", "count"]
 
 
-class Column(Protocol):
+class RowLabels(Protocol):
     """Anything with a value for each row: a tensor, an array, a `PerRow` or a `NonTensorStack`."""
 
     def tolist(self) -> object: ...
@@ -30,15 +30,15 @@ class Column(Protocol):
 
 @overload
 def group_reduce(
-    values: Tensor, by: Column | Sequence[object], reduce: Statistic, *, correction: float = 1
+    values: Tensor, by: RowLabels | Sequence[object], reduce: Statistic, *, correction: float = 1
 ) -> Tensor: ...
 @overload
 def group_reduce(
-    values: C, by: Column | Sequence[object], reduce: Statistic, *, correction: float = 1
+    values: C, by: RowLabels | Sequence[object], reduce: Statistic, *, correction: float = 1
 ) -> C: ...
 def group_reduce(
     values: Tensor | TensorCollection,
-    by: Column | Sequence[object],
+    by: RowLabels | Sequence[object],
     reduce: Statistic,
     *,
     correction: float = 1,
@@ -65,7 +65,7 @@ def group_reduce(
 class _Groups:
     """The number of each row's group, in `numbers`, for labels of this `shape`."""
 
-    def __init__(self, by: Column | Sequence[object]) -> None:
+    def __init__(self, by: RowLabels | Sequence[object]) -> None:
         self.shape: Shape
         if isinstance(by, Tensor) and not jagged.is_ragged(by):
             distinct, self.numbers = torch.unique(by.flatten(), return_inverse=True)

@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 
 from tensordict._torch.imports import once_imported
 
-State: TypeAlias = dict[str, Any]  # Any: tensors, other values, and dicts and lists of them.
+StateDict: TypeAlias = dict[str, Any]  # Any: tensors, other values, and dicts and lists of them.
 StoredNames: TypeAlias = Callable[[], Collection[str] | None]
-Loading: TypeAlias = Callable[[State, StoredNames], contextlib.AbstractContextManager[None]]
+Loading: TypeAlias = Callable[[StateDict, StoredNames], contextlib.AbstractContextManager[None]]
 
 
-def install(to_save: Callable[[State], State], loading: Loading) -> None:
+def install(to_save: Callable[[StateDict], StateDict], loading: Loading) -> None:
     """Patch the package, now or when it is imported.
 
     Args:
@@ -26,7 +26,7 @@ def install(to_save: Callable[[State], State], loading: Loading) -> None:
         saver, loader = package.state_dict_saver, package.state_dict_loader
         gather, fill = saver._stateful_to_state_dict, loader._load_state_dict
 
-        def load(state_dict: State, storage_reader: Any, *args: Any, **kwargs: Any) -> None:
+        def load(state_dict: StateDict, storage_reader: Any, *args: Any, **kwargs: Any) -> None:
             with loading(state_dict, functools.cache(lambda: _names_in(storage_reader))):
                 fill(state_dict, storage_reader, *args, **kwargs)
 

@@ -54,7 +54,7 @@ def install(
     vmap: Vmap,
     tensors_of: Callable[[Any], Iterable[Tensor]],  # Any: a `container`.
     collate: Callable[..., object],
-    to_save: Callable[[checkpoints.State], checkpoints.State],
+    to_save: Callable[[checkpoints.StateDict], checkpoints.StateDict],
     loading: checkpoints.Loading,
 ) -> None:
     """Teach torch about a class and its subclasses.

@@ -18,7 +18,7 @@ from tensordict._core.types import Shape, Value
 from tensordict._pickle import pickled_as
 from tensordict._torch.tensors import ragged_dim
 from tensordict._transforms import restore
-from tensordict._transforms.restore import Call, Recipe
+from tensordict._transforms.restore import PickledCall, Reduction
 
 _OUT_OF_BAND_PROTOCOL = 5
 # Below this, a copy costs nothing, and torch's way keeps a tensor tied to its uses outside.
@@ -35,7 +35,9 @@ def portable(entry: object, protocol: int) -> object:
     if entry.layout is torch.jagged:
         jagged: Value = entry  # torch does not annotate these members.
         data = jagged.values().detach().requires_grad_(entry.requires_grad)
-        return Call((restore.jagged, (data, jagged.offsets(), jagged.lengths(), ragged_dim(entry))))
+        return PickledCall(
+            (restore.jagged, (data, jagged.offsets(), jagged.lengths(), ragged_dim(entry)))
+        )
     plain = type(entry) is Tensor and entry.layout is torch.strided
     if not plain or not kind_of(entry).is_regular or entry.requires_grad:
         return entry
@@ -51,10 +53,10 @@ class Carried:
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | Recipe:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | Reduction:
         tensor = self.tensor
         if not _goes_out_of_band(tensor, int(protocol)):
-            recipe: Recipe = (tensor.clone() if _is_part(tensor) else tensor).__reduce_ex__(
+            recipe: Reduction = (tensor.clone() if _is_part(tensor) else tensor).__reduce_ex__(
                 protocol
             )  # type: ignore[no-untyped-call]  # torch has no annotations here.
             return recipe

@@ -27,7 +27,7 @@ from tensordict._pickle import pickled_as
 from tensordict._tree import combine, nesting, versions
 
 # Any: a function, and whatever it takes.
-Recipe: TypeAlias = tuple[Any, ...]
+Reduction: TypeAlias = tuple[Any, ...]
 
 # torch.save writes this protocol, and its safe mode reads no later one.
 TORCH_PROTOCOL = 2
@@ -99,7 +99,7 @@ def values(
     return entry
 
 
-def values_recipe(entry: Node, protocol: int) -> Recipe:
+def values_recipe(entry: Node, protocol: int) -> Reduction:
     """The call of `values` for an entry: with what it shows, and not all that its views share."""
     assert isinstance(entry, non_tensor.NonTensorNode)
     items = [entry._first_()] if entry._cells_.uniform or entry._is_single_() else entry._flat_()
@@ -170,17 +170,17 @@ def _bound_to(module: str, name: str) -> object:
     return found
 
 
-class Call:
+class PickledCall:
     """Is pickled as the result of a call."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Reduction) -> None:
         self.recipe = recipe
 
-    def __reduce__(self) -> Recipe:
+    def __reduce__(self) -> Reduction:
         return self.recipe
 
 
-def class_reference(cls: type[Node], protocol: SupportsIndex) -> type[Node] | Call:
+def class_reference(cls: type[Node], protocol: SupportsIndex) -> type[Node] | PickledCall:
     """What to pickle for a container class.
 
     One of the library goes by its public name. A user's is named so that the safe mode can find
@@ -190,12 +190,12 @@ def class_reference(cls: type[Node], protocol: SupportsIndex) -> type[Node] | Ca
         return _public_reference(_pickle.public_home(cls.__module__, cls.__name__), cls.__name__)
     if int(protocol) > TORCH_PROTOCOL or _bound_to(cls.__module__, cls.__qualname__) is not cls:
         return cls
-    return Call((imported_class, (cls.__module__, cls.__qualname__)))
+    return PickledCall((imported_class, (cls.__module__, cls.__qualname__)))
 
 
 @functools.cache  # Given the same object again, pickle writes only a reference to it.
-def _public_reference(module: str, name: str) -> Call:
-    return Call((imported_class, (module, name)))
+def _public_reference(module: str, name: str) -> PickledCall:
+    return PickledCall((imported_class, (module, name)))
 
 
 def own_attributes(attributes: Mapping[str, Value]) -> dict[str, Value]:

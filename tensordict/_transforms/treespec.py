@@ -25,7 +25,7 @@ from tensordict._tree import walk
 
 # The shape of each child, or None for one that need not start with the batch size. A size that is
 # jagged or symbolic reads -1.
-Sizes: TypeAlias = list[Shape | None]
+BatchSizes: TypeAlias = list[Shape | None]
 
 
 class LeafPool(Pool):
@@ -49,7 +49,7 @@ class Structure:
     def __init__(
         self,
         keys: tuple[str, ...],
-        sizes: Sizes,
+        sizes: BatchSizes,
         shape: Shape,
         device: torch.device | None,
         names: Names,
@@ -183,11 +183,11 @@ def _without_stand_ins(mapped: NonTensorNode, shape: Shape) -> NonTensorNode | N
     return non_tensor.per_row(mapped._flat_(), shape)
 
 
-def _plain_sizes(children: Sequence[Value]) -> Sizes:
+def _plain_sizes(children: Sequence[Value]) -> BatchSizes:
     """`_size` for each of the usual children, quickly. Any other child gives an empty list."""
     if is_compiling():
         return []
-    sizes: Sizes = []
+    sizes: BatchSizes = []
     try:
         for child in children:
             if type(child) is Tensor:

@@ -38,13 +38,13 @@ def map_with_path(
 def to_dtype(node: N, dtype: torch.dtype, cast_filter: CastFilter | None) -> N:
     """Cast the tensors that pass the filter, or all of them."""
     if _streams(node):
-        return cast(node, None, dtype, Transfer(False), None, cast_filter)
+        return cast(node, None, dtype, DeviceTransfer(False), None, cast_filter)
     if cast_filter is None:
         return node._map_(lambda tensor: tensor.to(dtype=dtype))
     return map_with_path(node, lambda path, t: t.to(dtype=dtype) if cast_filter(path, t) else t)
 
 
-class Transfer:
+class DeviceTransfer:
     """Copies tensors between devices, and waits once, at the end, where that is needed.
 
     With `non_blocking=None` every copy is queued. Later CUDA work is ordered after a copy to
@@ -124,7 +124,7 @@ def cast(
     node: N,
     device: torch.device | None,
     dtype: torch.dtype | None,
-    transfer: Transfer,
+    transfer: DeviceTransfer,
     memory_format: torch.memory_format | None = None,
     cast_filter: CastFilter | None = None,
 ) -> N:
@@ -135,7 +135,9 @@ def cast(
         return transfer.copy(tensor, device, dtype if casts else None, memory_format)
 
     if stream := _streams(node):
-        transfer = Transfer(False)  # The memory of one block of rows is used again for the next.
+        transfer = DeviceTransfer(
+            False
+        )  # The memory of one block of rows is used again for the next.
         return node._wrap_(stream(convert, device))
     only_moves = dtype is None and memory_format is None
     backing = node._backing_

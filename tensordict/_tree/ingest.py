@@ -19,7 +19,7 @@ class LayoutConflictError(TypeError, ValueError):
     """A batch size was both given and asked to be computed."""
 
 
-class Wanted:
+class LayoutRequest:
     """The batch size, device and names that a caller asked for.
 
     Attributes:

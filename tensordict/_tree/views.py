@@ -15,14 +15,14 @@ from tensordict._tree import walk
 Pair: TypeAlias = tuple[Any, Value]  # Any: a key is a string or a tuple.
 
 
-class Unread:
+class UnreadEntry:
     """An entry in a file, on a server or in a lazy stack, which is read when its turn comes."""
 
     def __init__(self, holder: Node, key: str) -> None:
         self.holder, self.key = holder, key
 
 
-class Listing:
+class EntryListing:
     """The entries of a container that match the arguments of `keys()`."""
 
     # Defaults on the class and no `__init__`, as most views have no options and are used once.
@@ -51,7 +51,7 @@ class Listing:
         return self
 
     def found(self, children_first: bool) -> list[Pair]:
-        """Each key and entry. One that is not in memory is `Unread`."""
+        """Each key and entry. One that is not in memory is `UnreadEntry`."""
         node = self.node
         pairs: list[Pair] = []
         short = self.nested and not (self.is_leaf or self.sort)
@@ -61,7 +61,7 @@ class Listing:
         if self.sort:
             found = sorted(found, key=lambda item: ".".join(item[0]))
         return [
-            (as_key(path), Unread(holder, path[-1]) if type(entry) is EntryInfo else entry)
+            (as_key(path), UnreadEntry(holder, path[-1]) if type(entry) is EntryInfo else entry)
             for path, holder, entry in found
         ]
 
@@ -115,24 +115,24 @@ def _collect(
     return True
 
 
-def _keys(view: Listing) -> Iterator[Any]:
+def _keys(view: EntryListing) -> Iterator[Any]:
     for key, _ in view.walked():
         yield key
 
 
-def _items(view: Listing) -> Iterator[Pair]:
+def _items(view: EntryListing) -> Iterator[Pair]:
     for pair in view.walked():
         entry = pair[1]
-        yield (pair[0], entry.holder._read_(entry.key)) if type(entry) is Unread else pair
+        yield (pair[0], entry.holder._read_(entry.key)) if type(entry) is UnreadEntry else pair
 
 
-def _values(view: Listing) -> Iterator[Value]:
+def _values(view: EntryListing) -> Iterator[Value]:
     for _, entry in view.walked():
-        yield entry.holder._read_(entry.key) if type(entry) is Unread else entry
+        yield entry.holder._read_(entry.key) if type(entry) is UnreadEntry else entry
 
 
 # Any: a key is a string or a tuple, depending on the arguments, as the overloads of keys() say.
-class TensorDictKeys(Listing, KeysView[Any]):
+class TensorDictKeys(EntryListing, KeysView[Any]):
     """A live, set-like view of keys. Any spelling of a nested key can be looked up in it."""
 
     children_first = True
@@ -154,7 +154,7 @@ class TensorDictKeys(Listing, KeysView[Any]):
         return not self.leaves_only or is_leaf(walk.class_of(holder._describe_(path[-1])))
 
 
-class TensorDictItems(Listing, ItemsView[Any, Value]):
+class TensorDictItems(EntryListing, ItemsView[Any, Value]):
     """A live view of keys and entries, which are read one at a time."""
 
     def __iter__(self) -> Iterator[Pair]:
@@ -170,7 +170,7 @@ class TensorDictItems(Listing, ItemsView[Any, Value]):
         return isinstance(item, tuple) and any(item[0] == k and item[1] is v for k, v in self)
 
 
-class TensorDictValues(Listing, ValuesView[Value]):
+class TensorDictValues(EntryListing, ValuesView[Value]):
     """A live view of entries, which are read one at a time."""
 
     def __iter__(self) -> Iterator[Value]:

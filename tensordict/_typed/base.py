@@ -21,7 +21,7 @@ from tensordict._core.node import Changes, Entry, EntryInfo, Node, Reason, Route
 from tensordict._core.numbers import NUMBERS
 from tensordict._core.types import NO_DEFAULT, Value
 from tensordict._tree import resize, structure, walk
-from tensordict._tree.ingest import Wanted
+from tensordict._tree.ingest import LayoutRequest
 from tensordict._tree.versions import Versioning
 from tensordict._tree.write import assign, coerce
 from tensordict._typed import objects, per_row
@@ -379,7 +379,7 @@ class Typed(Wrapper):
 
     # Any, here and below: keys may be nested, and Mapping is invariant in them.
     @classmethod
-    def _from_items_(cls, items: Mapping[Any, Value] | Node, wanted: Wanted) -> Node:
+    def _from_items_(cls, items: Mapping[Any, Value] | Node, wanted: LayoutRequest) -> Node:
         if isinstance(items, Node):
             return coerce.shallow_copy(unwrapped(wanted.impose(items)))
         if not isinstance(items, Mapping):

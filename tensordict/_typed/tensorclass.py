@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeGuard, overload
 from torch import Tensor
 
 from tensordict._api.collection import TensorCollection
-from tensordict._api.update import Source
+from tensordict._api.update import UpdateSource
 from tensordict._core import build, deprecations, errors
 from tensordict._core.entries.stacked import is_stack
 from tensordict._core.keys import NestedKey, as_path
 from tensordict._core.node import Entry, Node, Route, unwrapped
 from tensordict._core.types import NO_DEFAULT, DeviceLike, Index, NamesLike, ShapeLike, Value
 from tensordict._tree import resize, walk
-from tensordict._tree.ingest import Wanted
+from tensordict._tree.ingest import LayoutRequest
 from tensordict._tree.linked import unwrap
 from tensordict._tree.write import assign
 from tensordict._typed import attributes, conversion, objects, options
@@ -92,7 +92,9 @@ class TensorClassBase(Typed, TensorCollection):  # pyright: ignore[reportIncompa
             batch_dims: The most dimensions that `auto_batch_size` may find. It turns that on.
             names: A name, or None, for each batch dimension.
         """
-        wanted = Wanted(auto_batch_size, batch_dims, device, batch_size, names, size_wins=True)
+        wanted = LayoutRequest(
+            auto_batch_size, batch_dims, device, batch_size, names, size_wins=True
+        )
         source = cls._from_items_(input_dict, wanted)
         left_out = [
             name
@@ -167,7 +169,7 @@ class TensorClassBase(Typed, TensorCollection):  # pyright: ignore[reportIncompa
 
     def update_(
         self,
-        input_dict_or_td: Source | None = None,
+        input_dict_or_td: UpdateSource | None = None,
         clone: builtins.bool = False,
         inplace: Value = NO_DEFAULT,
         *,

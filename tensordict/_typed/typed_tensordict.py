@@ -14,7 +14,7 @@ from tensordict._core import deprecations
 from tensordict._core.index import normalize
 from tensordict._core.node import Entry, Node, Route
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
-from tensordict._tree.ingest import Wanted
+from tensordict._tree.ingest import LayoutRequest
 from tensordict._tree.linked import unwrap
 from tensordict._typed import attributes, objects, options
 from tensordict._typed.base import Typed, check_source
@@ -73,7 +73,9 @@ class TypedTensorDictBase(Typed, TensorDictBase):  # pyright: ignore[reportIncom
             names: A name, or None, for each batch dimension.
             check: Warn if a required field is missing or, in a strict class, raise TypeError.
         """
-        wanted = Wanted(auto_batch_size, batch_dims, device, batch_size, names, size_wins=True)
+        wanted = LayoutRequest(
+            auto_batch_size, batch_dims, device, batch_size, names, size_wins=True
+        )
         source = cls._from_items_(input_dict, wanted)
         if check:
             cls._warn_of_missing_(source)

@@ -10,7 +10,7 @@ from tensordict._core.errors import UnknownFieldError
 from tensordict._core.node import Node, unwrapped
 from tensordict._tree.versions import SchemaError
 from tensordict._typed.base import Typed
-from tensordict._typed.check.differences import Differences
+from tensordict._typed.check.differences import SchemaDifferences
 from tensordict._typed.errors import FieldTypeError
 from tensordict._typed.schema import settle
 
@@ -110,9 +110,9 @@ class ClassVersioning:
         self._notice_renaming(instance, "the pickle")
         return instance
 
-    def _differences(self, source: Node) -> Differences:
+    def _differences(self, source: Node) -> SchemaDifferences:
         settle(self.cls)
-        return Differences(self.cls._shell_(source), self.cls._schema_)
+        return SchemaDifferences(self.cls._shell_(source), self.cls._schema_)
 
     def _looks_renamed(self, instance: Typed) -> bool:
         """An unknown key alone, or an unset field alone, is ordinary. Together they are not."""

@@ -20,10 +20,10 @@ from tensordict._torch.tensors import copy_each, version_of
 from tensordict._tree import structure, walk
 from tensordict._tree.write import assign
 
-Call: TypeAlias = tuple[tuple[Value, ...], dict[str, Value]]
+CallArguments: TypeAlias = tuple[tuple[Value, ...], dict[str, Value]]
 """Positional and keyword arguments."""
 
-Leaves: TypeAlias = dict[KeyPath, Value]
+ArgumentLeaves: TypeAlias = dict[KeyPath, Value]
 """Tensors and other values by their place: an argument, and then the keys within it."""
 
 
@@ -38,7 +38,7 @@ class Buffers:
         removed: The places of those that it deleted.
     """
 
-    def __init__(self, call: Call, in_keys: list[NestedKey] | None) -> None:
+    def __init__(self, call: CallArguments, in_keys: list[NestedKey] | None) -> None:
         self.in_keys = in_keys
         for place, value in self._needed_leaves(call).items():
             if isinstance(value, Tensor) and value.requires_grad:
@@ -47,13 +47,13 @@ class Buffers:
                     "Detach it, or let the function read it from its enclosing scope."
                 )
         with torch.inference_mode(False):  # An inference tensor does not count its writes.
-            self.call: Call = _map(_copied, _map(self._needed, call))
+            self.call: CallArguments = _map(_copied, _map(self._needed, call))
         self.inputs = _leaves(self.call)
         self.signatures = {place: _signature(value) for place, value in self.inputs.items()}
         self.tensors = {p: value for p, value in self.inputs.items() if isinstance(value, Tensor)}
         self.output: Value = None
         self.mutated: list[KeyPath] = []
-        self.bound: Leaves = {}
+        self.bound: ArgumentLeaves = {}
         self.removed: list[KeyPath] = []
 
     def _needed(self, value: Value) -> Value:
@@ -61,7 +61,7 @@ class Buffers:
             return value
         return structure.select(value, key_tree(self.in_keys), strict=False)
 
-    def _needed_leaves(self, call: Call) -> Leaves:
+    def _needed_leaves(self, call: CallArguments) -> ArgumentLeaves:
         return _leaves(_map(self._needed, call) if self.in_keys else call)
 
     def require_cuda(self) -> None:
@@ -88,7 +88,7 @@ class Buffers:
         self.bound = {p: value for p, value in left.items() if value is not self.inputs.get(p)}
         self.removed = [place for place in self.inputs if place not in left]
 
-    def fill(self, call: Call) -> None:
+    def fill(self, call: CallArguments) -> None:
         """Copy new arguments in, after checking that they match the recorded ones."""
         given = self._needed_leaves(call)
         missing = [_name(place) for place in self.inputs if place not in given]
@@ -109,7 +109,7 @@ class Buffers:
             )
         _copy(list(self.tensors.values()), [given[place] for place in self.tensors])
 
-    def deliver(self, call: Call) -> Value:
+    def deliver(self, call: CallArguments) -> Value:
         """Repeat on the caller's arguments what was done to the buffers, and copy the output."""
         given = _arguments(call)
         if self.mutated:
@@ -127,16 +127,16 @@ class Buffers:
         return _map(lambda part: own[id(part)] if id(part) in own else _copied(part), self.output)
 
 
-def _arguments(call: Call) -> dict[str, Value]:
+def _arguments(call: CallArguments) -> dict[str, Value]:
     """Each container, tensor or other value among the arguments, by a name for messages."""
     named = dict([*enumerate(call[0]), *call[1].items()])
     found = pytree.tree_flatten_with_path(named, walk.is_node)[0]
     return {pytree.keystr(route): argument for route, argument in found}
 
 
-def _leaves(call: Call) -> Leaves:
+def _leaves(call: CallArguments) -> ArgumentLeaves:
     """For a lazy stack, those of its members, since reading the stack gives copies."""
-    leaves: Leaves = {}
+    leaves: ArgumentLeaves = {}
     for name, argument in _arguments(call).items():
         if as_child(argument) is None:
             leaves[name,] = argument

@@ -12,7 +12,7 @@ from tensordict._core import deprecations
 from tensordict._core.keys import NestedKey
 from tensordict._core.types import DeviceLike, Value
 from tensordict.nn._entries import Keys, key_list
-from tensordict.nn._graph_buffers import Buffers, Call
+from tensordict.nn._graph_buffers import Buffers, CallArguments
 from tensordict.nn._switches import InteractionType, interaction_type
 
 __all__ = ["CudaGraphModule"]
@@ -74,7 +74,7 @@ class CudaGraphModule(Generic[R]):
     def _stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]  # In torch.
 
-    def _on_cuda(self, call: Call) -> R:
+    def _on_cuda(self, call: CallArguments) -> R:
         with torch.cuda.device(self._stream.device):
             if self.counter < self.warmup:
                 return self._warm_up(call)
@@ -91,14 +91,14 @@ class CudaGraphModule(Generic[R]):
             result: R = self._buffers.deliver(call)
             return result
 
-    def _warm_up(self, call: Call) -> R:
+    def _warm_up(self, call: CallArguments) -> R:
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             result = self.module(*call[0], **call[1])
         torch.cuda.current_stream().wait_stream(self._stream)
         return result
 
-    def _record(self, call: Call) -> Buffers:
+    def _record(self, call: CallArguments) -> Buffers:
         buffers = Buffers(call, self.in_keys)
         buffers.require_cuda()
         self._graph = torch.cuda.CUDAGraph()

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tensordict import TensorDict, is_bool, is_floating, is_inexact, is_integer, lazy_stack
-from tensordict._tree.casting import Transfer
+from tensordict._tree.casting import DeviceTransfer
 
 Z = torch.zeros
 META = torch.device("meta")
@@ -182,7 +182,7 @@ def test_block_needs_an_unlocked_original(td):
     ],
 )
 def test_which_copies_are_waited_for(source, target, non_blocking, waits_for):
-    transfer = Transfer(non_blocking)
+    transfer = DeviceTransfer(non_blocking)
     transfer.note(torch.device(source), torch.device(target))
     assert {str(device) for device in transfer.busy} == waits_for
     assert transfer.non_blocking is (non_blocking is not False)

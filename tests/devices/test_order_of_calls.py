@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tensordict import TensorDict
 from tensordict._distributed import collectives
-from tensordict._distributed.wire import Contents
-from tensordict._tree.casting import Transfer, cast
+from tensordict._distributed.wire import WireContents
+from tensordict._tree.casting import DeviceTransfer, cast
 from tensordict.nn import CudaGraphModule, _sampling
 from tensordict.nn._graph_buffers import Buffers
 
@@ -62,14 +62,14 @@ def test_threads_do_not_start_the_device(calls, monkeypatch):
     [(CPU, False, ["wait for cuda:0"]), (CPU, True, []), (CUDA, False, [])],
 )
 def test_one_copy_waits_for_an_upload(calls, source, non_blocking, expected):
-    transfer = Transfer.as_one_copy(non_blocking)
+    transfer = DeviceTransfer.as_one_copy(non_blocking)
     assert transfer.note(source, CUDA)
     transfer.finish()
     assert calls == expected
 
 
 def test_copies_block_on_a_device_that_is_no_accelerator(calls):
-    transfer = Transfer(None)
+    transfer = DeviceTransfer(None)
     assert not transfer.note(CPU, torch.device("lazy")) and transfer.note(CUDA, CPU)
     transfer.finish()
     assert calls == ["wait for cuda:0"]
@@ -82,7 +82,7 @@ def test_copies_block_on_a_device_that_is_no_accelerator(calls):
 def test_a_block_has_arrived_before_the_host_reads_it(target, non_blocking, queued, monkeypatch):
     td, asked = TensorDict(x=torch.ones(2)).consolidate(), []
     monkeypatch.setattr(type(td._backing_), "moved", lambda *given: asked.append(given[-1]) or td)
-    cast(td, target, None, Transfer(non_blocking))
+    cast(td, target, None, DeviceTransfer(non_blocking))
     assert asked == [queued]
 
 
@@ -90,7 +90,7 @@ def test_the_future_of_a_reduction_holds_its_tensor():
     """It is by that tensor that torch knows which stream a caller must wait for."""
     td, flat, reduced = TensorDict(a=torch.zeros(1)), torch.ones(1), torch.futures.Future()
     work = types.SimpleNamespace(get_future=lambda: reduced)
-    transfer = collectives._written_back(work, list(Contents(td).tensors.values()), flat)
+    transfer = collectives._written_back(work, list(WireContents(td).tensors.values()), flat)
     reduced.set_result(None)
     assert transfer.get_future().wait() is flat and td["a"] == 1
 

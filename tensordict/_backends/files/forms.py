@@ -16,7 +16,7 @@ from tensordict._core.errors import show_key
 from tensordict._core.types import KeyPath, Shape, Value
 from tensordict._io.values import NotEncodableError
 
-Array: TypeAlias = NDArray[Any]  # Any: its dtype is known only at run time.
+NumpyArray: TypeAlias = NDArray[Any]  # Any: its dtype is known only at run time.
 
 NUMPY_DTYPES = {
     getattr(torch, name): np.dtype(name)
@@ -29,7 +29,7 @@ _NONE = "\uffff"  # A noncharacter, for the rows of a text column that are None.
 _FINER_THAN_PYTHON = ("ns", "ps", "fs", "as")
 
 
-def to_array(block: Tensor | Values) -> Array:
+def to_array(block: Tensor | Values) -> NumpyArray:
     """A CPU tensor, or text, as it is stored. A dtype that NumPy lacks is widened, exactly."""
     if not isinstance(block, Tensor):
         return as_values([_NONE if v is None else v for v in block.ravel().tolist()], block.shape)
@@ -85,7 +85,7 @@ def as_text(value: Value) -> Value:
     return None if type(value) is str and value == _NONE else value
 
 
-def times_of(array: Array) -> list[Value]:
+def times_of(array: NumpyArray) -> list[Value]:
     """Dates or durations as Python's, in any unit. One that those cannot hold stays NumPy's."""
     flat = exact = array.ravel()
     if np.datetime_data(array.dtype)[0] in _FINER_THAN_PYTHON:

@@ -18,7 +18,7 @@ from tensordict._backends.codec import Codec, Values, is_pickle
 from tensordict._backends.driver import BLOCK_BYTES, Block, Contents, Region, Request
 from tensordict._backends.errors import ConflictError, stale
 from tensordict._backends.files import forms, tree
-from tensordict._backends.files.forms import Array
+from tensordict._backends.files.forms import NumpyArray
 from tensordict._backends.files.hdf5_file import Hdf5File, Sink, h5py
 from tensordict._backends.files.tree import Handle, TreeDriver
 from tensordict._core import deprecations
@@ -303,7 +303,7 @@ class Hdf5Driver(TreeDriver):
         group[name] = dataset
         return dataset
 
-    def get(self, path: KeyPath, region: Region) -> Array:
+    def get(self, path: KeyPath, region: Region) -> NumpyArray:
         """Read part of a dataset."""
         dataset = self.handle(path)
         data = dataset[region]
@@ -313,7 +313,7 @@ class Hdf5Driver(TreeDriver):
             return np.asarray(data)
         return np.array(None if isinstance(data, h5py.Empty) else data, object)
 
-    def set(self, path: KeyPath, region: Region, array: Array) -> None:
+    def set(self, path: KeyPath, region: Region, array: NumpyArray) -> None:
         """Write part of a dataset."""
         self._check_writer()
         self.handle(path)[region] = array
@@ -327,7 +327,7 @@ class Hdf5Driver(TreeDriver):
             for region, block in contents.blocks(dataset.chunks[0] if dataset.chunks else 1):
                 self.set(path, region, forms.to_array(block))
 
-    def native(self, values: Values) -> Array | None:
+    def native(self, values: Values) -> NumpyArray | None:
         """One string, or numbers or bytes of one type that NumPy gives back as they are."""
         items = values.ravel().tolist()
         kinds = set(map(type, items))
@@ -339,7 +339,7 @@ class Hdf5Driver(TreeDriver):
         exact = float in kinds or complex in kinds or repr(array.tolist()) == repr(items)
         return array.reshape(values.shape) if exact and array.dtype.kind in "bifcS" else None
 
-    def blob(self, data: bytes) -> Array:
+    def blob(self, data: bytes) -> NumpyArray:
         """A scalar, which fits any batch size: JSON as text, and a pickle as bytes."""
         return np.array(data) if is_pickle(data) else np.array(data.decode(), object)
 

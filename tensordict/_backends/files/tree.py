@@ -16,7 +16,7 @@ from tensordict._backends.codec import Values, as_values, is_pickle
 from tensordict._backends.driver import Block, Contents, Driver, Region
 from tensordict._backends.errors import ConflictError, StaleHandleError
 from tensordict._backends.files import forms
-from tensordict._backends.files.forms import Array
+from tensordict._backends.files.forms import NumpyArray
 from tensordict._core import deprecations
 from tensordict._core.errors import MAX_DEPTH, show_key
 from tensordict._core.types import KeyPath, Shape, Value
@@ -47,7 +47,7 @@ class Encoded(NamedTuple):
     """Python values as an array of the store, with the attributes that explain it."""
 
     form: str
-    array: Array | None  # None for a column of text, which is written block by block.
+    array: NumpyArray | None  # None for a column of text, which is written block by block.
     attrs: dict[str, Json]
 
 
@@ -135,11 +135,11 @@ class TreeDriver(Driver):
         """Remove an array, or a group whose entries have been removed."""
         raise NotImplementedError
 
-    def get(self, path: KeyPath, region: Region) -> Array:
+    def get(self, path: KeyPath, region: Region) -> NumpyArray:
         """Read part of an array into new memory."""
         raise NotImplementedError
 
-    def set(self, path: KeyPath, region: Region, array: Array) -> None:
+    def set(self, path: KeyPath, region: Region, array: NumpyArray) -> None:
         """Write part of an array."""
         raise NotImplementedError
 
@@ -147,11 +147,11 @@ class TreeDriver(Driver):
         """Write all of an array."""
         raise NotImplementedError
 
-    def native(self, values: Values) -> Array | None:
+    def native(self, values: Values) -> NumpyArray | None:
         """Python values as an array of numbers or bytes, if the format stores them so."""
         return None
 
-    def blob(self, data: bytes) -> Array:
+    def blob(self, data: bytes) -> NumpyArray:
         """Encoded values as an array."""
         return np.frombuffer(data, np.uint8)
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensordict._backends.driver import Region
-from tensordict._backends.files.forms import Array, fitted_chunks
+from tensordict._backends.files.forms import NumpyArray, fitted_chunks
 from tensordict._backends.files.tree import Handle
 from tensordict._core.layout import numel
 from tensordict._core.types import Shape
@@ -50,7 +50,7 @@ def has_plain_chunks(array: Handle) -> bool:
     return False
 
 
-def by_chunk(array: Handle, region: Region) -> Iterator[tuple[str, slice | Array, slice]]:
+def by_chunk(array: Handle, region: Region) -> Iterator[tuple[str, slice | NumpyArray, slice]]:
     """For each plain chunk of a region: its key, the rows in it, and those of the block."""
     first, size = region[0] if region else slice(0, array.shape[0], 1), array.chunks[0]
     rows = range(first.start, first.stop, first.step) if isinstance(first, slice) else first
@@ -59,7 +59,7 @@ def by_chunk(array: Handle, region: Region) -> Iterator[tuple[str, slice | Array
         number = int(rows[start]) // size
         offset = number * size
         stop = bisect.bisect_left(rows, offset + size, start)
-        inside: slice | Array
+        inside: slice | NumpyArray
         if isinstance(rows, range):
             inside = slice(rows[start] - offset, rows[stop - 1] - offset + 1, rows.step)
         else:
@@ -75,9 +75,9 @@ def plain_size(array: Handle) -> int:
     return size
 
 
-def plain_rows(array: Handle, key: str, data: NDArray[np.uint8], place: str) -> Array:
+def plain_rows(array: Handle, key: str, data: NDArray[np.uint8], place: str) -> NumpyArray:
     """View the bytes of a plain chunk as its rows."""
     if len(data) != plain_size(array):
         raise damaged(place, f"its chunk {key} has {len(data)} bytes, and not {plain_size(array)}")
-    rows: Array = data.view(array.dtype.newbyteorder("<")).reshape(array.chunks)
+    rows: NumpyArray = data.view(array.dtype.newbyteorder("<")).reshape(array.chunks)
     return rows

@@ -22,7 +22,7 @@ from tensordict._backends.driver import (
 )
 from tensordict._backends.errors import ConflictError
 from tensordict._backends.files import forms, tree, zarr_chunks, zarr_groups
-from tensordict._backends.files.forms import Array
+from tensordict._backends.files.forms import NumpyArray
 from tensordict._backends.files.tree import Handle
 from tensordict._backends.files.zarr_folder import ASIDE, MANIFESTS, Moves, owned_files
 from tensordict._backends.files.zarr_reader import REVISION, ZarrReader
@@ -192,7 +192,7 @@ class ZarrDriver(ZarrReader):
 
     # Writing rows.
 
-    def set(self, path: KeyPath, region: Region, array: Array) -> None:
+    def set(self, path: KeyPath, region: Region, array: NumpyArray) -> None:
         """Write part of an array."""
         self._check_array(path)
         target = self.handle(path)

@@ -22,10 +22,10 @@ from tensordict._backends.driver import (
 )
 from tensordict._backends.errors import ConflictError, stale
 from tensordict._backends.files import tree, zarr_chunks, zarr_groups
-from tensordict._backends.files.forms import Array
+from tensordict._backends.files.forms import NumpyArray
 from tensordict._backends.files.tree import Handle, TreeDriver
 from tensordict._backends.files.zarr_folder import ASIDE, MANIFESTS
-from tensordict._backends.files.zarr_snapshot import Chunks, Snapshot, lost_chunk
+from tensordict._backends.files.zarr_snapshot import Snapshot, SnapshotStore, lost_chunk
 from tensordict._core.types import KeyPath, Value
 from tensordict._io import atomic
 from tensordict._io.values import (
@@ -249,7 +249,7 @@ class ZarrReader(TreeDriver):
         finally:
             self._check_array(path)
 
-    def get(self, path: KeyPath, region: Region) -> Array:
+    def get(self, path: KeyPath, region: Region) -> NumpyArray:
         """Read part of an array."""
         array, snapshot = self.handle(path), self._snapshot_of(path)
         if snapshot is None or not self._is_plain(path):
@@ -284,6 +284,6 @@ class ZarrReader(TreeDriver):
     def _reader(self, path: KeyPath) -> Handle:
         if path not in self.readers:
             array, snapshot = self.handle(path), self._snapshot_of(path)
-            store = Chunks(array.store, snapshot, self._is_complete(path), self.place(path))
+            store = SnapshotStore(array.store, snapshot, self._is_complete(path), self.place(path))
             self.readers[path] = zarr_groups.moved(array, StorePath(store, array.path))
         return self.readers[path]

@@ -124,7 +124,7 @@ class Snapshot:
         return ""
 
 
-class Chunks(WrapperStore[Store]):
+class SnapshotStore(WrapperStore[Store]):
     """A store for reading arrays: it takes chunks from a `Snapshot`, and may insist on them."""
 
     def __init__(self, store: Store, snapshot: Snapshot | None, complete: bool, where: str) -> None:

@@ -11,9 +11,9 @@ from tensordict._backends.catalog import Group
 from tensordict._backends.driver import Driver
 from tensordict._backends.errors import NoStoreError
 from tensordict._backends.redis import log
-from tensordict._backends.redis.link import Link
+from tensordict._backends.redis.link import ServerLink
 from tensordict._backends.redis.scripts import MANIFEST
-from tensordict._backends.redis.space import ABSENT, SHARDS, Call, Space
+from tensordict._backends.redis.space import ABSENT, SHARDS, ScriptCall, Space
 from tensordict._core.types import Value
 from tensordict._io.values import DamagedDataError, Json, damaged, parse_json
 from tensordict._pickle import pickled_as
@@ -28,7 +28,7 @@ _STACK_HEADERS = ("__count__", "__stack_dim__", "__inner_batch_size__")
 class Address(NamedTuple):
     """Where a store lies, and how it is used."""
 
-    link: Link
+    link: ServerLink
     prefix: str
     td_id: str
     backend: str
@@ -37,7 +37,7 @@ class Address(NamedTuple):
     writable: bool = True
 
 
-class Listing(NamedTuple):
+class StoreListing(NamedTuple):
     """What the server says of a store, at one moment.
 
     Attributes:
@@ -105,7 +105,7 @@ class ServerDriver(Driver):
         return self.address.cache_metadata and self.space.look()[0] == self.space.layout
 
     @property
-    def call(self) -> Call:
+    def call(self) -> ScriptCall:
         """The transaction under way."""
         assert self.space.call is not None
         return self.space.call
@@ -121,7 +121,7 @@ class ServerDriver(Driver):
 
     # Describing.
 
-    def describe(self, listing: Listing) -> Group:
+    def describe(self, listing: StoreListing) -> Group:
         """Build the catalog. Raises `StoreKindError` if the store is for another driver."""
         raise NotImplementedError
 
@@ -145,7 +145,7 @@ class ServerDriver(Driver):
         self.space.layout = layout
         return self.root
 
-    def _list(self) -> tuple[str, Listing] | None:
+    def _list(self) -> tuple[str, StoreListing] | None:
         """Two trips: the first tells which leaves to ask about. None if the second finds others."""
         suffixes = (*_HEADERS, *_STACK_HEADERS)
         general = [("SMEMBERS", "__keys__"), ("LRANGE", log.KEY, "0", "-1")]
@@ -171,7 +171,7 @@ class ServerDriver(Driver):
             dict(zip(map(_text, r[::2]), map(_text, r[1::2]), strict=True)) for r in replies[::2]
         ]
         leaves = dict(zip(names, zip(fields, replies[1::2], strict=True), strict=True))
-        return (layout, Listing(headers, manifest, steps, leaves)) if again == layout else None
+        return (layout, StoreListing(headers, manifest, steps, leaves)) if again == layout else None
 
 
 def _text(data: bytes) -> str:

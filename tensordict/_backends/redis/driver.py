@@ -15,9 +15,9 @@ from tensordict._backends.codec import Values, is_pickle, tensor_over
 from tensordict._backends.driver import Block, Contents, Region, Request, region_shape
 from tensordict._backends.errors import StoreKindError
 from tensordict._backends.redis import columns, log
-from tensordict._backends.redis.base import Address, Fields, Listing, ServerDriver
+from tensordict._backends.redis.base import Address, Fields, ServerDriver, StoreListing
 from tensordict._backends.redis.link import Trips
-from tensordict._backends.redis.runs import Runs, Stored, byte_runs, size_of
+from tensordict._backends.redis.runs import Runs, StoredBytes, byte_runs, size_of
 from tensordict._backends.redis.scripts import MANIFEST
 from tensordict._backends.redis.space import Bytes, Fetch
 from tensordict._core.errors import MAX_DEPTH
@@ -33,7 +33,7 @@ from tensordict._pickle import pickled_as
 class Placement(NamedTuple):
     """Where a leaf lies. A `width` makes it a column whose items are padded to that length."""
 
-    stored: Stored
+    stored: StoredBytes
     width: int = 0
 
 
@@ -49,16 +49,16 @@ class RedisDriver(ServerDriver):
     def __init__(self, address: Address) -> None:
         super().__init__(address)
         self.changes: list[log.Change] = []
-        self.log = self.next_log = log.State()
+        self.log = self.next_log = log.LogState()
 
     def clear(self, empty: Group) -> None:
         """The next change writes a manifest."""
         super().clear(empty)
-        self.log = log.State()
+        self.log = log.LogState()
 
     # Describing.
 
-    def describe(self, listing: Listing) -> Group:
+    def describe(self, listing: StoreListing) -> Group:
         """Build the catalog."""
         if "__type__" in listing.headers:
             is_stack = listing.headers["__type__"] == "lazy_stack"
@@ -76,7 +76,7 @@ class RedisDriver(ServerDriver):
         if (found := catalog.misfit(root, True)) is not None:
             raise damaged(self.place(found[0]), f"its shape does not start with {list(found[2])}")
         size = len(listing.headers[MANIFEST]) if listing.manifest.get("log") else 0
-        self.log = log.State.beside(size).after(listing.steps)
+        self.log = log.LogState.beside(size).after(listing.steps)
         return ordered(root, known.values())
 
     def load_changes(self, root: Group) -> Mapping[KeyPath, Group] | None:
@@ -109,7 +109,7 @@ class RedisDriver(ServerDriver):
         catalog.impose(root, shape)
         return root, known
 
-    def path_of(self, name: str, known: Mapping[str, KeyPath], listing: Listing) -> KeyPath:
+    def path_of(self, name: str, known: Mapping[str, KeyPath], listing: StoreListing) -> KeyPath:
         """The path of a leaf. One that no manifest lists is split at its dots, if that can be."""
         if not listing.leaves[name][0]:
             raise damaged(self.where, f"the key {self.space.prefix}m:{name} has vanished")
@@ -128,14 +128,14 @@ class RedisDriver(ServerDriver):
         if fields.get("is_non_tensor") != "1":
             shape = checked_shape(parse_json(fields["shape"], place), place)
             dtype = dtype_named(fields["dtype"], place)
-            stored = Stored(name, numel(shape) * dtype.itemsize, segment)
+            stored = StoredBytes(name, numel(shape) * dtype.itemsize, segment)
             return Leaf(shape, dtype, False, True, Placement(stored))
         default = list(batch) if fields["encoding"] == "json_array" else []
         shape = checked_shape(
             parse_json(fields["rows"], place) if "rows" in fields else default, place
         )
         stored, width = (
-            Stored(name, int(fields["size"]) if segment else size, segment),
+            StoredBytes(name, int(fields["size"]) if segment else size, segment),
             int(fields.get("width", 0)),
         )
         if not shape or stored.size != columns.size_of_column(shape, width):
@@ -220,7 +220,7 @@ class RedisDriver(ServerDriver):
             return
         call.add("UNLINK", log.KEY)
         manifest = {"groups": groups_of(root), "listed": bool(root.leaves()), "log": True}
-        self.next_log = log.State.beside(self.put_headers(root, manifest))
+        self.next_log = log.LogState.beside(self.put_headers(root, manifest))
 
     def put_headers(self, root: Group, manifest: Mapping[str, Json]) -> int:
         """Record what every kind of store has, and give the size of the manifest."""
@@ -258,7 +258,7 @@ class RedisDriver(ServerDriver):
 
     def put(self, path: KeyPath, leaf: Leaf, contents: Contents) -> None:
         """Replace the string and the description of a leaf."""
-        stored: Stored = leaf.detail.stored
+        stored: StoredBytes = leaf.detail.stored
         if isinstance(old := self.root.find(path), Leaf):
             self.remove(old.detail.stored)
         width = leaf.detail.width
@@ -278,7 +278,7 @@ class RedisDriver(ServerDriver):
         if leaf != old:
             self.changes.append(("leaf", path, (stored.name, described, stored.size)))
 
-    def put_fields(self, stored: Stored, fields: Fields, listed: bool) -> Fields:
+    def put_fields(self, stored: StoredBytes, fields: Fields, listed: bool) -> Fields:
         """Describe a string, and give all its fields."""
         if stored.segment:
             fields = {**fields, "segment": str(stored.segment), "size": str(stored.size)}
@@ -289,7 +289,7 @@ class RedisDriver(ServerDriver):
             self.call.add("SADD", "__keys__", stored.name)
         return fields
 
-    def remove(self, stored: Stored) -> None:
+    def remove(self, stored: StoredBytes) -> None:
         """Remove a string and its description."""
         for suffix in [f"m:{stored.name}", *[suffix for suffix, _ in stored.parts()]]:
             self.call.add("UNLINK", suffix)

@@ -38,7 +38,7 @@ _NOT_COPIED = ("retry", "driver_info", "redis_connect_func", "decode_responses",
 
 
 @pickled_as("RedisLink")
-class Link:
+class ServerLink:
     """Sends commands to the node that has the keys, and follows a cluster when they move.
 
     Args:
@@ -88,7 +88,7 @@ class Link:
         return find(watched["service"], **options)
 
     def __reduce__(self) -> tuple[Value, ...]:
-        return Link, (self.options, self.timeout)
+        return ServerLink, (self.options, self.timeout)
 
     def __str__(self) -> str:
         if _SENTINEL in self.options:
@@ -219,9 +219,9 @@ class Link:
         slot = self.redis.crc.key_slot(key.encode())
         return next((node for run, node in slots.items() if slot in run), None)
 
-    def branch(self, key: str, slots: Slots) -> Link:
+    def branch(self, key: str, slots: Slots) -> ServerLink:
         """A link that follows the slot of another key by itself. It shares the first client."""
-        link = object.__new__(Link)
+        link = object.__new__(ServerLink)
         vars(link).update(vars(self), client=self.seed, borrowed=self.seed)
         if (node := self.owner(key, slots)) is not None:
             link._go_to(node)
@@ -237,7 +237,7 @@ class Link:
         return self.limit
 
 
-def side_by_side(work: Sequence[tuple[Link, Trips[T]]]) -> list[T]:
+def side_by_side(work: Sequence[tuple[ServerLink, Trips[T]]]) -> list[T]:
     """Make the round trips to several nodes at once: send to all, and then wait for each.
 
     After an error the others still hear the replies to what they sent, and then it is raised.

@@ -23,20 +23,20 @@ Change: TypeAlias = tuple[str, KeyPath, Json]
 _SHORT_MANIFEST = 4096  # Up to this many bytes, it is written anew at each change.
 
 
-class State(NamedTuple):
+class LogState(NamedTuple):
     """The steps that a log has, and the bytes that it may still take before it is folded in."""
 
     length: int = 0
     room: int = 0
 
     @classmethod
-    def beside(cls, manifest_size: int) -> State:
+    def beside(cls, manifest_size: int) -> LogState:
         """An empty log, which may grow as long as its manifest."""
         return cls(0, manifest_size if manifest_size > _SHORT_MANIFEST else 0)
 
-    def after(self, steps: Sequence[bytes | str]) -> State:
+    def after(self, steps: Sequence[bytes | str]) -> LogState:
         """With these steps added."""
-        return State(self.length + len(steps), self.room - sum(map(len, steps)))
+        return LogState(self.length + len(steps), self.room - sum(map(len, steps)))
 
 
 def step(before: str, after: str, changes: Sequence[Change]) -> str:

@@ -15,7 +15,7 @@ Runs: TypeAlias = list[int]
 """Ranges of bytes, as start, stop, start, stop and so on."""
 
 
-class Stored(NamedTuple):
+class StoredBytes(NamedTuple):
     """Bytes under the key `d:<name>`. With a `segment` size, they go on in `d:<name>:1`..."""
 
     name: str

@@ -25,7 +25,7 @@ from tensordict._backends.codec import Values, tensor_over
 from tensordict._backends.driver import Block, Contents, Region, Request, region_shape
 from tensordict._backends.errors import ConflictError, NoStoreError, StoreKindError
 from tensordict._backends.redis import scripts
-from tensordict._backends.redis.base import Address, Listing, ServerDriver
+from tensordict._backends.redis.base import Address, ServerDriver, StoreListing
 from tensordict._backends.redis.driver import RedisDriver
 from tensordict._backends.redis.link import Trips, side_by_side
 from tensordict._backends.redis.space import SHARDS, Space, shard_ids
@@ -128,7 +128,7 @@ class ShardedDriver(ServerDriver):
                 return root
         return super().load()
 
-    def describe(self, listing: Listing) -> Group:
+    def describe(self, listing: StoreListing) -> Group:
         """Join the catalogs of the shards, once those agree."""
         if SHARDS not in listing.headers:
             raise StoreKindError(f"{self.where} has no shards.")

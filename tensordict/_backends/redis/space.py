@@ -13,8 +13,8 @@ from typing import NamedTuple, TypeAlias
 from tensordict._backends.driver import BLOCK_BYTES
 from tensordict._backends.errors import ConflictError
 from tensordict._backends.redis import scripts
-from tensordict._backends.redis.link import Command, Link, Trips
-from tensordict._backends.redis.runs import Runs, Stored, batches, pairs
+from tensordict._backends.redis.link import Command, ServerLink, Trips
+from tensordict._backends.redis.runs import Runs, StoredBytes, batches, pairs
 from tensordict._core.types import Value
 from tensordict._io.values import damaged, parse_json
 
@@ -36,12 +36,12 @@ _STRAY_SHARDS = "upload:shards:"
 class Fetch(NamedTuple):
     """Bytes to read, and the memory that takes them."""
 
-    stored: Stored
+    stored: StoredBytes
     runs: Runs
     into: memoryview
 
 
-class Call:
+class ScriptCall:
     """The keys, the arguments and the plan of one call of a script.
 
     Attributes:
@@ -106,7 +106,7 @@ class Space:
         sequence: The number of this writer's last write.
     """
 
-    def __init__(self, link: Link, prefix: str, td_id: str) -> None:
+    def __init__(self, link: ServerLink, prefix: str, td_id: str) -> None:
         self.link, self.common_prefix = link, prefix
         self.prefix = f"{prefix}:{{{td_id}}}:"
         self.where = f"the store {td_id!r} (prefix {prefix!r}) on {link}"
@@ -116,13 +116,13 @@ class Space:
     def forked(self) -> None:
         """Become a new writer. A process id would not do, since the system hands it out again."""
         self.writer, self.sequence = uuid.uuid4().hex, 0
-        self.call: Call | None = None
+        self.call: ScriptCall | None = None
 
     # Reading.
 
     def looking(self, commands: Sequence[Command] = ()) -> Trips[tuple[str, list[Value]]]:
         """The server's layout token, and the replies to commands on suffixes at that moment."""
-        call = Call(self)
+        call = ScriptCall(self)
         call.steps = [[name, call.key(suffix), *rest] for name, suffix, *rest in commands]
         [(layout, *replies)] = yield [call.command(scripts.LOOK)]
         return layout.decode(), replies
@@ -154,7 +154,7 @@ class Space:
         self, fetches: Sequence[Fetch], names: list[str], by_script: bool = False
     ) -> Trips[list[bytes]]:
         """Read in one atomic step, and give the versions of the leaves `names`."""
-        call = Call(self)
+        call = ScriptCall(self)
         direct: list[Command] = []
         lists: dict[int, tuple[Runs, int]] = {}  # By identity: leaves often share their runs.
         pieces: list[list[tuple[bool, int]]] = []
@@ -189,7 +189,7 @@ class Space:
                 done += len(data)
         return list(versions)
 
-    def _checked(self, reply: list[Value], call: Call) -> list[Value]:
+    def _checked(self, reply: list[Value], call: ScriptCall) -> list[Value]:
         status, *rest = reply
         if status == b"conflict":
             raise ConflictError
@@ -207,15 +207,15 @@ class Space:
 
     # Writing.
 
-    def stored(self, name: str, size: int) -> Stored:
+    def stored(self, name: str, size: int) -> StoredBytes:
         """How new bytes will lie on the server."""
         limit = size if size <= _NEVER_SPLIT else self.link.string_limit()
-        return Stored(name, size, limit // 2 if size > limit else 0)
+        return StoredBytes(name, size, limit // 2 if size > limit else 0)
 
     @contextlib.contextmanager
-    def collecting(self) -> Iterator[Call]:
+    def collecting(self) -> Iterator[ScriptCall]:
         """Collect the writes of a transaction. If it fails, remove what was sent ahead."""
-        call = self.call = Call(self)
+        call = self.call = ScriptCall(self)
         try:
             yield call
         except Exception as error:
@@ -225,7 +225,9 @@ class Space:
         finally:
             self.call = None
 
-    def committing(self, call: Call, script: str = scripts.WRITE, step: str = "") -> Trips[None]:
+    def committing(
+        self, call: ScriptCall, script: str = scripts.WRITE, step: str = ""
+    ) -> Trips[None]:
         """Make all writes of a call or none. Other scripts only check or prepare that.
 
         `step` names a change of several shards, which is prepared on each before any makes it.
@@ -248,7 +250,7 @@ class Space:
         if script is scripts.WRITE:
             self.layout, call.uploads = call.next_layout or self.layout, []
 
-    def commit(self, call: Call) -> None:
+    def commit(self, call: ScriptCall) -> None:
         """Make the trip of `committing`, if there is anything to write."""
         if call.steps:
             self.link.run(self.committing(call))
@@ -272,7 +274,7 @@ class Space:
         if reply != [b"ok"]:
             raise damaged(self.where, "a change of all shards was cut short, and its data is gone")
 
-    def write(self, call: Call, stored: Stored, all_runs: Runs, data: Bytes) -> None:
+    def write(self, call: ScriptCall, stored: StoredBytes, all_runs: Runs, data: Bytes) -> None:
         """Overwrite runs of existing bytes."""
         view, done = memoryview(data), 0
         most = _NEVER_SPLIT if len(view) <= _NEVER_SPLIT else self._block_size()
@@ -284,7 +286,7 @@ class Space:
                 done += length
         call.changed.add(stored.name)
 
-    def put(self, call: Call, stored: Stored, pieces: Iterable[Bytes] | None) -> None:
+    def put(self, call: ScriptCall, stored: StoredBytes, pieces: Iterable[Bytes] | None) -> None:
         """Store new bytes, or zeros for None. Large ones are sent ahead under another key."""
         call.changed.add(stored.name)
         call.created.update(suffix for suffix, _ in stored.parts())
@@ -314,7 +316,7 @@ class Space:
 
     # Removing a store, and the shards that belong to it.
 
-    def purge(self, call: Call) -> None:
+    def purge(self, call: ScriptCall) -> None:
         """Start a transaction with the removal of all keys, those of killed uploads included."""
         self.layout = _ANY
         suffixes = self._suffixes()
@@ -325,7 +327,7 @@ class Space:
             call.retired = shards  # On record until they are gone, for the next save to find.
             call.add("SET", f"{_STRAY_SHARDS}old", json.dumps(shards))
 
-    def announce_shards(self, call: Call, shards: list[str]) -> None:
+    def announce_shards(self, call: ScriptCall, shards: list[str]) -> None:
         """Note shards that are about to be filled. The call fails if another save removes them."""
         note = f"{_STRAY_SHARDS}{uuid.uuid4().hex}"
         self.link.send("SET", self.prefix + note, json.dumps(shards), "EX", 7 * UPLOAD_SECONDS)
@@ -372,7 +374,9 @@ class Space:
         self._lease(0)
 
     def _lease(self, milliseconds: int) -> bool:
-        command = Call(self).command(scripts.LEASE, writer=self.writer, time=str(milliseconds))
+        command = ScriptCall(self).command(
+            scripts.LEASE, writer=self.writer, time=str(milliseconds)
+        )
         return bool(self.link.send(*command))
 
 

@@ -17,7 +17,7 @@ from tensordict._backends.catalog import MAX_ENTRIES, Group, Leaf, checked_shape
 from tensordict._backends.codec import tensor_from, tensor_over
 from tensordict._backends.driver import Block, Contents, Region, Request, check_room, region_shape
 from tensordict._backends.errors import NoStoreError, StoreKindError
-from tensordict._backends.redis.base import Address, Fields, Listing
+from tensordict._backends.redis.base import Address, Fields, StoreListing
 from tensordict._backends.redis.driver import (
     RedisDriver,
     groups_of,
@@ -26,8 +26,8 @@ from tensordict._backends.redis.driver import (
     pieces_of,
     segment_of,
 )
-from tensordict._backends.redis.runs import Runs, Stored, byte_runs, extend, size_of
-from tensordict._backends.redis.space import SMALL, Bytes, Call, Fetch
+from tensordict._backends.redis.runs import Runs, StoredBytes, byte_runs, extend, size_of
+from tensordict._backends.redis.space import SMALL, Bytes, Fetch, ScriptCall
 from tensordict._core.layout import as_names, numel
 from tensordict._core.types import KeyPath
 from tensordict._io.storages import bytes_of
@@ -36,10 +36,10 @@ from tensordict._io.values import Json, damaged, dtype_named, parse_json
 from tensordict._pickle import pickled_as
 
 
-class Column(NamedTuple):
+class MemberColumn(NamedTuple):
     """One key of all members. Those that lack it have None, and no bytes."""
 
-    stored: Stored
+    stored: StoredBytes
     leaves: list[Leaf | None]
     offsets: list[int]
     listed: bool  # Whether PyPI's tensordict can read it.
@@ -52,8 +52,8 @@ class StackDriver(RedisDriver):
     def __init__(self, address: Address) -> None:
         super().__init__(address)
         self.stack_dim: int = 0
-        self.columns: dict[KeyPath, Column] = {}
-        self.next_columns: dict[KeyPath, Column] = {}
+        self.columns: dict[KeyPath, MemberColumn] = {}
+        self.next_columns: dict[KeyPath, MemberColumn] = {}
         self.replaced: dict[KeyPath, dict[int, tuple[Leaf, Contents] | None]] = {}
         self.patches: list[tuple[KeyPath, Leaf, Region, Block]] = []
 
@@ -64,7 +64,7 @@ class StackDriver(RedisDriver):
 
     # Describing.
 
-    def describe(self, listing: Listing) -> Group:
+    def describe(self, listing: StoreListing) -> Group:
         """Build the catalog, with a group for each member."""
         headers, manifest = listing.headers, listing.manifest
         if headers.get("__type__") != "lazy_stack":
@@ -101,7 +101,7 @@ class StackDriver(RedisDriver):
         kind = optional_text(manifest.get("class")) or headers.get("__tensorclass__")
         return Group((count,), dim_names, kind, entries, schema_version=schema_version_in(manifest))
 
-    def _column(self, path: KeyPath, name: str, fields: Fields, count: int) -> Column:
+    def _column(self, path: KeyPath, name: str, fields: Fields, count: int) -> MemberColumn:
         place = self.place(path)
         leaves: list[Leaf | None]
         if "members" in fields:
@@ -121,8 +121,8 @@ class StackDriver(RedisDriver):
         if len(leaves) != count:
             raise damaged(place, f"it does not describe {count} members")
         offsets = _offsets(leaves)
-        stored = Stored(name, offsets[-1], segment_of(fields))
-        return Column(stored, leaves, offsets, "members" not in fields)
+        stored = StoredBytes(name, offsets[-1], segment_of(fields))
+        return MemberColumn(stored, leaves, offsets, "members" not in fields)
 
     # Reading.
 
@@ -155,7 +155,7 @@ class StackDriver(RedisDriver):
 
     def read_alike(self, positions: list[int], leaves: dict[KeyPath, Leaf]) -> dict[KeyPath, Block]:
         """Stack the tensors that members, given in order, have in one shape and dtype."""
-        wanted: list[tuple[Stored, Runs]] = []
+        wanted: list[tuple[StoredBytes, Runs]] = []
         for key, leaf in leaves.items():
             check_room((len(positions), *leaf.shape), leaf.dtype, self, key)
             column = self.columns[key]
@@ -169,14 +169,14 @@ class StackDriver(RedisDriver):
             if leaf.dtype is not None
         }
 
-    def _fetch(self, wanted: list[tuple[Stored, Runs]]) -> list[memoryview]:
+    def _fetch(self, wanted: list[tuple[StoredBytes, Runs]]) -> list[memoryview]:
         fetches = [Fetch(at, runs, np.empty(size_of(runs), np.uint8).data) for at, runs in wanted]
         if fetches:
             self.space.link.run(self.space.reading(fetches))
         return [fetch.into for fetch in fetches]
 
     def _runs(
-        self, columns: dict[KeyPath, Column], path: KeyPath, leaf: Leaf, region: Region
+        self, columns: dict[KeyPath, MemberColumn], path: KeyPath, leaf: Leaf, region: Region
     ) -> Runs:
         position = int(path[0])
         start, stop = columns[path[1:]].offsets[position : position + 2]
@@ -302,9 +302,9 @@ class StackDriver(RedisDriver):
                 "members": json.dumps([leaf and [leaf.to_json(), leaf.detail] for leaf in leaves])
             }
         self.put_fields(stored, fields, listed)
-        self.next_columns[key] = Column(stored, leaves, offsets, listed)
+        self.next_columns[key] = MemberColumn(stored, leaves, offsets, listed)
 
-    def _put_catalog(self, call: Call, root: Group) -> None:
+    def _put_catalog(self, call: ScriptCall, root: Group) -> None:
         members = [member for member in root.entries.values() if isinstance(member, Group)]
         trees: dict[str, int] = {}
         uses = [trees.setdefault(json.dumps(groups_of(member)), len(trees)) for member in members]

@@ -10,7 +10,7 @@ import torch
 
 from tensordict._backends.catalog import Group
 from tensordict._backends.redis.base import Address, ServerDriver
-from tensordict._backends.redis.link import Link
+from tensordict._backends.redis.link import ServerLink
 from tensordict._backends.session import Session
 from tensordict._backends.staging import Stage, check_writable
 from tensordict._containers.dense import TensorDict
@@ -89,7 +89,7 @@ def address(
     if client is None:
         socket = unix_socket_path and str(unix_socket_path)
         options.update(host=host, port=port, db=db, unix_socket_path=socket)
-    link = Link(options, timeout, client)
+    link = ServerLink(options, timeout, client)
     td_id = td_id or str(uuid.uuid4())
     return Address(link, prefix, td_id, backend, cache_metadata, allow_pickle, mode == "r+")
 

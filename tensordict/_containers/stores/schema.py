@@ -6,7 +6,7 @@ from typing import cast
 
 import torch
 
-from tensordict._api.backends import Schema
+from tensordict._api.backends import LeafSchema
 from tensordict._api.collection import TensorCollection
 from tensordict._containers.dense import TensorDict
 from tensordict._core.errors import show_key
@@ -21,7 +21,7 @@ _STORAGES = (None, "memmap", "shared", "h5", "zarr", "redis", "dragonfly")
 
 def allocate(
     cls: type[Node],
-    schema: Schema,
+    schema: LeafSchema,
     batch_size: ShapeLike | None,
     storage: str | None,
     device: DeviceLike | None,
@@ -41,7 +41,7 @@ def allocate(
     )
 
 
-def blank(schema: Schema, batch_size: ShapeLike | None) -> TensorDict:
+def blank(schema: LeafSchema, batch_size: ShapeLike | None) -> TensorDict:
     """A container of zeros that take no memory: each tensor is one zero, expanded."""
     batch, entries = as_shape(batch_size), {}
     for key, item in schema.items():

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any, Literal, Self, TypeVar, cast, overload
 
-from tensordict._api.backends import Schema
+from tensordict._api.backends import LeafSchema
 from tensordict._api.collection import TensorCollection
 from tensordict._backends.errors import StoreKindError
 from tensordict._backends.redis.base import Address, ServerDriver
@@ -222,7 +222,7 @@ class TensorDictStore(opening.OnRedis, ExternalTensorDict):
     @classmethod
     def from_schema(  # type: ignore[override]  # Its storage is the server.
         cls,
-        schema: Schema,
+        schema: LeafSchema,
         *,
         batch_size: ShapeLike | None = None,
         backend: str = "redis",

@@ -133,7 +133,7 @@ def restacked(stack: Node, members: list[Node]) -> Node:
     return result
 
 
-class Selection(NamedTuple):
+class MemberSelection(NamedTuple):
     """An index that picks whole members and applies the same `rest` to each."""
 
     positions: list[int]
@@ -141,27 +141,29 @@ class Selection(NamedTuple):
     new_dim: int | None  # Where the stack dimension ends up. An int index removes it.
 
 
-def select_members(node: Node, index: BatchIndex | None) -> Selection | None:
+def select_members(node: Node, index: BatchIndex | None) -> MemberSelection | None:
     """Split an index at the stack dimension, unless it is tied to other dimensions."""
     dim, count = node._stack_dim_, len(node._members_ or ())
     if index is None or index.ndim <= dim:
         shift = 0 if index is None else len(index.shape) - index.ndim
-        return Selection(list(range(count)), () if index is None else index.items(), dim + shift)
+        return MemberSelection(
+            list(range(count)), () if index is None else index.items(), dim + shift
+        )
     items = index.items()
     place = [place for place, item in enumerate(items) if consumes_dim(item)][dim]
     item, rest = items[place], items[:place] + items[place + 1 :]
     if not isinstance(item, (slice, Tensor)):
-        return Selection([item % count], rest, None)
+        return MemberSelection([item % count], rest, None)
     if len([i for i in items if isinstance(i, (Tensor, bool))]) > 1:
         return None
     if isinstance(item, slice):
-        return Selection(list(range(count)[item]), rest, index.dims.index(dim))
+        return MemberSelection(list(range(count)[item]), rest, index.dims.index(dim))
     if item.ndim != 1:
         return None
-    return Selection([range(count)[i] for i in item.tolist()], rest, index.dims.index(dim))
+    return MemberSelection([range(count)[i] for i in item.tolist()], rest, index.dims.index(dim))
 
 
-class Place(NamedTuple):
+class MemberTarget(NamedTuple):
     """Where one part of a written value goes."""
 
     position: int  # Of the member.
@@ -169,20 +171,22 @@ class Place(NamedTuple):
     row: tuple[Item, ...]  # The rows of the value. It is empty if the member takes all.
 
 
-def written_places(stack: Node, index: BatchIndex | None, target: Shape) -> list[Place]:
+def written_places(stack: Node, index: BatchIndex | None, target: Shape) -> list[MemberTarget]:
     """Trace a write to a selection with batch size `target` to the members that it reaches."""
     selection = select_members(stack, index)
     if selection is not None:
         positions, rest, new_dim = selection
         if new_dim is None:
-            return [Place(positions[0], rest, ())]
+            return [MemberTarget(positions[0], rest, ())]
         before = (EVERYTHING,) * new_dim
-        return [Place(position, rest, (*before, row)) for row, position in enumerate(positions)]
+        return [
+            MemberTarget(position, rest, (*before, row)) for row, position in enumerate(positions)
+        ]
     if index is None or not numel(target):
         return []
     shape, traced = elements(stack, index.as_op())
     rows = torch.ones(shape, device="cpu").nonzero().tolist()
-    return [Place(i, at, tuple(row)) for (i, at), row in zip(traced, rows, strict=True)]
+    return [MemberTarget(i, at, tuple(row)) for (i, at), row in zip(traced, rows, strict=True)]
 
 
 def elements(node: Node, op: BatchOp) -> tuple[Shape, list[tuple[int, tuple[int, ...]]]]:

@@ -29,7 +29,7 @@ Part: TypeAlias = str | int | Shape
 """A piece of a message. Sizes stay numbers until it is known what to call them."""
 
 
-class Place(NamedTuple):
+class SourceLine(NamedTuple):
     """A line of a file."""
 
     path: str
@@ -50,7 +50,7 @@ class Problem(NamedTuple):
 
     code: Code
     parts: tuple[Part, ...]
-    stack: tuple[Place, ...] = ()
+    stack: tuple[SourceLine, ...] = ()
     suspect: int | None = None
     firm: bool = False
     mixes_up: bool = False

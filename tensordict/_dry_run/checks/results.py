@@ -52,7 +52,7 @@ class Matcher:
         self._sources: dict[str, str] = {}  # Where in the result each other name got its size.
         self._depth = 0
         # A formula waits for the end, as a later item may give its names their sizes.
-        self._formulas: list[tuple[str, Shape, tuple[dims.Dim, ...], Bound]] = []
+        self._formulas: list[tuple[str, Shape, tuple[dims.ShapeWord, ...], Bound]] = []
 
     def run(self, result: object, annotation: Annotation) -> list[Problem]:
         """Check a whole result. Of each kind of problem it gives the first, and counts the rest."""
@@ -233,7 +233,9 @@ class Matcher:
             shape = entry_shape(value) if isinstance(value, Tensor) else value.shape
             self._shape(place, "shape", tuple(shape), rule.shape)
 
-    def _shape(self, place: str, what: str, shape: Shape, words: tuple[dims.Dim, ...]) -> None:
+    def _shape(
+        self, place: str, what: str, shape: Shape, words: tuple[dims.ShapeWord, ...]
+    ) -> None:
         for dim, size in dims.align(words, shape) or ():
             is_new = dim.name and dim.name not in self.bound
             if is_new and not dim.broadcasts and size != dims.VARIES:
@@ -245,7 +247,7 @@ class Matcher:
             self._compare(place, what, shape, words, self.bound)
 
     def _compare(
-        self, place: str, what: str, shape: Shape, words: tuple[dims.Dim, ...], bound: Bound
+        self, place: str, what: str, shape: Shape, words: tuple[dims.ShapeWord, ...], bound: Bound
     ) -> None:
         expected, pairs = [_expected(dim, bound) for dim in words], dims.align(words, shape)
         wrong = [
@@ -292,7 +294,7 @@ def _is_required(typed_dict: type, slot: slots.Slot) -> bool:
     return listed and hints.origin_of(slot.annotation) is not typing.NotRequired
 
 
-def _expected(dim: dims.Dim, bound: Bound) -> dims.Size | None:
+def _expected(dim: dims.ShapeWord, bound: Bound) -> dims.Size | None:
     if dim.formula is None:
         return dim.size if dim.size is not None else bound.get(dim.name)
     if all(name in bound for name in dim.variables):

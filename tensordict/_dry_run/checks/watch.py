@@ -27,7 +27,7 @@ from torch.overrides import TorchFunctionMode
 from tensordict._core.node import kind_of
 from tensordict._dry_run.checks import operations, wiring
 from tensordict._dry_run.checks.operations import Operation
-from tensordict._dry_run.checks.problems import Place, Problem
+from tensordict._dry_run.checks.problems import Problem, SourceLine
 from tensordict._dry_run.checks.silent import Rules
 from tensordict._dry_run.sandbox import Clock
 from tensordict._torch.tensors import base_of
@@ -128,17 +128,17 @@ class Watch(TorchFunctionMode):
         """The call that raised an exception, if it was one of torch's."""
         return self._failure[1] if self._failure and self._failure[0] is error else None
 
-    def lines_of(self, error: BaseException) -> tuple[Place, ...]:
+    def lines_of(self, error: BaseException) -> tuple[SourceLine, ...]:
         """The user's lines that an exception passed through, the deepest first."""
         return self._own_lines(reversed(list(traceback.walk_tb(error.__traceback__))))
 
-    def _own_lines(self, frames: Iterable[tuple[FrameType, int]]) -> tuple[Place, ...]:
+    def _own_lines(self, frames: Iterable[tuple[FrameType, int]]) -> tuple[SourceLine, ...]:
         places = []
         for frame, line in frames:
             if frame.f_globals.get("__name__") == "tensordict._dry_run.trials":
                 break  # Whoever started the run is no part of it.
             if self.is_own(frame.f_code.co_filename):
-                places.append(Place(frame.f_code.co_filename, line))
+                places.append(SourceLine(frame.f_code.co_filename, line))
         return tuple(places)
 
     def is_own(self, path: str) -> bool:

@@ -51,7 +51,7 @@ class UnbuildableError(TypeError):
         self.name, self.reason = name, reason
 
 
-class Builder:
+class InputBuilder:
     """Makes the values of one run, which share their dimensions.
 
     Args:
@@ -281,7 +281,7 @@ class Builder:
         self.tensors.append((name, tensor))
         return tensor
 
-    def _shape(self, name: str, words: tuple[dims.Dim, ...]) -> Shape:
+    def _shape(self, name: str, words: tuple[dims.ShapeWord, ...]) -> Shape:
         shape: list[int] = []
         for at, dim in enumerate(words):
             if dim.many:
@@ -298,7 +298,7 @@ class Builder:
             raise ValueError(f"`{name}` would have the shape {shape}. Give larger sizes.")
         return tuple(shape)
 
-    def _run(self, dim: dims.Dim, at: int) -> Shape:
+    def _run(self, dim: dims.ShapeWord, at: int) -> Shape:
         """The sizes behind `...` or `*name`. A name claims any rank, so it gets two and one."""
         if self._batch is not None and (at == 0 or dim.name == dims.BATCH):
             return self._batch
@@ -315,7 +315,7 @@ class Builder:
 
     # Containers.
 
-    def _container(self, name: str, cls: type, words: tuple[dims.Dim, ...] | None) -> Node:
+    def _container(self, name: str, cls: type, words: tuple[dims.ShapeWord, ...] | None) -> Node:
         if not issubclass(cls, Typed) or cls._schema_.is_root:
             if self._batch is None:
                 raise UnbuildableError(name, f"{cls.__name__} declares no fields")

@@ -74,7 +74,7 @@ def plain_shape(option: Annotation) -> Annotation:
     return option.dtype[option.array_type, " ".join(words)]
 
 
-def shape_of(option: Annotation) -> tuple[dims.Dim, ...] | None:
+def shape_of(option: Annotation) -> tuple[dims.ShapeWord, ...] | None:
     """The shape or batch size that one alternative states, if any."""
     return dims.parse(option.dim_str) if hints.is_shaped(option) else None
 

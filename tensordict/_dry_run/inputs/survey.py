@@ -157,7 +157,9 @@ class Survey:
                 if slot.name in named and type(slot.default) is int and slot.default > 0:
                     self.defaults.setdefault(slot.name, slot.default)
 
-    def _add_shape(self, shape: tuple[dims.Dim, ...] | None, in_field: bool, floats: bool) -> None:
+    def _add_shape(
+        self, shape: tuple[dims.ShapeWord, ...] | None, in_field: bool, floats: bool
+    ) -> None:
         if shape is None:
             self.has_loose |= not in_field
             self.shapes.append([] if in_field else [LOOSE])
@@ -184,7 +186,7 @@ class Survey:
             self.waves.add(words[-1])
 
 
-def dimension_name(dim: dims.Dim, from_end: int) -> str:
+def dimension_name(dim: dims.ShapeWord, from_end: int) -> str:
     """The name under which a word of a shape gets its size. Each `_` is named for its place."""
     return dim.name.lstrip("*") or (LOOSE if dim.many else f"_{from_end}")
 

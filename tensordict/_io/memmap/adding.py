@@ -12,7 +12,7 @@ from tensordict._core import build, locking
 from tensordict._core.node import Entry, Node, Reason, Route, unwrapped
 from tensordict._core.types import KeyPath
 from tensordict._io import atomic, sharing
-from tensordict._io.building import Builder
+from tensordict._io.building import TreeBuilder
 from tensordict._io.format import SaveOptions
 from tensordict._io.memmap import directory, manifests, mapped, reopening
 from tensordict._io.memmap.folder import Folder, owned_files, token_of
@@ -21,7 +21,7 @@ from tensordict._io.memmap.mapped import MemoryMappedTensor
 from tensordict._io.memmap.reader import Reader, records_of
 from tensordict._io.sharing import Shared
 from tensordict._io.storages import CPU
-from tensordict._io.stored import Block, SavedGroup, blocks_in, tree_of
+from tensordict._io.stored import SavedBytes, SavedGroup, blocks_in, tree_of
 from tensordict._io.values import outdated
 from tensordict._tree import walk
 from tensordict._tree.write import coerce
@@ -97,11 +97,11 @@ def _write_entry(
         for name in names:  # The manifest that lists the entry comes last.
             atomic.sync(work / "new" / name)
             os.replace(work / "new" / name, root / name)
-        built = Builder(device=CPU, fetch=Folder(root, "r+").tensor).run(tree)
+        built = TreeBuilder(device=CPU, fetch=Folder(root, "r+").tensor).run(tree)
     return sharing.mark(tree, built, backing)
 
 
-def _maps(block: Block, path: Path) -> bool:
+def _maps(block: SavedBytes, path: Path) -> bool:
     origin = mapped.whole_file(block.source)
     return origin is not None and path.exists() and path.samefile(origin.filename)
 

@@ -21,7 +21,7 @@ from torch import Tensor
 from tensordict._core.node import Node
 from tensordict._core.types import PathLike
 from tensordict._io import atomic, storages
-from tensordict._io.building import Builder
+from tensordict._io.building import TreeBuilder
 from tensordict._io.format import Glimpse, LoadOptions, Opened, SaveOptions
 from tensordict._io.memmap import manifests, mapped, text
 from tensordict._io.memmap.directory import read_tree, value_files
@@ -31,7 +31,7 @@ from tensordict._io.memmap.reader import Reader
 from tensordict._io.progress import on_threads, progress_bar
 from tensordict._io.sharing import guarded
 from tensordict._io.storages import CPU, Mode, bytes_of
-from tensordict._io.stored import Block, SavedTensor, SavedTree, blocks_in, items_in
+from tensordict._io.stored import SavedBytes, SavedTensor, SavedTree, blocks_in, items_in
 from tensordict._io.stored_json import check_size
 from tensordict._io.values import damaged
 
@@ -67,9 +67,13 @@ def method_named(compression: str | int | None) -> int:
 
 
 def _write(
-    path: PathLike, members: Mapping[str, bytes | Block], method: int, level: int | None, bar: bool
+    path: PathLike,
+    members: Mapping[str, bytes | SavedBytes],
+    method: int,
+    level: int | None,
+    bar: bool,
 ) -> None:
-    total = sum(member.nbytes for member in members.values() if isinstance(member, Block))
+    total = sum(member.nbytes for member in members.values() if isinstance(member, SavedBytes))
     with (
         open(path, "wb") as file,
         zipfile.ZipFile(file, "w") as archive,
@@ -99,7 +103,7 @@ def write(tree: SavedTree, path: PathLike, options: SaveOptions) -> None:
     method = method_named(options.compression)
     manifests.place(tree, "", options.robust_key)
     files, indexed = value_files(tree, options.checksums)
-    members: dict[str, bytes | Block] = {MANIFEST: b""}
+    members: dict[str, bytes | SavedBytes] = {MANIFEST: b""}
     members |= manifests.group_files(tree, options.robust_key) | files
     members |= {block.name: block for block in blocks_in(tree) if block.nbytes}
     with atomic.replacing_file(path) as staged:
@@ -109,7 +113,7 @@ def write(tree: SavedTree, path: PathLike, options: SaveOptions) -> None:
             with open(spill := f"{staged}.{number}", "xb") as file:
                 index = text.write_indexed(item, file)
             heap = storages.mapped_file(spill, torch.uint8, (os.path.getsize(spill),), Tensor)
-            members |= {item.folder + MANIFEST: Block.of(heap), index.name: index}
+            members |= {item.folder + MANIFEST: SavedBytes.of(heap), index.name: index}
         _write(staged, members, method, None, options.progress)
 
 
@@ -126,7 +130,7 @@ def save(
             source.map_tensors(tree, options.num_threads, content=True)
             for item, _, _ in manifests.values_in(tree):
                 text.read_from_index(item, source)
-    result = Builder(device=CPU, rebuilds=True).run(tree)
+    result = TreeBuilder(device=CPU, rebuilds=True).run(tree)
     return guarded(tree, result, path) if mode == "r+" else result
 
 
@@ -162,7 +166,7 @@ def verify(path: PathLike, tree: SavedTree, progress: bool) -> int:
 
 
 class Archive:
-    """A `Source` over a zip file."""
+    """`SavedFiles` in a zip file."""
 
     def __init__(self, archive: zipfile.ZipFile, data: Tensor, path: str, writable: bool) -> None:
         self.archive, self.data, self.path, self.writable = archive, data, path, writable
@@ -294,7 +298,7 @@ class Archive:
                 "If it is sound, extract it with unpack_memmap()",
             )
 
-    def tensor(self, block: Block, content: bool = True) -> Tensor:
+    def tensor(self, block: SavedBytes, content: bool = True) -> Tensor:
         """The tensor of a block: mapped if it is stored and aligned, else a copy."""
         nbytes, name = block.nbytes, block.name
         if not nbytes and name not in self.members:
@@ -383,10 +387,10 @@ def pack_memmap(
     if Path(archive_path).resolve().is_relative_to(Path(prefix).resolve()):
         raise ValueError(f"The archive {archive_path} must lie outside the directory {prefix}.")
 
-    def gather(source: Folder) -> dict[str, bytes | Block]:
+    def gather(source: Folder) -> dict[str, bytes | SavedBytes]:
         tree = read_tree(source, Reader(source, lenient=True))
         blocks = {block.name: block for block in blocks_in(tree)}
-        members: dict[str, bytes | Block] = {MANIFEST: b""}
+        members: dict[str, bytes | SavedBytes] = {MANIFEST: b""}
         for name in sorted({*atomic.files_in(source.root), *blocks}):
             if name not in blocks and _is_manifest(name) and source.size(name) < text.MUCH_TEXT:
                 members[name] = source.read(name)
@@ -402,8 +406,8 @@ def pack_memmap(
     return Path(archive_path)
 
 
-def _raw_block(source: Folder, name: str) -> Block:
-    return Block((source.size(name),), torch.uint8, name=name)
+def _raw_block(source: Folder, name: str) -> SavedBytes:
+    return SavedBytes((source.size(name),), torch.uint8, name=name)
 
 
 def unpack_memmap(archive_path: PathLike, prefix: PathLike, *, progress: bool = False) -> Path:

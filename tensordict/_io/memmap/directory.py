@@ -13,7 +13,7 @@ from tensordict._core import locking
 from tensordict._core.node import Node, unwrapped
 from tensordict._core.types import KeyPath, PathLike
 from tensordict._io import atomic, building, progress, sharing, storages
-from tensordict._io.building import Builder
+from tensordict._io.building import TreeBuilder
 from tensordict._io.format import Glimpse, LoadOptions, Opened, SaveOptions
 from tensordict._io.memmap import manifests, mapped, mirror, text
 from tensordict._io.memmap.folder import Folder, owned_files, read_whole, token_of
@@ -24,7 +24,7 @@ from tensordict._io.progress import Advance
 from tensordict._io.sharing import Shared
 from tensordict._io.storages import CPU, Origin
 from tensordict._io.stored import (
-    Block,
+    SavedBytes,
     SavedItem,
     SavedTensor,
     SavedTree,
@@ -81,7 +81,7 @@ def write(tree: SavedTree, prefix: PathLike, options: SaveOptions) -> str:
 
 def finish(tree: SavedTree, backing: Shared, inplace: Node | None = None) -> Node:
     """The locked container over the sources of a tree. `inplace` takes them in place of its own."""
-    result = Builder(device=CPU, rebuilds=inplace is None).run(tree)
+    result = TreeBuilder(device=CPU, rebuilds=inplace is None).run(tree)
     if inplace is not None:
         result = building.adopt(inplace, tree, result)
     return locking.lock(sharing.mark(tree, result, backing))
@@ -90,7 +90,7 @@ def finish(tree: SavedTree, backing: Shared, inplace: Node | None = None) -> Nod
 def to_memory(tree: SavedTree, options: SaveOptions, inplace: Node | None = None) -> Node:
     """Copy the blocks of a tree to shared memory without a name."""
 
-    def copy(block: Block, advance: Advance) -> None:
+    def copy(block: SavedBytes, advance: Advance) -> None:
         source = block.source
         if not (isinstance(source, MemoryMappedTensor) and storages.is_unnamed(source)):
             tensor = storages.typed_view(storages.anonymous(block.nbytes), block.dtype, block.shape)
@@ -103,9 +103,11 @@ def to_memory(tree: SavedTree, options: SaveOptions, inplace: Node | None = None
     return finish(tree, Shared(is_memmap=True, live=options.share_non_tensor), inplace)
 
 
-def _check_targets(blocks: list[Block], root: str, options: SaveOptions) -> dict[Block, Origin]:
+def _check_targets(
+    blocks: list[SavedBytes], root: str, options: SaveOptions
+) -> dict[SavedBytes, Origin]:
     """Enforce `copy_existing` and `existsok`. Returns the blocks whose files need no copy."""
-    kept: dict[Block, Origin] = {}
+    kept: dict[SavedBytes, Origin] = {}
     moved: set[int] = set()
     for block in blocks:
         source, target = block.source, f"{root}/{block.name}"
@@ -156,7 +158,7 @@ def value_files(
     return files, indexed
 
 
-def write_indexed(root: Path, items: list[SavedValues]) -> list[Block]:
+def write_indexed(root: Path, items: list[SavedValues]) -> list[SavedBytes]:
     """Write the manifests of large non-tensor entries. Returns their indices, yet unwritten."""
     indices = []
     for item in items:
@@ -180,11 +182,11 @@ def write_files(root: Path, files: dict[str, bytes]) -> None:
 
 
 def write_blocks(
-    root: Path, blocks: list[Block], kept: dict[Block, Origin], options: SaveOptions
+    root: Path, blocks: list[SavedBytes], kept: dict[SavedBytes, Origin], options: SaveOptions
 ) -> None:
     """Write each block to its file. One that is `kept` gets a link to the file that it maps."""
 
-    def write_block(block: Block, advance: Advance = int) -> None:
+    def write_block(block: SavedBytes, advance: Advance = int) -> None:
         if block in kept:
             atomic.link(kept[block].filename, root / block.name)
             block.crc = block.checksum(advance) if options.checksums else None

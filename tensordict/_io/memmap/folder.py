@@ -19,7 +19,7 @@ from tensordict._io.memmap.manifests import ADDED, FIELDS, MANIFEST, PICKLES
 from tensordict._io.memmap.mapped import MemoryMappedTensor
 from tensordict._io.memmap.reader import Reader, kind_of, records_of
 from tensordict._io.storages import Mode
-from tensordict._io.stored import Block
+from tensordict._io.stored import SavedBytes
 from tensordict._io.stored_json import check_size
 from tensordict._io.values import Json, damaged, parse_json
 
@@ -32,7 +32,7 @@ _DATA_FILES = {*PICKLES.values(), text.INDEX}
 
 
 class Folder:
-    """A `Source` over a directory. It follows no symbolic link below its root.
+    """`SavedFiles` in a directory. It follows no symbolic link below its root.
 
     Args:
         root: Where the files are.
@@ -77,7 +77,7 @@ class Folder:
             with open(file.descriptor, "rb", buffering=0, closefd=False) as stream:
                 return stream.readall()
 
-    def tensor(self, block: Block) -> Tensor:
+    def tensor(self, block: SavedBytes) -> Tensor:
         """Map the file of a block. A block without elements has none."""
         nbytes, name = block.nbytes, block.name
         if not nbytes and not self.has(name):

@@ -17,7 +17,7 @@ from tensordict._core.types import KeyPath, Shape
 from tensordict._io import values
 from tensordict._io.atomic import WORK
 from tensordict._io.stored import (
-    Block,
+    SavedBytes,
     SavedGroup,
     SavedItem,
     SavedTensor,
@@ -48,7 +48,7 @@ _UNSAFE_PATH = re.compile(r"[\x00\\]|(?:^|/)(?:\.{0,2}(?:/|\Z)|[A-Za-z]:)")
 UNSTORABLE = re.compile("[\ud800-\udfff]")
 
 
-class Source(Protocol):
+class SavedFiles(Protocol):
     """The files of saved data, by relative name."""
 
     def where(self, name: str) -> str:
@@ -71,7 +71,7 @@ class Source(Protocol):
         """The content of a manifest or a pickle, or its first `limit` bytes."""
         ...
 
-    def tensor(self, block: Block) -> Tensor:
+    def tensor(self, block: SavedBytes) -> Tensor:
         """The tensor of a block, whose size is checked."""
         ...
 
@@ -251,7 +251,7 @@ def _record(item: SavedItem) -> Json:
     return record
 
 
-def _block_record(block: Block) -> Json:
+def _block_record(block: SavedBytes) -> Json:
     crc = {} if block.crc is None else {"crc32": block.crc}
     return {"shape": block.shape, "dtype": str(block.dtype), **crc}
 

@@ -18,11 +18,11 @@ from tensordict._core.types import DeviceLike, Index, PathLike, Shape, ShapeLike
 from tensordict._io import atomic, storages
 from tensordict._io.nested import element_count, strided_view
 from tensordict._io.storages import DeviceError, FileInTheWayError, Mode, Origin
-from tensordict._io.stored import Block
+from tensordict._io.stored import SavedBytes
 from tensordict._pickle import pickled_as
 from tensordict._torch.tensors import base_of, no_torch_function, row_shapes, untyped
 
-Sizes: TypeAlias = ShapeLike | Tensor
+ShapeOrRowShapes: TypeAlias = ShapeLike | Tensor
 """A shape, or a table with the shape of each row of a nested tensor."""
 
 _index = Tensor.__getitem__
@@ -41,7 +41,7 @@ class MemoryMappedTensor(Tensor):
         source: Tensor | UntypedStorage | PathLike | None,
         *,
         dtype: torch.dtype | None = None,
-        shape: Sizes | None = None,
+        shape: ShapeOrRowShapes | None = None,
         index: Index = None,
         device: DeviceLike | None = None,
         handler: Any = None,  # Any: whatever has a fileno().
@@ -90,7 +90,7 @@ class MemoryMappedTensor(Tensor):
         existsok: bool = False,
         copy_existing: bool = False,
         copy_data: bool = True,
-        shape: Sizes | None = None,
+        shape: ShapeOrRowShapes | None = None,
     ) -> Self:
         """Copy a tensor to a file, or to shared memory. One that is there already is returned.
 
@@ -132,7 +132,7 @@ class MemoryMappedTensor(Tensor):
         cls,
         filename: PathLike,
         dtype: torch.dtype,
-        shape: Sizes,
+        shape: ShapeOrRowShapes,
         index: Index = None,
         mode: Mode = None,
     ) -> Self:
@@ -147,7 +147,7 @@ class MemoryMappedTensor(Tensor):
                 None is `"r+"` if the file can be written.
         """
         storages.check_mode(mode)
-        block = Block(_flat_shape(shape), dtype)
+        block = SavedBytes(_flat_shape(shape), dtype)
         with storages.opened(filename, mode) as file:
             data = file.mapped(block.nbytes)
         return cls._over_(storages.typed_view(data, dtype, block.shape), shape, index)
@@ -157,7 +157,7 @@ class MemoryMappedTensor(Tensor):
         cls,
         storage: UntypedStorage | torch.TypedStorage,
         *,
-        shape: Sizes | None = None,
+        shape: ShapeOrRowShapes | None = None,
         dtype: torch.dtype | None = None,
         device: DeviceLike | None = None,
         index: Index = None,
@@ -179,7 +179,9 @@ class MemoryMappedTensor(Tensor):
             dtype, storage = dtype or storage.dtype, untyped(storage)
         _check_device(device or storage.device)
         dtype, size = dtype or torch.int64, storage.nbytes()
-        block = Block((size // dtype.itemsize,) if shape is None else _flat_shape(shape), dtype)
+        block = SavedBytes(
+            (size // dtype.itemsize,) if shape is None else _flat_shape(shape), dtype
+        )
         if block.nbytes > size:
             raise ValueError(
                 f"Shape {list(block.shape)} of {dtype} needs {block.nbytes} bytes, but the "
@@ -197,7 +199,7 @@ class MemoryMappedTensor(Tensor):
     def from_handler(
         cls,
         handler: Any,  # Any: whatever has a fileno().
-        shape: Sizes,
+        shape: ShapeOrRowShapes,
         dtype: torch.dtype,
         index: Index = None,
     ) -> Self:
@@ -207,9 +209,9 @@ class MemoryMappedTensor(Tensor):
     @classmethod
     def full(
         cls,
-        *size: Sizes,
+        *size: ShapeOrRowShapes,
         fill_value: complex | None = None,
-        shape: Sizes | None = None,
+        shape: ShapeOrRowShapes | None = None,
         dtype: torch.dtype | None = None,
         device: DeviceLike | None = None,
         filename: PathLike | None = None,
@@ -231,8 +233,8 @@ class MemoryMappedTensor(Tensor):
     @classmethod
     def zeros(
         cls,
-        *size: Sizes,
-        shape: Sizes | None = None,
+        *size: ShapeOrRowShapes,
+        shape: ShapeOrRowShapes | None = None,
         dtype: torch.dtype | None = None,
         device: DeviceLike | None = None,
         filename: PathLike | None = None,
@@ -245,8 +247,8 @@ class MemoryMappedTensor(Tensor):
     @classmethod
     def empty(
         cls,
-        *size: Sizes,
-        shape: Sizes | None = None,
+        *size: ShapeOrRowShapes,
+        shape: ShapeOrRowShapes | None = None,
         dtype: torch.dtype | None = None,
         device: DeviceLike | None = None,
         filename: PathLike | None = None,
@@ -260,8 +262,8 @@ class MemoryMappedTensor(Tensor):
     @classmethod
     def ones(
         cls,
-        *size: Sizes,
-        shape: Sizes | None = None,
+        *size: ShapeOrRowShapes,
+        shape: ShapeOrRowShapes | None = None,
         dtype: torch.dtype | None = None,
         device: DeviceLike | None = None,
         filename: PathLike | None = None,
@@ -345,7 +347,9 @@ class MemoryMappedTensor(Tensor):
         )
 
     @classmethod
-    def _over_(cls, data: Tensor, sizes: Sizes | None = None, index: Index = None) -> Self:
+    def _over_(
+        cls, data: Tensor, sizes: ShapeOrRowShapes | None = None, index: Index = None
+    ) -> Self:
         """Give a tensor this class. If `sizes` is a table, the result is nested."""
         if isinstance(sizes, Tensor) and sizes.ndim == 2:
             data = strided_view(data, sizes, "The shape")
@@ -356,11 +360,11 @@ class MemoryMappedTensor(Tensor):
 
     @classmethod
     def _reopen_(
-        cls, sizes: Sizes, dtype: torch.dtype, filename: PathLike | None, existsok: bool
+        cls, sizes: ShapeOrRowShapes, dtype: torch.dtype, filename: PathLike | None, existsok: bool
     ) -> Self:
         """Map a file that has the right size, or else make zeros."""
         if existsok and filename is not None and os.path.isfile(filename):
-            fits = os.path.getsize(filename) == Block(_flat_shape(sizes), dtype).nbytes
+            fits = os.path.getsize(filename) == SavedBytes(_flat_shape(sizes), dtype).nbytes
             if fits and not os.path.islink(filename):
                 return cls.from_filename(filename, dtype, sizes, mode="r+")
         return cls._create_(sizes, dtype, None, filename, existsok)
@@ -368,14 +372,14 @@ class MemoryMappedTensor(Tensor):
     @classmethod
     def _create_(
         cls,
-        sizes: Sizes,
+        sizes: ShapeOrRowShapes,
         dtype: torch.dtype,
         values: Tensor | None,
         filename: PathLike | None,
         existsok: bool,
     ) -> Self:
         shape = _flat_shape(sizes)
-        block = Block(shape, dtype, None if values is None else values.expand(shape))
+        block = SavedBytes(shape, dtype, None if values is None else values.expand(shape))
         if filename is None:
             data = storages.typed_view(storages.anonymous(block.nbytes), dtype, shape)
             block.copy_into(data)
@@ -427,13 +431,13 @@ def _check_device(device: DeviceLike | None) -> None:
         raise DeviceError(f"A mapped tensor lies on the CPU, but got device {device}.")
 
 
-def _sizes(given: Any) -> Sizes:  # Any: sizes, a shape and a table are told apart here.
+def _sizes(given: Any) -> ShapeOrRowShapes:  # Any: sizes, a shape and a table are told apart here.
     is_table = len(given) == 1 and isinstance(given[0], Tensor) and given[0].ndim > 0
-    sizes: Sizes = given[0] if is_table else int_arguments(given)
+    sizes: ShapeOrRowShapes = given[0] if is_table else int_arguments(given)
     return sizes
 
 
-def _flat_shape(sizes: Sizes) -> Shape:
+def _flat_shape(sizes: ShapeOrRowShapes) -> Shape:
     """The shape of the stored values."""
     if not isinstance(sizes, Tensor):
         return as_shape(sizes)

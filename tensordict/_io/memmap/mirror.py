@@ -27,7 +27,7 @@ from tensordict._io.memmap import manifests, text
 from tensordict._io.memmap.folder import Folder, token_of
 from tensordict._io.memmap.manifests import MANIFEST
 from tensordict._io.memmap.reader import Reader
-from tensordict._io.memmap.text import Column, TextTable
+from tensordict._io.memmap.text import TextTable, ValuesOnDisk
 from tensordict._io.storages import Mode, by_value, same_path
 from tensordict._io.stored import SavedValues
 from tensordict._io.stored_json import shape_from
@@ -53,7 +53,7 @@ def _remove(path: str, owner: int) -> None:
 
 @pickled_as("ValuesLink")
 @dataclasses.dataclass
-class Link:
+class FileLink:
     """Where the files of a non-tensor entry are.
 
     Attributes:
@@ -90,15 +90,15 @@ def nothing() -> None:
     """What is unpickled in place of an object that stays behind."""
 
 
-def _send(link: Link) -> Any:  # Any: a recipe for pickle.
-    return Link, dataclasses.astuple(link)
+def _send(link: FileLink) -> Any:  # Any: a recipe for pickle.
+    return FileLink, dataclasses.astuple(link)
 
 
-ForkingPickler.register(Link, _send)
+ForkingPickler.register(FileLink, _send)
 
 
 class Keeper:
-    """Runs after each write to an entry, whose rows it holds in a `Column`.
+    """Runs after each write to an entry, whose rows it holds in a `ValuesOnDisk`.
 
     Attributes:
         known: The values before the write.
@@ -108,7 +108,7 @@ class Keeper:
     def __init__(self, entry: NonTensorNode) -> None:
         cells = self.cells = entry._cells_
         self.form = "meta" if entry._is_metadata_ else "one"
-        self.column: Column | None = None
+        self.column: ValuesOnDisk | None = None
         if cells.lookup is not None:
             cells.settle()
         form = self.form if cells.uniform else "rows"
@@ -121,17 +121,17 @@ class Keeper:
     def hold(self, values: SavedValues) -> None:
         """Make the entry read as these values. Rows that were appended since are left out."""
         cells, count = self.cells, math.prod(self.cells.shape)
-        base = values.items.base if isinstance(values.items, Column) else values.items
+        base = values.items.base if isinstance(values.items, ValuesOnDisk) else values.items
         self.known = SavedValues(values.form, values.shape, base)
         if values.form != "rows" and self.column is None:
             cells.pool, cells.uniform, cells.lookup = Pool(list(base), 1), True, None
         else:
             self.spread(count).base = base
 
-    def spread(self, count: int) -> Column:
+    def spread(self, count: int) -> ValuesOnDisk:
         """Let each row have a value of its own, at no cost for each."""
         if self.column is None:
-            self.column = Column(self.known.items, count)
+            self.column = ValuesOnDisk(self.known.items, count)
         cells = self.cells
         if not self.holds_column():
             cells.pool = Pool(self.column, count)  # type: ignore[arg-type]  # It stands for a list.
@@ -173,7 +173,9 @@ class Mirror(Keeper):
         is_cut_off: Whether the files are no longer those of the entry.
     """
 
-    def __init__(self, entry: NonTensorNode, link: Link, scratch: Scratch | None = None) -> None:
+    def __init__(
+        self, entry: NonTensorNode, link: FileLink, scratch: Scratch | None = None
+    ) -> None:
         self.link, self.scratch, self.entry = link, scratch, weakref.ref(entry)
         self.busy: list[int] = []
         self.is_cut_off = False
@@ -184,7 +186,7 @@ class Mirror(Keeper):
             if self.is_cut_off or link.stamp == UNREAD:
                 raise outdated(link.root)
 
-    def spread(self, count: int) -> Column:
+    def spread(self, count: int) -> ValuesOnDisk:
         """As for any keeper. The column can then ask for a longer mapping."""
         column = super().spread(count)
         column.catch_up = self._reread
@@ -199,7 +201,7 @@ class Mirror(Keeper):
         finally:
             self.busy.remove(thread)
 
-    def link_to_send(self) -> Link | None:
+    def link_to_send(self) -> FileLink | None:
         """What ties a pickled entry to the files. Its stamp is `UNREAD` if they have its values."""
         self.refresh()
         if self.column is not None and self.column.changed:  # They were written in private.
@@ -394,7 +396,7 @@ class _MirroredCells(Cells):
 
     def take(self, slots: list[int]) -> list[Value]:
         """Read the rows of a table together."""
-        if self.uniform or self.lookup is not None or not isinstance(self.pool.items, Column):
+        if self.uniform or self.lookup is not None or not isinstance(self.pool.items, ValuesOnDisk):
             return super().take(slots)
         return self.pool.items.take(slots)
 

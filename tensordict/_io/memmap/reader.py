@@ -20,7 +20,7 @@ from tensordict._io.memmap.manifests import (
     RESERVED,
     TYPES,
     UNSTORABLE,
-    Source,
+    SavedFiles,
     block_file,
     checksum,
     escaped,
@@ -96,7 +96,7 @@ class Reader:
 
     def __init__(
         self,
-        source: Source,
+        source: SavedFiles,
         robust_key: bool = True,
         allow_pickle: bool | None = None,
         lenient: bool = False,
@@ -295,7 +295,7 @@ class Reader:
             if latest == fields:
                 raise
             return self.values(kind_of(latest), latest, folder, batch)
-        column = text.Column(table, len(table))
+        column = text.ValuesOnDisk(table, len(table))
         return SavedValues("rows", shape, column, folder=folder, in_file=True)
 
     def unpickled(self, name: str) -> Value:

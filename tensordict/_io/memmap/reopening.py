@@ -14,14 +14,14 @@ from tensordict._core.errors import show_key
 from tensordict._core.node import Node
 from tensordict._core.types import KeyPath, PathLike, Shape
 from tensordict._io import atomic
-from tensordict._io.building import Builder
+from tensordict._io.building import TreeBuilder
 from tensordict._io.format import LoadOptions, Opened, SaveOptions
 from tensordict._io.memmap import archive, directory, manifests, text
 from tensordict._io.memmap.folder import Folder, token_of
 from tensordict._io.memmap.reader import Reader
 from tensordict._io.sharing import Shared
 from tensordict._io.stored import (
-    Block,
+    SavedBytes,
     SavedGroup,
     SavedItem,
     SavedTensor,
@@ -84,7 +84,7 @@ def _existing(tree: SavedTree, prefix: PathLike, options: SaveOptions) -> Opened
         error.add_note(f"memmap_like() keeps what {prefix} holds. Remove it to start anew.")
         raise
     asked = None if tree.node is None else type(tree.node)
-    if (migration := Builder(prefix, asked=asked).migration(old.tree)) is not None:
+    if (migration := TreeBuilder(prefix, asked=asked).migration(old.tree)) is not None:
         raise migration.writing_refused()
     return old
 
@@ -247,7 +247,7 @@ def _resized(item: SavedItem, old: Shape, new: Shape) -> SavedItem | None:
             return None
         shape = new + data.shape[len(old) :] if item.form == "plain" else data.shape
         return SavedTensor(
-            item.form, {**item.blocks, "data": Block(shape, data.dtype)}, item.ragged_dim
+            item.form, {**item.blocks, "data": SavedBytes(shape, data.dtype)}, item.ragged_dim
         )
     if item.stack_dim is not None and old != new:
         return None

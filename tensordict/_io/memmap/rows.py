@@ -15,7 +15,7 @@ from tensordict._core.errors import show_place
 from tensordict._core.node import Node
 from tensordict._core.types import KeyPath, PathLike
 from tensordict._io import atomic
-from tensordict._io.building import Builder
+from tensordict._io.building import TreeBuilder
 from tensordict._io.format import SaveOptions
 from tensordict._io.memmap import directory, manifests, text
 from tensordict._io.memmap.folder import GROWING, Folder, owned_files
@@ -24,7 +24,7 @@ from tensordict._io.memmap.reader import Reader
 from tensordict._io.nested import element_count
 from tensordict._io.progress import Advance, progress_bar
 from tensordict._io.stored import (
-    Block,
+    SavedBytes,
     SavedGroup,
     SavedItem,
     SavedTensor,
@@ -50,7 +50,7 @@ def append(prefix: PathLike, rows: Node, allow_pickle: bool | None, progress: bo
             directory.write(new, prefix, SaveOptions(copy_existing=True, progress=progress))
             return
         saved, reader = _read(prefix, allow_pickle)
-        if (migration := Builder(prefix, asked=type(rows)).migration(saved)) is not None:
+        if (migration := TreeBuilder(prefix, asked=type(rows)).migration(saved)) is not None:
             raise migration.writing_refused()
         growth = _Growth(Path(prefix), reader)
         growth.extend(saved, new, ())
@@ -78,7 +78,7 @@ def _read(prefix: PathLike, allow_pickle: bool | None) -> tuple[SavedTree, Reade
     source = Folder(prefix)
     reader = Reader(source, allow_pickle=allow_pickle)
     saved = directory.read_tree(source, reader)
-    Builder(prefix, typed=False).run(saved)  # It checks that the parts fit together.
+    TreeBuilder(prefix, typed=False).run(saved)  # It checks that the parts fit together.
     return saved, reader
 
 
@@ -111,7 +111,7 @@ def _cut_tensor(item: SavedTensor, rows: int) -> None:
     elif item.form == "jagged":  # Rows that have `lengths` may lie anywhere in the values.
         end = None if "lengths" in parts else int(cut["offsets"][-1])
         cut["data"] = parts["data"][(*[slice(None)] * (item.ragged_dim - 1), slice(end))]
-    item.blocks = {part: Block.of(tensor) for part, tensor in cut.items()}
+    item.blocks = {part: SavedBytes.of(tensor) for part, tensor in cut.items()}
 
 
 def _as_dense(tree: SavedTree) -> SavedTree:
@@ -138,7 +138,7 @@ def _without_gaps(jagged: SavedTensor) -> SavedTensor:
         offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
     data = data[int(offsets[0]) : int(offsets[-1])]
     return SavedTensor(
-        "jagged", {"data": Block.of(data), "offsets": Block.of(offsets - offsets[0])}
+        "jagged", {"data": SavedBytes.of(data), "offsets": SavedBytes.of(offsets - offsets[0])}
     )
 
 
@@ -152,7 +152,7 @@ class _Growth:
 
     def __init__(self, root: Path, reader: Reader) -> None:
         self.root, self.reader = root, reader
-        self.tails: list[tuple[Block, Path, Block | None]] = []
+        self.tails: list[tuple[SavedBytes, Path, SavedBytes | None]] = []
         self.tables: dict[SavedValues, tuple[SavedValues, SavedValues]] = {}
 
     def extend(self, saved: SavedItem, new: SavedItem, path: KeyPath) -> None:
@@ -247,7 +247,7 @@ class _Growth:
             directory.write_files(staged, files | manifests.group_files(saved, robust_key, token))
 
 
-def _jagged_tails(saved: SavedTensor, new: SavedTensor, path: KeyPath) -> dict[str, Block]:
+def _jagged_tails(saved: SavedTensor, new: SavedTensor, path: KeyPath) -> dict[str, SavedBytes]:
     """The values of new jagged rows, and their offsets as they continue the saved ones."""
     offsets, end = saved.blocks["offsets"].tensor(), saved.blocks["data"].shape[0]
     if (saved.ragged_dim, new.ragged_dim) != (1, 1):
@@ -257,10 +257,12 @@ def _jagged_tails(saved: SavedTensor, new: SavedTensor, path: KeyPath) -> dict[s
     shifted = new.blocks["offsets"].tensor()[1:].long() + end
     if len(shifted) and int(shifted[-1]) > torch.iinfo(offsets.dtype).max:
         raise _mismatch(path, f"no more values than {offsets.dtype} counts", int(shifted[-1]))
-    return {"data": new.blocks["data"], "offsets": Block.of(shifted.to(offsets.dtype))}
+    return {"data": new.blocks["data"], "offsets": SavedBytes.of(shifted.to(offsets.dtype))}
 
 
-def _grow(old: Path, new: Path, block: Block, tail: Block | None, advance: Advance) -> None:
+def _grow(
+    old: Path, new: Path, block: SavedBytes, tail: SavedBytes | None, advance: Advance
+) -> None:
     """Make `new` the file `old` with more bytes, without copying what is there."""
     size = block.nbytes - (tail.nbytes if tail else 0)
     if size:

@@ -27,8 +27,8 @@ from torch.compiler import is_compiling
 from tensordict._core.types import Shape, Value
 from tensordict._io import atomic, storages, values
 from tensordict._io.memmap import manifests
-from tensordict._io.memmap.manifests import ADDED, MANIFEST, Source
-from tensordict._io.stored import ROWS_AT_ONCE, Block, LazyValues, SavedValues
+from tensordict._io.memmap.manifests import ADDED, MANIFEST, SavedFiles
+from tensordict._io.stored import ROWS_AT_ONCE, LazyValues, SavedBytes, SavedValues
 from tensordict._io.values import Json, NotEncodableError, damaged, outdated
 
 P = ParamSpec("P")
@@ -87,7 +87,7 @@ def can_index(item: SavedValues) -> bool:
     )
 
 
-def write_indexed(item: SavedValues, manifest: IO[bytes]) -> Block:
+def write_indexed(item: SavedValues, manifest: IO[bytes]) -> SavedBytes:
     """Write the manifest of an entry that `can_index`, and return its index."""
     header = {**manifests.rows_header(), ADDED: {"sizes": item.shape, "indexed": True}}
     end = manifest.write(json.dumps(header).encode()[:-1] + _DATA)
@@ -108,7 +108,7 @@ def write_indexed(item: SavedValues, manifest: IO[bytes]) -> Block:
         end, done = end + manifest.write(content), done + len(batch)
     # With the size of the manifest, a reader notices that another program has rewritten it.
     starts[-1] = end + manifest.write(b"]" * len(item.shape) + b"}")
-    block = Block.of(torch.from_numpy(starts))
+    block = SavedBytes.of(torch.from_numpy(starts))
     block.name = item.folder + INDEX
     return block
 
@@ -141,13 +141,13 @@ class TextTable(LazyValues):
         state: The field `table` of a manifest of version 2. Without it the manifest is the heap.
     """
 
-    def __init__(self, source: Source, folder: str, shape: Shape, state: Json = None) -> None:
+    def __init__(self, source: SavedFiles, folder: str, shape: Shape, state: Json = None) -> None:
         self.folder, self.shape, self.state = folder, shape, state
         self.names = _names(folder, state)
         self.where = source.where(self.names[0])
         self.is_in_archive = not os.path.isfile(self.where)
         heap, index = (
-            source.tensor(Block((source.size(name),), torch.uint8, name=name))
+            source.tensor(SavedBytes((source.size(name),), torch.uint8, name=name))
             for name in self.names
         )
         count = len(self)
@@ -237,11 +237,11 @@ class TextTable(LazyValues):
         (staged / folder / MANIFEST).write_bytes(manifest)
 
 
-def read_from_index(item: SavedValues, source: Source) -> None:
+def read_from_index(item: SavedValues, source: SavedFiles) -> None:
     """Let an entry that was just saved read its values from the files, if it got an index."""
     if source.has(item.folder + INDEX):
         table = TextTable(source, item.folder, item.shape)
-        item.items, item.in_file = Column(table, len(table)), True
+        item.items, item.in_file = ValuesOnDisk(table, len(table)), True
 
 
 def make_table(root: Path, work: Path, item: SavedValues) -> bool:
@@ -276,7 +276,7 @@ def suits_table(item: SavedValues, incoming: Iterable[Value]) -> bool:
 
 
 def _base(item: SavedValues) -> Sequence[Value]:
-    return item.items.base if isinstance(item.items, Column) else item.items
+    return item.items.base if isinstance(item.items, ValuesOnDisk) else item.items
 
 
 def _can_hold(items: Iterable[Value]) -> bool:
@@ -349,7 +349,7 @@ def _installing(root: Path, work: Path, folder: str, shape: Shape) -> Iterator[t
     remove_files(root / folder, but=names)
 
 
-class Column(LazyValues):
+class ValuesOnDisk(LazyValues):
     """Stands for the list of values of a large entry, and collects the writes to it.
 
     Attributes:

@@ -21,13 +21,13 @@ from tensordict._core.extras import require
 from tensordict._core.node import N
 from tensordict._core.types import PathLike
 from tensordict._io.tables import parquet
-from tensordict._tree.ingest import Wanted, as_class
+from tensordict._tree.ingest import LayoutRequest, as_class
 
 _WINDOW_ROWS = 1 << 16
 _WINDOW_BYTES = 64 << 20
 
 
-class Plan(NamedTuple):
+class BatchPlan(NamedTuple):
     """Which rows go into which batch. `iter_parquet` describes the fields."""
 
     rows: int
@@ -50,7 +50,7 @@ class ParquetBatches(IterableDataset[N], Generic[N]):
         self,
         path: PathLike | Sequence[PathLike],
         cls: type[N],
-        plan: Plan,
+        plan: BatchPlan,
         start: int,
         columns: Sequence[str] | None,
         separator: str | None,
@@ -163,7 +163,9 @@ class ParquetBatches(IterableDataset[N], Generic[N]):
                         else table.slice(at, rows)
                     )
                     columns = parquet.entries_of(part, self._dtype, self._gappy)
-                    batch = frames.from_columns(columns, len(part), Wanted(), self._separator)
+                    batch = frames.from_columns(
+                        columns, len(part), LayoutRequest(), self._separator
+                    )
                     self._next = number + 1
                     yield as_class(self._cls, batch)
 

@@ -18,9 +18,9 @@ import numpy as np
 
 from tensordict._convert.frames import (
     LARGEST_EXACT_FLOAT,
-    Column,
     Columns,
     DataFrame,
+    FrameColumn,
     Series,
     guesses_lossily,
     is_arrow_text,
@@ -185,7 +185,7 @@ class _Table:
         doubtful = [name for name in guessed if self._is_doubtful(name, has_codes)]
         plain = {name: value for name, value in self.options.items() if name not in _VALUE_OPTIONS}
         cells = self._parse(plain | {"dtype": object, "na_filter": False}) if doubtful else {}
-        found: dict[Hashable, Column] = dict(self.series)
+        found: dict[Hashable, FrameColumn] = dict(self.series)
         for name in guessed:
             if name in doubtful and str(name).startswith("Unnamed: ") and not any(cells[name]):
                 del found[name]  # A margin of the sheet.
@@ -224,7 +224,7 @@ class _Table:
             return bool(is_margin or largest >= LARGEST_EXACT_FLOAT)
         return column.dtype.kind in "iuf" and has_codes
 
-    def _numbers(self, column: Series, cells: list[str]) -> Column:
+    def _numbers(self, column: Series, cells: list[str]) -> FrameColumn:
         texts = _where_present(cells, column)
         digits = [cell.strip() for cell in texts if cell is not None]
         if any(cell[0] == "0" and cell[1:].isdecimal() for cell in digits):  # A code such as 007.
@@ -234,7 +234,7 @@ class _Table:
             return [cell and int(cell) for cell in texts]
         return column
 
-    def _text(self, name: Hashable, cells: list[str] | None) -> Column:
+    def _text(self, name: Hashable, cells: list[str] | None) -> FrameColumn:
         column, decimal = self.series[name], self.options.get("decimal", ".")
         if cells is None:
             if not csv_cells.is_mostly_words(

@@ -133,7 +133,7 @@ def _json_columns(data: Json, where: str) -> dict[str, list[Value]]:
     return {name: [record.get(name) for record in data] for name in names}
 
 
-def _json_column(values: list[Value], name: str, where: str) -> frames.Column:
+def _json_column(values: list[Value], name: str, where: str) -> frames.FrameColumn:
     """Let pandas choose the type of numbers and booleans, unless it would round an integer."""
     kinds = set(map(type, values)) - {type(None)}
     if str in kinds and kinds & {int, float}:

@@ -15,13 +15,17 @@ from tensordict._core.types import KeyPath
 from tensordict._io.progress import progress_bar
 from tensordict._io.tables import streams
 from tensordict._io.tables.streams import File, Keywords
-from tensordict._tree.ingest import Wanted
+from tensordict._tree.ingest import LayoutRequest
 
 _ROW_GROUP = 1 << 20
 
 
 def read(
-    file: File, wanted: Wanted, separator: str | None, dtype: torch.dtype | None, options: Keywords
+    file: File,
+    wanted: LayoutRequest,
+    separator: str | None,
+    dtype: torch.dtype | None,
+    options: Keywords,
 ) -> Node:
     """Read flat columns as `from_frame` does, and nested ones as `from_table` does."""
     parquet, asked = require("pyarrow.parquet", "tables"), options.get("columns")
@@ -44,12 +48,12 @@ def read(
     return frames.from_columns(columns, table.num_rows, wanted, separator)
 
 
-def _schema_of(file: File, options: Keywords) -> arrow.Schema:
+def _schema_of(file: File, options: Keywords) -> arrow.ArrowSchema:
     dataset = require("pyarrow.parquet", "tables").ParquetDataset
     return dataset(file, filesystem=options.get("filesystem")).schema
 
 
-def _ranges(schema: arrow.Schema) -> dict[str, range]:
+def _ranges(schema: arrow.ArrowSchema) -> dict[str, range]:
     """The named indices that pandas has stored as three numbers, and not as a column."""
     indices = (schema.pandas_metadata or {}).get("index_columns", ())
     return {

@@ -45,14 +45,14 @@ class TensorRule(NamedTuple):
 
     kind: type
     dtypes: tuple[torch.dtype, ...] | None = None
-    shape: tuple[dims.Dim, ...] | None = None
+    shape: tuple[dims.ShapeWord, ...] | None = None
 
 
 class ContainerRule(NamedTuple):
     """One class of container that an annotation allows, and its batch size. None allows any."""
 
     kind: type[Node]
-    shape: tuple[dims.Dim, ...] | None = None
+    shape: tuple[dims.ShapeWord, ...] | None = None
 
 
 class Contract:

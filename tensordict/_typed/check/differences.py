@@ -14,7 +14,7 @@ from tensordict._typed.schema import Field, Schema
 _MAX_LISTED = 20
 
 
-class Differences:
+class SchemaDifferences:
     """Compares the entries of an instance that has not been checked with its class.
 
     Attributes:

@@ -15,7 +15,7 @@ VARIES = -1
 Size: TypeAlias = "int | Shape"
 
 
-class Dim(NamedTuple):
+class ShapeWord(NamedTuple):
     """One word of a shape. With neither name, size nor formula it matches anything."""
 
     text: str
@@ -27,37 +27,37 @@ class Dim(NamedTuple):
     variables: tuple[str, ...] = ()
 
 
-def parse(text: str) -> tuple[Dim, ...]:
+def parse(text: str) -> tuple[ShapeWord, ...]:
     """Read a shape such as `"*batch n 3"`, which jaxtyping has already found well formed."""
     return tuple(_parse_word(word) for word in text.split())
 
 
-def _parse_word(word: str) -> Dim:
+def _parse_word(word: str) -> ShapeWord:
     if word == "...":
-        return Dim(word, many=True)
+        return ShapeWord(word, many=True)
     label, _, rest = word.rpartition("=")
     body = rest.lstrip("#*_?")
     marks = label + rest[: len(rest) - len(body)]
     many, broadcasts = "*" in marks, "#" in marks
     if "_" in rest[: len(rest) - len(body)] or not body:
-        return Dim(word, many=many)
+        return ShapeWord(word, many=many)
     if body.isdigit():
-        return Dim(word, size=int(body), broadcasts=broadcasts)
+        return ShapeWord(word, size=int(body), broadcasts=broadcasts)
     if body.isidentifier():
-        return Dim(word, "*" * many + body, many=many, broadcasts=broadcasts)
+        return ShapeWord(word, "*" * many + body, many=many, broadcasts=broadcasts)
     if "{" in body:
         raise TypeError(f"the dimension {word!r} refers to the arguments of a function")
     names = {node.id for node in ast.walk(ast.parse(body)) if isinstance(node, ast.Name)}
     variables = tuple(sorted(names - {"min", "max"}))
     # The text comes from the user's own annotation, and a function is what Dynamo can trace.
     formula = eval(f"lambda {', '.join(variables)}: {body}", {})
-    return Dim(word, broadcasts=broadcasts, formula=formula, variables=variables)
+    return ShapeWord(word, broadcasts=broadcasts, formula=formula, variables=variables)
 
 
-def align(dims: tuple[Dim, ...], shape: Shape) -> list[tuple[Dim, Size]] | None:
+def align(dims: tuple[ShapeWord, ...], shape: Shape) -> list[tuple[ShapeWord, Size]] | None:
     """Pair each word with its size or sizes. Give None if the ranks disagree."""
     extra = len(shape) - len(dims)
-    pairs: list[tuple[Dim, Size]] = []
+    pairs: list[tuple[ShapeWord, Size]] = []
     at = 0
     for dim in dims:
         width = extra + 1 if dim.many else 1
@@ -68,7 +68,7 @@ def align(dims: tuple[Dim, ...], shape: Shape) -> list[tuple[Dim, Size]] | None:
     return pairs if at == len(shape) else None
 
 
-def least_rank(dims: tuple[Dim, ...], batch_ndim: int) -> int:
+def least_rank(dims: tuple[ShapeWord, ...], batch_ndim: int) -> int:
     """The fewest dimensions that a shape can match in a container with this many."""
     return sum([batch_ndim if dim.name == BATCH else not dim.many for dim in dims])
 
@@ -85,7 +85,7 @@ def broadcast(first: Shape, second: Shape) -> Shape | None:
     return tuple(sizes)
 
 
-def agrees(dim: Dim, found: Size, expected: Size) -> bool:
+def agrees(dim: ShapeWord, found: Size, expected: Size) -> bool:
     """Say whether a size, or a run of sizes, may stand where `expected` is asked for."""
     if not isinstance(found, tuple) or not isinstance(expected, tuple):
         return found == expected or VARIES in (found, expected) or (dim.broadcasts and found == 1)

@@ -20,7 +20,7 @@ class Axis(NamedTuple):
 
 
 def named_axes(
-    field: str, tensor: Tensor, pairs: list[tuple[dims.Dim, dims.Size]]
+    field: str, tensor: Tensor, pairs: list[tuple[dims.ShapeWord, dims.Size]]
 ) -> dict[str, Axis]:
     """The varying dimensions of a nested tensor that its annotation names, by name."""
     axes, at = {}, 0

@@ -45,7 +45,7 @@ class Check:
         self.schema = schema
         self.bound = {dims.BATCH: Binding(node._shape_)}
         # Formulas and broadcasts wait until the other fields have given the names their sizes.
-        self.waiting: list[tuple[Field, Shape, dims.Dim, dims.Size]] = []
+        self.waiting: list[tuple[Field, Shape, dims.ShapeWord, dims.Size]] = []
         # What each `#*name` has broadcast to so far, where no plain `*name` fixes it.
         self.broadcast: dict[str, Binding] = {}
         # The first nested tensor seen for each name of a dimension whose size varies.
@@ -161,7 +161,7 @@ class Check:
                 self.waiting.append((field, shape, dim, found))
         return None
 
-    def _late(self, field: Field, shape: Shape, dim: dims.Dim, found: dims.Size) -> str:
+    def _late(self, field: Field, shape: Shape, dim: dims.ShapeWord, found: dims.Size) -> str:
         names = dim.variables if dim.formula is not None else (dim.name,)
         if not all([name in self.bound for name in names]):
             if dim.name and isinstance(found, tuple):

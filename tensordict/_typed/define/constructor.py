@@ -16,7 +16,7 @@ from tensordict._core.layout import as_device, as_names, as_shape, starts_with
 from tensordict._core.node import Entry, Node, Route
 from tensordict._core.types import DeviceLike, NamesLike, ShapeLike, Value
 from tensordict._tree import resize
-from tensordict._tree.ingest import Wanted
+from tensordict._tree.ingest import LayoutRequest
 from tensordict._tree.write import assign, coerce
 from tensordict._typed import attributes
 from tensordict._typed.base import Typed
@@ -219,7 +219,7 @@ class Constructor:
         if mapping is None:
             values = tuple([items.get(key, ABSENT) for key in self.keys])
             return self.run(instance, values, unknown, batch_size, device, names, lock)
-        source = instance._from_items_(items, Wanted(None, None, device, batch_size, names))
+        source = instance._from_items_(items, LayoutRequest(None, None, device, batch_size, names))
         instance._warn_of_missing_(source)
         instance._adopt_(source)._take_in_(source, owned=True)
         if lock:
