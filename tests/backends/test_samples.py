@@ -1,4 +1,4 @@
-"""Files and stores that release 0.15.7+typed.1 wrote. Every later release must open them.
+"""Files and stores of each version of their format. Every later release must open them.
 
 Never write these again. Add a sample for each new version of a format.
 """
@@ -62,3 +62,9 @@ def test_lazy_stack(server, address):
     opened = replay(server, "v1_stack.redis.json")
     assert opened.names == ["n"]
     assert all((found == member).all() for found, member in zip(opened, ragged(), strict=True))
+
+
+def test_shards_of_version_2(server, address):
+    opened = replay(server, "v2_shards.redis.json")
+    assert list(opened.keys()) == list(dense().keys()) and (opened == dense()).all()
+    assert (opened[[2, 0]] == dense()[[2, 0]]).all()

@@ -8,6 +8,7 @@ import pickle
 import random
 import shutil
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 
 import pytest
 import torch
@@ -212,3 +213,12 @@ def test_compiled_code_reads_and_writes(folder, rows):
     assert list(picked["s"]) == words()[1:3]
     torch.compile(lambda td, row: td.__setitem__(0, row), backend="eager")(td, picked[1])
     assert list(load_memmap(folder)[:3]["s"]) == [words()[2], "after", words()[2]]
+
+
+def test_the_sample_of_version_2_opens():
+    """Its row 5 was written after the save. Never write the sample again."""
+    path = Path(__file__).parent / "samples" / "v2_table.dir"
+    assert json.loads((path / "s" / "meta.json").read_text())["_format_version"] == 2
+    expected = [str(n) for n in range(1001)]
+    expected[5] = "é\nwritten"
+    assert list(load_memmap(path, mode="r")["s"]) == expected
