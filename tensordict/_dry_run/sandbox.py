@@ -13,6 +13,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from types import FrameType
+from unittest import mock
 
 import numpy as np
 import torch
@@ -82,6 +83,8 @@ def isolated() -> Iterator[None]:
     """As `restoring`, with the generators seeded and nothing compiled, so that runs repeat."""
     with restoring(), _uncompiled(), contextlib.ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        for gpu in (torch.cuda, torch.accelerator):  # All tensors stay on the CPU.
+            stack.enter_context(mock.patch.object(gpu, "synchronize"))
         random.seed(0)
         np.random.seed(0)
         torch.default_generator.manual_seed(0)

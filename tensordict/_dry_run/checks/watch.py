@@ -85,8 +85,10 @@ class Watch(TorchFunctionMode):
             return func(*args, **kwargs)
         self.clock.check()
         call = operations.operation(func, args, kwargs)
-        if call.name == "cuda" and call.tensors:
+        if call.name in ("cuda", "pin_memory") and call.tensors:
             return call.tensors[0]
+        if kwargs.get("pin_memory"):
+            kwargs = {**kwargs, "pin_memory": False}
         if call.name == "backward" and not any(tensor.requires_grad for tensor in call.tensors):
             return None  # The loss came from arguments, which a real caller's model would compute.
         if call.name == "to" or "device" in kwargs:

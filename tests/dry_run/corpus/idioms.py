@@ -248,6 +248,14 @@ def on_the_gpu(x: Float[Tensor, "b d"], device: str = "cuda") -> Float[Tensor, "
 
 
 @checked
+def pinned(points: Shaped[Point, "n"], x: Float[Tensor, "n"]) -> Shaped[Point, "n"]:
+    torch.empty(x.shape, pin_memory=True).copy_(x.pin_memory())
+    moved = points.pin_memory().to("cuda", non_blocking=True)
+    torch.cuda.synchronize()
+    return moved.cuda()
+
+
+@checked
 def parts(x: Float[Tensor, "b t d"]) -> tuple[Parts, dict[str, Float[Tensor, ""]], list[Float[Tensor, "b d"]]]:
     return {"mean": x.mean(1)}, {"top": x.max()}, list(x.unbind(1))
 
