@@ -181,3 +181,13 @@ def test_a_progress_bar_changes_nothing(name, tmp_path, capsys, monkeypatch):
     assert "100%" in capsys.readouterr().err
     back = getattr(tensordict, f"from_{name}")(tmp_path / "t.gz")
     assert back.to_dict(convert_tensors=True) == td.to_dict(convert_tensors=True)
+
+
+def test_a_downloaded_folder_has_a_readme_and_a_licence(shards):
+    for name in ("README.md", "LICENSE", ".gitattributes", "_SUCCESS"):
+        (shards / name).write_text("words")
+    streamed = [n for ids in ids_of(iter_parquet(shards, Sample, rows=30)) for n in ids]
+    assert sorted(streamed) == list(range(100))
+    for columns in (None, ["id"]):
+        whole = tensordict.from_parquet(shards, columns=columns)
+        assert sorted(whole["id"].tolist()) == list(range(100))

@@ -82,7 +82,9 @@ class ParquetBatches(IterableDataset[N], Generic[N]):
             if isinstance(path, (str, os.PathLike))
             else [os.fspath(file) for file in path]
         )
-        dataset = datasets.dataset(source, format="parquet", partitioning="hive")
+        dataset = datasets.dataset(
+            source, format="parquet", partitioning="hive", ignore_prefixes=parquet.NOT_DATA
+        )
         self._files = sorted(dataset.get_fragments(), key=lambda fragment: fragment.path)
         if not self._files:
             raise FileNotFoundError(f"{path} holds no Parquet file.")

@@ -18,6 +18,8 @@ from tensordict._io.tables.streams import File, Keywords
 from tensordict._tree.ingest import LayoutRequest
 
 _ROW_GROUP = 1 << 20
+NOT_DATA = [".", "_", "README", "LICENSE"]
+"""How the names start of those files in a folder that hold no rows."""
 
 
 def read(
@@ -29,6 +31,7 @@ def read(
 ) -> Node:
     """Read flat columns as `from_frame` does, and nested ones as `from_table` does."""
     parquet, asked = require("pyarrow.parquet", "tables"), options.get("columns")
+    options = {"ignore_prefixes": NOT_DATA, **options}
     ranges = {} if asked is None else _ranges(_schema_of(file, options))
     stored = None if asked is None else [name for name in asked if name not in ranges]
     table = parquet.read_table(file, **options | {"columns": stored})
@@ -50,7 +53,8 @@ def read(
 
 def _schema_of(file: File, options: Keywords) -> arrow.ArrowSchema:
     dataset = require("pyarrow.parquet", "tables").ParquetDataset
-    return dataset(file, filesystem=options.get("filesystem")).schema
+    skipped = options["ignore_prefixes"]
+    return dataset(file, filesystem=options.get("filesystem"), ignore_prefixes=skipped).schema
 
 
 def _ranges(schema: arrow.ArrowSchema) -> dict[str, range]:
