@@ -89,7 +89,12 @@ from tensordict._io.memmap.archive import (
 from tensordict._io.memmap.mapped import MemoryMappedTensor
 from tensordict._io.storages import DeviceError, FileInTheWayError
 from tensordict._io.tables.batches import ParquetBatches
-from tensordict._io.values import DamagedDataError, NotEncodableError, PickleRefusedError
+from tensordict._io.values import (
+    DamagedDataError,
+    NotEncodableError,
+    PickleRefusedError,
+    StaleHandleError,
+)
 from tensordict._math.closeness import assert_close
 from tensordict._math.merge import merge_tensordicts
 from tensordict._printing.summary import get_printoptions, set_printoptions
@@ -154,14 +159,12 @@ assert_allclose_td = assert_close
 
 if TYPE_CHECKING:
     from tensordict import backend, persistent, store  # noqa: F401
-    from tensordict._backends.errors import StaleHandleError
     from tensordict._containers.stores.entry_points import from_h5, from_zarr
     from tensordict._containers.stores.lazy_store import LazyStackedTensorDictStore
     from tensordict._containers.stores.persistent import PersistentTensorDict
     from tensordict._containers.stores.store import TensorDictStore
 else:
     _ON_FIRST_USE = {
-        "StaleHandleError": "tensordict._backends.errors",
         "from_h5": "tensordict._containers.stores.entry_points",
         "from_zarr": "tensordict._containers.stores.entry_points",
         "LazyStackedTensorDictStore": "tensordict._containers.stores.lazy_store",

@@ -8,14 +8,13 @@ from tensordict._backends.errors import (
     MissingFilenameError,
     NoStoreError,
     ReadOnlyStoreError,
-    StaleHandleError,
     StoreKindError,
 )
 from tensordict._containers.stores.entry_points import storage_of
 from tensordict._containers.stores.external import ExternalTensorDict
 from tensordict._containers.view import RowView
 from tensordict._core.types import KeyPath
-from tensordict._io.values import DamagedDataError
+from tensordict._io.values import DamagedDataError, StaleHandleError
 
 __all__ = [
     "Block",

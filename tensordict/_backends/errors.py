@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-from tensordict._io.values import DamagedDataError
+from tensordict._io.values import DamagedDataError, StaleHandleError
 
 
 class ConflictError(RuntimeError):
     """Another handle changed the store. A driver raises it to have the call made again."""
-
-    __module__ = "tensordict.backend"
-
-
-class StaleHandleError(RuntimeError):
-    """The store has changed in a way that this handle cannot follow. Open it again."""
 
     __module__ = "tensordict.backend"
 

@@ -25,7 +25,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from tensordict._core.types import PathLike, Shape
-from tensordict._io.values import damaged
+from tensordict._io.values import StaleHandleError, damaged
 from tensordict._pickle import pickled_as
 from tensordict._torch.tensors import shared_storage, version_of
 
@@ -318,7 +318,7 @@ def remap(origin: Origin) -> Tensor:
             origin.generation,
         )
         if file.inode != origin.inode or is_other:
-            raise RuntimeError(
+            raise StaleHandleError(
                 f"{origin.filename} was replaced after a tensor that maps it was pickled. Load "
                 "the data again, or pickle a clone() to keep the values themselves."
             )

@@ -38,6 +38,12 @@ class PickleRefusedError(RuntimeError, ValueError):
     """Stored data holds a pickle, and `allow_pickle=True` was not passed."""
 
 
+class StaleHandleError(RuntimeError):
+    """Stored data has changed in a way that this handle cannot follow. Open it again."""
+
+    __module__ = "tensordict.backend"
+
+
 class Pickled:
     """Stands for a value that was left unread because it is a pickle."""
 
@@ -51,9 +57,9 @@ def damaged(where: object, problem: str) -> DamagedDataError:
     return DamagedDataError(f"{where} is damaged: {problem}.")
 
 
-def outdated(where: object, change: str = "was replaced by a save") -> RuntimeError:
+def outdated(where: object, change: str = "was replaced by a save") -> StaleHandleError:
     """The error for using a container after the data that it was opened on has gone."""
-    return RuntimeError(
+    return StaleHandleError(
         f"{where} {change} since this container was opened. Reopen it with load_memmap() or "
         "memmap_refresh_(), or work on a clone()."
     )

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import tensordict
-from tensordict import TensorDict, lazy_stack, load_memmap
+from tensordict import StaleHandleError, TensorDict, lazy_stack, load_memmap
 from tensordict._io import atomic, consolidated, storages
 from tensordict._io.format import LoadOptions, SaveOptions
 from tensordict._io.memmap import directory, reopening
@@ -41,7 +41,7 @@ def test_a_write_after_a_save_over_the_data_raises(tmp_path, opener, write):
     name, opened = OPENERS[opener]
     old = opened(small(1), tmp_path / name)
     opened(small(2), tmp_path / name)
-    with pytest.raises(RuntimeError, match="Reopen"):
+    with pytest.raises(StaleHandleError, match="Reopen"):
         WRITES[write](old)
     assert_same(old, small(1))
     assert_same(load_memmap(tmp_path / name), small(2))
@@ -50,7 +50,7 @@ def test_a_write_after_a_save_over_the_data_raises(tmp_path, opener, write):
 def test_so_does_a_write_to_a_key_that_the_save_removed(folder):
     old = TensorDict(a=torch.ones(2), batch_size=[2]).memmap(folder)
     TensorDict(b=torch.ones(2), batch_size=[2]).memmap(folder)
-    with pytest.raises(RuntimeError, match="Reopen"):
+    with pytest.raises(StaleHandleError, match="Reopen"):
         old[0] = TensorDict(a=5.0)
     shutil.rmtree(folder)  # Nothing can read the files now, so nothing misses the write.
     old[0] = TensorDict(a=5.0)
@@ -61,7 +61,7 @@ def test_a_view_is_outdated_too_and_refreshing_mends_it(folder):
     old = small(1).memmap(folder)
     view = old[1:]
     small(2).memmap(folder)
-    with pytest.raises(RuntimeError, match="Reopen"):
+    with pytest.raises(StaleHandleError, match="Reopen"):
         view[0] = small(3)[0]
     old.memmap_refresh_()[:] = small(3)
     assert_same(load_memmap(folder), small(3))
@@ -81,7 +81,7 @@ def test_a_pickled_reader_does_not_switch_to_a_later_save(folder):
     for td in (small(1), only_text.set("s", [f"old {n:40}" for n in range(2000)])):
         content = pickle.dumps(td.memmap(folder))
         td.clone().memmap(folder)
-        with pytest.raises(RuntimeError, match="replaced"):
+        with pytest.raises(StaleHandleError, match="replaced"):
             pickle.loads(content)
 
 
@@ -96,7 +96,7 @@ def test_nor_when_the_later_files_get_the_old_inodes(tmp_path, name, mode):
             pytest.skip("this file system does not tell its inodes' generations")
     for _ in range(4):
         td.save(tmp_path / name)
-        with pytest.raises(RuntimeError, match="replaced"):
+        with pytest.raises(StaleHandleError, match="replaced"):
             pickle.loads(content)
 
 
@@ -104,7 +104,7 @@ def test_make_memmap_after_an_append(folder):
     td = small(1).memmap(folder)
     tensordict.append_memmap(folder, small(2))
     for holder in (td, td["inner"]):
-        with pytest.raises(RuntimeError, match="memmap_refresh_"):
+        with pytest.raises(StaleHandleError, match="memmap_refresh_"):
             holder.make_memmap("c", [3])
     td.memmap_refresh_().make_memmap("c", [6])
     assert load_memmap(folder)["c"].tolist() == [0] * 6

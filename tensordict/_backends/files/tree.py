@@ -14,13 +14,13 @@ import torch
 from tensordict._backends.catalog import MAX_ENTRIES, Group, Leaf, checked_shape
 from tensordict._backends.codec import Values, as_values, is_pickle
 from tensordict._backends.driver import Block, Contents, Driver, Region
-from tensordict._backends.errors import ConflictError, StaleHandleError
+from tensordict._backends.errors import ConflictError
 from tensordict._backends.files import forms
 from tensordict._backends.files.forms import NumpyArray
 from tensordict._core import deprecations
 from tensordict._core.errors import MAX_DEPTH, show_key
 from tensordict._core.types import KeyPath, Shape, Value
-from tensordict._io.values import DamagedDataError, Json, damaged, dtype_named
+from tensordict._io.values import DamagedDataError, Json, StaleHandleError, damaged, dtype_named
 
 # Any: a group or an array of h5py, which has no annotations, or of zarr.
 Handle: TypeAlias = Any
