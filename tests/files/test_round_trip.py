@@ -4,6 +4,7 @@ import collections
 import datetime
 import fractions
 import pathlib
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -123,11 +124,19 @@ def test_pickles_load_only_when_allowed(tmp_path, suffix, per_row):
     tensordict.verify_saved(saved.path)
 
 
+def check_with_complex(saved, td, key):
+    if saved.path.suffix == ".safetensors" and version("safetensors").startswith("0.6."):
+        with pytest.raises(tensordict.NotEncodableError, match="complex64"):
+            saved.save(td)
+        del td[key]
+    saved.save(td)
+    assert_same(saved.load(), td)
+
+
 def test_dtypes(saved):
     names = "bool uint8 int8 int16 uint16 int32 int64 float16 bfloat16 float64 complex64"
     td = TensorDict({name: ramp(3, dtype=getattr(torch, name)) for name in names.split()}, [3])
-    saved.save(td)
-    assert_same(saved.load(), td)
+    check_with_complex(saved, td, "complex64")
 
 
 def test_tensors_that_are_not_plain_in_memory(saved, monkeypatch):
@@ -144,8 +153,7 @@ def test_tensors_that_are_not_plain_in_memory(saved, monkeypatch):
         scalar=torch.tensor(3),
         tracked=base.clone().requires_grad_() * 2,
     )
-    saved.save(td)
-    assert_same(saved.load(), td)
+    check_with_complex(saved, td, "conjugate")
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
