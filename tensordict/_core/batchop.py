@@ -10,6 +10,7 @@ from tensordict._core.layout import tidy_names
 from tensordict._core.types import Names, Shape
 
 Dims = tuple[int | None, ...]
+Reorder = Callable[[Tensor, tuple[int, ...]], Tensor]
 
 
 class BatchOp:
@@ -22,9 +23,10 @@ class BatchOp:
         moved: The old dimensions whose rows are reordered, repeated or dropped.
         copies: Whether the result has its own storage.
         keeps_names: Whether a continued dimension keeps its name.
+        reorder: For an operation that only reorders rows, does it along any dimensions of a tensor.
     """
 
-    __slots__ = ("copies", "dims", "keeps_names", "leaf", "moved", "ndim", "shape")
+    __slots__ = ("copies", "dims", "keeps_names", "leaf", "moved", "ndim", "reorder", "shape")
 
     def __init__(
         self,
@@ -35,6 +37,7 @@ class BatchOp:
         moved: tuple[int, ...] = (),
         copies: bool = False,
         keeps_names: bool = True,
+        reorder: Reorder | None = None,
     ) -> None:
         self.ndim: int = ndim
         self.shape: Shape = shape
@@ -43,6 +46,7 @@ class BatchOp:
         self.moved: tuple[int, ...] = moved
         self.copies: bool = copies
         self.keeps_names: bool = keeps_names
+        self.reorder: Reorder | None = reorder
 
 
 def follow_names(names: Names, ndim: int, dims: Dims) -> Names:

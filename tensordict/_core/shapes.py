@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tensordict._core.batchop import BatchOp, Dims
+from tensordict._core.batchop import BatchOp, Dims, Reorder
 from tensordict._core.errors import DimensionError
 from tensordict._core.layout import as_dim, broadcasts_to, numel
 from tensordict._core.types import Shape
@@ -127,11 +127,7 @@ def repeat(old: Shape, counts: Shape) -> BatchOp:
 
 def flip(old: Shape, dims: Sequence[int]) -> BatchOp:
     """Reverse dimensions."""
-    flipped = tuple([as_dim(dim, old) for dim in dims])
-    ndim = max(flipped, default=-1) + 1
-    return BatchOp(
-        ndim, old[:ndim], tuple(range(ndim)), lambda t, _: t.flip(flipped), flipped, True
-    )
+    return reordering(old, tuple([as_dim(dim, old) for dim in dims]), torch.flip)
 
 
 def roll(old: Shape, shifts: Shape, dims: Sequence[int]) -> BatchOp:
@@ -141,9 +137,15 @@ def roll(old: Shape, shifts: Shape, dims: Sequence[int]) -> BatchOp:
         raise DimensionError(
             f"Expected one shift for each of {list(dims)}, but got {list(shifts)}."
         )
-    ndim = max(rolled) + 1
+    return reordering(old, rolled, lambda tensor, moved: tensor.roll(shifts, moved))
+
+
+def reordering(old: Shape, moved: tuple[int, ...], reorder: Reorder) -> BatchOp:
+    """Copy the rows in another order along the dimensions `moved`."""
+    ndim = max(moved, default=-1) + 1
+    dims = tuple(range(ndim))
     return BatchOp(
-        ndim, old[:ndim], tuple(range(ndim)), lambda t, _: t.roll(shifts, rolled), rolled, True
+        ndim, old[:ndim], dims, lambda t, _: reorder(t, moved), moved, True, True, reorder
     )
 
 

@@ -139,7 +139,7 @@ def check_mappings(count: int, where: object, always: bool = False) -> None:
         return
     try:
         with open("/proc/sys/vm/max_map_count") as setting, open("/proc/self/maps", "rb") as maps:
-            limit, used = int(setting.read()), sum(1 for _ in maps)
+            limit, used = int(setting.read()), maps.read().count(b"\n")
     except OSError:  # Only Linux has this limit.
         return
     if used + count + _FEW_MAPPINGS > limit:

@@ -39,7 +39,7 @@ def modify(node: N, fn: Callable[..., object], *others: OperandLike, fills: bool
 def fill(node: N, path: KeyPath, value: Scalar | Tensor) -> N:
     """Write one value into every tensor at or below `path`."""
     owner = walk.holder_of(node, path)
-    if owner._is_dense_ and isinstance(value, (int, float)):
+    if unwrapped(owner)._is_dense_ and isinstance(value, (int, float)):
         entry = owner._describe_(path[-1])
         if type(entry) is Tensor and kind_of(entry).is_regular and not entry.is_inference():
             try:  # One step needs no plan: torch refuses it whole, or does it.

@@ -118,46 +118,60 @@ def rehearse(fn: Callable[..., object], leaf: Tensor | EntryInfo, values: Sequen
 
 def _columns(node: Node, others: Sequence[object], use: _Use) -> list[AlignedTensors] | None:
     """The tensors of `node`, in the order that `_map_` meets them, and then those of each other."""
+    leaves: list[Tensor] | None = None
     columns: list[AlignedTensors] = []
-    for other in (node, *others):
+    for other in others:
         if type(other) in _NUMBERS:
             columns.append(other)
             continue
+        own: list[Tensor] = []
         found: list[Tensor] = []
-        if not (isinstance(other, Node) and _gather(node, other, found, use)):
+        if not (isinstance(other, Node) and _gather(node, other, own, found, use)):
             return None
+        leaves = own
         columns.append(found)
-    return columns
+    if leaves is None:
+        leaves = []
+        if not _gather(node, node, leaves, None, use):
+            return None
+    return [leaves, *columns]
 
 
-def _gather(node: Node, other: Node, found: list[Tensor], use: _Use) -> bool:
-    """List the tensors of `other` in the order of `node`, and say whether the two are alike."""
+def _gather(
+    node: Node, other: Node, own: list[Tensor], found: list[Tensor] | None, use: _Use
+) -> bool:
+    """List the tensors of `node`, and in its order those of `other`. Say if the two are alike."""
     store = node if node._source_ is None else node._source_
     beside = other if other._source_ is None else other._source_
     if store._shape_ != beside._shape_:
         return False
     if not (store._is_dense_ and beside._is_dense_):
-        return _gather_members(node, other, found, use)
+        return _gather_members(node, other, own, found, use)
     ours, theirs = store._entries_, beside._entries_
     if len(ours) != len(theirs):
         return False
-    if store._backing_ is not None and node is other and use in (_Use.WRITE, _Use.COPY):
+    if store._backing_ is not None and use in (_Use.WRITE, _Use.COPY):
         store._backing_.check_writable(store)
+    entry: Any  # Any: its kind and its partner's are told by exact type.
     for key, entry in ours.items():
-        partner: Any = entry if ours is theirs else theirs.get(key)  # Any: told by exact type.
+        partner: Any = entry if found is None else theirs.get(key)
         if type(entry) is Tensor is type(partner) or {type(entry), type(partner)} <= _PLAIN:
-            found.append(partner)
+            own.append(entry)
+            if found is not None:
+                found.append(partner)
         elif not (isinstance(entry, Node) and isinstance(partner, Node)):
             return False
         elif entry._is_leaf_ or partner._is_leaf_:
             if use in (_Use.COMPARE, _Use.COPY) or entry._is_leaf_ != partner._is_leaf_:
                 return False
-        elif not _gather(entry, partner, found, use):
+        elif not _gather(entry, partner, own, found, use):
             return False
     return True
 
 
-def _gather_members(node: Node, other: Node, found: list[Tensor], use: _Use) -> bool:
+def _gather_members(
+    node: Node, other: Node, own: list[Tensor], found: list[Tensor] | None, use: _Use
+) -> bool:
     if not is_stack(node):
         return False
     members, dim = members_of(unwrapped(node)), node._stack_dim_
@@ -168,7 +182,7 @@ def _gather_members(node: Node, other: Node, found: list[Tensor], use: _Use) -> 
         parts = split.unbind(unwrapped(other), dim)
     else:
         return False
-    return all([_gather(m, p, found, use) for m, p in zip(members, parts, strict=True)])
+    return all([_gather(m, p, own, found, use) for m, p in zip(members, parts, strict=True)])
 
 
 def _fused(fn: Callable[..., object]) -> Callable[..., Any] | None:

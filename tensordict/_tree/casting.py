@@ -40,7 +40,7 @@ def to_dtype(node: N, dtype: torch.dtype, cast_filter: CastFilter | None) -> N:
     if _streams(node):
         return cast(node, None, dtype, DeviceTransfer(False), None, cast_filter)
     if cast_filter is None:
-        return node._map_(lambda tensor: tensor.to(dtype=dtype))
+        return node._map_(lambda t: t if t.dtype is dtype else t.to(dtype=dtype))
     return map_with_path(node, lambda path, t: t.to(dtype=dtype) if cast_filter(path, t) else t)
 
 

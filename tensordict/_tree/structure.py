@@ -104,7 +104,7 @@ class _Skeleton(Rebuild):
         self.keep_values = keep_values
 
     def leaf(self, holder: Node, path: KeyPath, entry: Described, others: Others) -> Entry | None:
-        if not self.keep_values or walk.is_tensor(entry):
+        if type(entry) is Tensor or not self.keep_values or walk.is_tensor(entry):
             return None
         values = holder._read_(path[-1])
         assert isinstance(values, Node)

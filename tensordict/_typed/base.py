@@ -401,7 +401,8 @@ class Typed(Wrapper):
                 if name not in values and field.has_default and field.default is not None:
                     values[name] = field.initial(own_copy=True)
         for key, value in values.items():
-            entry = shell._stage_item_(key, value, depth)
+            fits = type(value) is Tensor and shell._takes_(key, value)
+            entry = value if fits else shell._stage_item_(key, value, depth)
             if entry is not None:
                 source._bind_(key, entry)
         return source

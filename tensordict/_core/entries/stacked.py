@@ -280,11 +280,14 @@ def _for_members(op: BatchOp, dim: int, new_dim: int) -> BatchOp:
         tuple([old - (old > dim) for old in op.moved]),
         op.copies,
         op.keeps_names,
+        op.reorder,
     )
 
 
 def _one_step(op: BatchOp, old: Shape) -> Callable[[Tensor, Shape], Tensor] | None:
-    """One call into torch in place of three, for an operation that its sizes tell completely."""
+    """One call into torch in place of three, for an operation that is told completely."""
+    if op.reorder is not None:
+        return shapes.reordering(old, op.moved, op.reorder).leaf
     if op.copies or op.moved:
         return None
     kept = [dim for dim in op.dims if dim is not None]
@@ -325,10 +328,10 @@ def _regroup(node: Node, op: BatchOp) -> Node:
     if op.copies and op.ndim > 1 and is_regular(node):
         return Node._transform_(node, op)
     shape, traced = elements(node, op)
-    parts: list[Node] = [
-        members[i]._index_(normalize(at, members[i]._shape_)) if at else members[i]
-        for i, at in traced
-    ]
+    inner = members[0]._shape_  # The members agree on the dimensions that are indexed.
+    places = dict.fromkeys([at for _, at in traced if at])
+    rows = {at: normalize(at[0] if len(at) == 1 else at, inner) for at in places}
+    parts: list[Node] = [members[i]._index_(rows[at]) if at else members[i] for i, at in traced]
     if op.copies:
         parts = [part._map_(clone_tensor) for part in parts]
     for dim in reversed(range(len(shape))):

@@ -107,7 +107,8 @@ def _maps(block: SavedBytes, path: Path) -> bool:
 
 
 def _check_room(root: Path, names: list[str], existsok: bool) -> None:
-    replaceable = set(owned_files(root, names)) if existsok else set()
-    for name in names:
-        if os.path.lexists(root / name) and name not in replaceable:
+    taken = [name for name in names if os.path.lexists(root / name)]
+    replaceable = set(owned_files(root, taken)) if taken and existsok else set()
+    for name in taken:
+        if name not in replaceable:
             raise mapped.in_the_way(root / name)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,7 +16,6 @@ from tensordict._core.types import KeyPath, Value
 from tensordict._torch.tensors import copy_each, is_view
 from tensordict._tree import walk
 
-_LAYOUT = (attrgetter("shape"), attrgetter("dtype"), attrgetter("device"))
 _WIDE_FLOATS = (torch.float32, torch.float64)
 _address_of = torch.UntypedStorage.data_ptr
 
@@ -93,10 +91,11 @@ def can_write_each(targets: list[Tensor], columns: list[list[Tensor]]) -> bool:
         return False
     if not columns:
         return True
-    for fact in _LAYOUT:
-        wanted = list(map(fact, targets))
-        for column in columns:
-            if list(map(fact, column)) != wanted:
+    for column in columns:
+        for target, partner in zip(targets, column, strict=True):
+            if target.dtype is not partner.dtype or target.shape != partner.shape:
+                return False
+            if not (target.is_cpu and partner.is_cpu) and target.device != partner.device:
                 return False
     # A partner must not change midway, as it would if it were also a target.
     written = set(_addresses(targets))

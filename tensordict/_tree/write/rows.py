@@ -38,6 +38,7 @@ from tensordict._tree.write.at_once import write_at_once
 from tensordict._tree.write.exact import has_copies, plan_alike, plan_copies
 
 _BASIC = (int, slice)
+_Numbers = dict[torch.dtype, tuple[Tensor, Tensor]]  # One number, as given and as cast.
 
 
 class Missing(enum.Enum):
@@ -181,7 +182,7 @@ class RowWriter:
             flat = all([type(key) is str for key in value])
             self._entries(node, index, value if flat else coerce.grouped(value), None, path, keys)
         else:
-            self._fill(node, index, value, path)
+            self._fill(node, index, value, path, {})
         return None
 
     def _by_member(
@@ -307,14 +308,15 @@ class RowWriter:
                     "or write value.to_tensordict() to keep what is there."
                 )
 
-    def _fill(self, node: Node, index: BatchIndex | None, value: Value, path: KeyPath) -> None:
+    def _fill(
+        self, node: Node, index: BatchIndex | None, value: Value, path: KeyPath, numbers: _Numbers
+    ) -> None:
         if not isinstance(value, (Tensor, *NUMBERS)) and as_numbers(value) is None:
             raise TypeError(
                 f"Expected a container, a dict, a tensor or a number to write{show_place(path)}, "
                 f"but got a {type(value).__name__}."
             )
         items: dict[str, Value] = {}
-        numbers: dict[torch.dtype, tuple[Tensor, Tensor]] = {}  # As given, and as cast.
         for key, entry in node._describe_all_().items():
             if type(entry) is Tensor and isinstance(value, NUMBERS):
                 dtype = entry.dtype
@@ -324,7 +326,9 @@ class RowWriter:
                 number, items[key] = numbers[dtype]
                 if number.dtype is not dtype:
                     node._check_cast_(key, number, dtype)
-            elif walk.is_tensor(entry) or as_child(entry) is not None:
+            elif (child := as_child(entry)) is not None and not stacked.is_stack(child):
+                self._fill(child, index, value, (*path, key), numbers)
+            elif child is not None or walk.is_tensor(entry):
                 items[key] = value
         self._entries(node, index, items, None, path, None)
 
