@@ -54,6 +54,11 @@ class _Use(enum.Enum):
     COPY = enum.auto()  # Text would have to be written too.
 
 
+# Reading a member of an enum is slow.
+_COMPUTE, _COMPARE, _WRITE, _COPY = _Use.COMPUTE, _Use.COMPARE, _Use.WRITE, _Use.COPY
+_WRITES = (_WRITE, _COPY)
+
+
 def has_fused_form(fn: Callable[..., object]) -> bool:
     """Say whether torch can apply `fn` to a list of tensors here."""
     return not is_traced() and fn in _FUSED
@@ -63,13 +68,10 @@ def mapped(
     node: N, fn: Callable[..., Tensor], others: Sequence[object], keeps_text: bool = True
 ) -> N | None:
     """`fn` of each leaf and its partners. Without `keeps_text`, a tree with text gives None."""
-    columns = _columns(node, others, _Use.COMPUTE if keeps_text else _Use.COMPARE)
+    columns = _columns(node, others, _COMPUTE if keeps_text else _COMPARE)
     if columns is None:
         return None
     leaves, partners = columns[0], [column for column in columns[1:] if type(column) is list]
-    for column in partners:  # Else torch would let rows meet features.
-        if [tensor.ndim for tensor in column] != [leaf.ndim for leaf in leaves]:
-            return None
     try:
         # One fused call is one node for autograd, which would tie all leaves together.
         unfused = is_traced() or torch.is_autocast_enabled() or is_watched([leaves, *partners])
@@ -85,7 +87,7 @@ def mapped(
 def modified(node: Node, fn: Callable[..., object], others: Sequence[object]) -> bool:
     """Call an in-place function on all leaves, and say whether it did. If not, nothing changed."""
     fused = None if is_traced() else _fused(fn)
-    use = _Use.COPY if fn is Tensor.copy_ else _Use.WRITE
+    use = _COPY if fn is Tensor.copy_ else _WRITE
     columns = None if fused is None else _columns(node, others, use)
     if fused is None or columns is None or not columns[0]:
         return False
@@ -150,7 +152,8 @@ def _gather(
     ours, theirs = store._entries_, beside._entries_
     if len(ours) != len(theirs):
         return False
-    if store._backing_ is not None and use in (_Use.WRITE, _Use.COPY):
+    writes = use in _WRITES
+    if writes and store._backing_ is not None:
         store._backing_.check_writable(store)
     entry: Any  # Any: its kind and its partner's are told by exact type.
     for key, entry in ours.items():
@@ -158,11 +161,14 @@ def _gather(
         if type(entry) is Tensor is type(partner) or {type(entry), type(partner)} <= _PLAIN:
             own.append(entry)
             if found is not None:
+                # With unlike ranks, torch would let rows meet features. A write compares shapes.
+                if not writes and entry.ndim != partner.ndim:
+                    return False
                 found.append(partner)
         elif not (isinstance(entry, Node) and isinstance(partner, Node)):
             return False
         elif entry._is_leaf_ or partner._is_leaf_:
-            if use in (_Use.COMPARE, _Use.COPY) or entry._is_leaf_ != partner._is_leaf_:
+            if use in (_COMPARE, _COPY) or entry._is_leaf_ != partner._is_leaf_:
                 return False
         elif not _gather(entry, partner, own, found, use):
             return False

@@ -21,6 +21,9 @@ copy_each: Callable[[Sequence[Tensor], Sequence[Tensor]], object] = _private._fo
 is_view: Callable[[Tensor], bool] = Tensor._is_view
 """Whether `base_of` knows a base. It is quicker, but cannot be traced."""
 
+any_requires_grad: Callable[..., bool] = _private._C._any_requires_grad
+"""Whether one of its arguments requires a gradient. It cannot be traced."""
+
 no_torch_function: Any = _private._C._disabled_torch_function_impl  # Any: torch tests its identity.
 """As the `__torch_function__` of a subclass, it makes torch treat instances as plain tensors."""
 

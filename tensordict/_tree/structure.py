@@ -118,6 +118,8 @@ def skeleton(node: N, keep_values: bool) -> N:
 
 def flatten_keys(node: Node, separator: str, is_leaf: IsLeaf | None) -> Node:
     """Join the parts of each nested key."""
+    if node._is_dense_:
+        return node._wrap_(_flattened(node, separator, is_leaf))
     return each_holder(unwrapped(node), Reason.REBUILD, _flattened, separator, is_leaf)
 
 

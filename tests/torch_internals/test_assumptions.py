@@ -29,6 +29,12 @@ def test_views_know_their_base_and_share_its_version():
     assert not tensors.shares_storage(base, base.clone())
 
 
+def test_any_requires_grad():
+    plain, tracked = torch.ones(1), torch.nn.Parameter(torch.ones(1))
+    assert tensors.any_requires_grad(plain, tracked) and tensors.any_requires_grad(tracked * 2)
+    assert not (tensors.any_requires_grad(plain, plain) or tensors.any_requires_grad())
+
+
 def test_a_write_in_inference_mode_counts_on_an_ordinary_tensor():
     tensor = torch.ones(1)
     with torch.inference_mode():

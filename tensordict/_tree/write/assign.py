@@ -140,8 +140,10 @@ def _match(node: Node, source: Value, found: list[tuple[Any, dict[str, Entry]]])
         return False
     trusted = False  # Whether whatever the source holds is known to fit.
     if type(source) is not dict:
-        given = unwrapped(source) if isinstance(source, Node) else None
-        if given is None or not given._is_dense_ or given._shape_ != store._shape_:
+        if not isinstance(source, Node):
+            return False
+        given = source if source._source_ is None else source._source_
+        if not given._is_dense_ or given._shape_ != store._shape_:
             return False
         same_device = store._device_ is None or store._device_ == given._device_
         trusted = same_device and (store is node or node._trusts_(source))
@@ -151,7 +153,9 @@ def _match(node: Node, source: Value, found: list[tuple[Any, dict[str, Entry]]])
         if type(value) is Tensor and (trusted or (type(key) is str and node._takes_(key, value))):
             leaves[key] = value
         elif not (trusted and isinstance(value, Node) and value._is_leaf_):
-            child = walk.child_of(node, key) if type(key) is str else None
+            child: Any = store._entries_.get(key)  # Any: a dense one is told by exact type.
+            if type(child) is not type(node) or store is not node:
+                child = walk.child_of(node, key) if type(key) is str else None
             if child is None or not _match(child, value, found):
                 return False
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from tensordict._core.entries.tensor import overlap
 from tensordict._core.index import Item, check_bounds, is_traced, normalize
 from tensordict._core.node import Node
 from tensordict._core.types import KeyPath, Value
-from tensordict._torch.tensors import copy_each, is_view
+from tensordict._torch.tensors import any_requires_grad, copy_each, is_view
 from tensordict._tree import walk
 
 _WIDE_FLOATS = (torch.float32, torch.float64)
@@ -104,7 +105,7 @@ def can_write_each(targets: list[Tensor], columns: list[list[Tensor]]) -> bool:
 
 def is_watched(columns: list[list[Tensor]]) -> bool:
     """Say whether autograd would record an operation on these."""
-    return torch.is_grad_enabled() and any([t.requires_grad for column in columns for t in column])
+    return torch.is_grad_enabled() and any(starmap(any_requires_grad, columns))
 
 
 def _addresses(tensors: list[Tensor]) -> Iterator[int]:
