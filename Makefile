@@ -8,7 +8,7 @@ PEER := $(CURDIR)/.cache/peer
 CLIENTS := $(CURDIR)/.cache/clients
 SCIENCE := $(CURDIR)/.cache/science
 
-.PHONY: demo test lint coverage docs bench bench-wide bench-rl compat
+.PHONY: demo test lint coverage docs bench bench-wide bench-rl bench-clients compat
 
 demo: $(READY)
 	$(BIN)/python docs/examples/cartpole.py
@@ -40,6 +40,9 @@ bench-wide: $(READY) $(PEER)
 
 bench-rl: $(READY) $(PEER) $(CLIENTS)
 	$(BIN)/python benchmarks/reinforcement.py --peer $(PEER) --clients $(CLIENTS)
+
+bench-clients: $(READY) $(PEER) $(CLIENTS) $(SCIENCE)
+	$(BIN)/python benchmarks/clients.py --peer $(PEER) --clients $(CLIENTS):$(SCIENCE)
 
 compat: $(READY) $(PEER) $(CLIENTS) $(SCIENCE)
 	$(BIN)/python -m tests.calls.compare $(PEER)

@@ -77,7 +77,7 @@ def tables(folder):
     gaps = words.assign(text=[f"row\n{n}" if n % 3 else None for n in range(rows)])
     for name, frame in {"numbers": numbers, "text": words, "gaps and line breaks": gaps}.items():
         frame.to_csv(path := folder / "table.csv", index=False)
-        report(f"from_csv, {name}", lambda: tensordict.from_csv(path), lambda: pd.read_csv(path))  # noqa: B023
+        report(f"from_csv, {name}", lambda: tensordict.from_csv(path), lambda: pd.read_csv(path))
 
 
 def main():

@@ -24,6 +24,7 @@ def main():
     run("core.py", *peer, "--scale", "16")
     run("costs.py", *peer)
     run("growth.py")
+    run("large.py")
     run("sequences.py")
     run("inspection.py")
     run("files.py")

@@ -61,13 +61,16 @@ def int_arguments(args: Sequence[ShapeLike], keyword: ShapeLike | None = None) -
     return tuple([n if isinstance(n, (int, torch.SymInt)) else operator.index(n) for n in given])  # type: ignore[misc]  # As above.
 
 
+_CPU = torch.device("cpu")
+
+
 def as_device(device: DeviceLike | None) -> torch.device | None:
     """Return the device as its tensors report it. Only a CPU keeps an index that they drop."""
     if device is None:
         return None
     if not isinstance(device, torch.device):
         device = torch.device(device)
-    if device.index is None:
+    if device != _CPU and device.index is None:  # Reading its type is slow.
         if device.type == "cuda" and torch.cuda.is_available():
             return torch.device("cuda", torch.cuda.current_device())
         if device.type == "mps":

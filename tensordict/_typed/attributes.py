@@ -11,9 +11,9 @@ from tensordict._containers.dense import TensorDict
 from tensordict._core import errors
 from tensordict._core.entries.stacked import is_stack
 from tensordict._core.layout import starts_with
-from tensordict._core.node import unwrapped
+from tensordict._core.node import Route, unwrapped
 from tensordict._core.types import Value
-from tensordict._tree.write import assign
+from tensordict._tree.write import assign, coerce
 from tensordict._typed.base import Typed
 from tensordict._typed.errors import ReadOnlyError
 from tensordict._typed.overlay import growing, stored_behind
@@ -50,18 +50,21 @@ def accessor(name: str, optional: bool) -> property:
 
 
 def set_attribute(self: Typed, name: str, value: Value) -> None:
-    """Serve `__setattr__`. A plain tensor that fits goes straight into a dense source."""
-    if type(value) is Tensor and name in type(self)._direct_fields_:
-        source = self._source_
-        if type(source) is TensorDict and source._device_ is None and not source._locked_:
-            shape = source._shape_
-            try:  # `starts_with` is spelt out for one dimension, to save the call.
-                if value.shape[0] == shape[0] if len(shape) == 1 else starts_with(value, shape):
-                    source._entries_[name] = value
-                    return
-            except (IndexError, RuntimeError):
-                pass  # The general path says what is wrong.
-    self._set_attribute_(name, value)
+    """Serve `__setattr__`. A field without checks of its own, in a dense source, needs no plan."""
+    source = self._source_
+    if name not in type(self)._direct_fields_ or type(source) is not TensorDict or source._locked_:
+        return self._set_attribute_(name, value)
+    if type(value) is Tensor and source._device_ is None:
+        shape = source._shape_
+        try:  # `starts_with` is spelt out for one dimension, to save the call.
+            if value.shape[0] == shape[0] if len(shape) == 1 else starts_with(value, shape):
+                source._entries_[name] = value
+                return None
+        except (IndexError, RuntimeError):
+            pass  # The general path says what is wrong.
+    if type(value) is TensorDict:  # No class converts it.
+        return source._bind_(name, coerce.fit_child(source, name, value))
+    return source._change_({name: self._admit_(name, value, Route.SET)})
 
 
 def has_custom_setattr(cls: type) -> bool:

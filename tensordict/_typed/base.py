@@ -107,6 +107,8 @@ class Typed(Wrapper):
         settle(type(self))
         schema = self._schema_
         field = schema.fields[name]
+        if type(entry) is field.hint.container and entry._is_dense_:
+            return entry
         if entry is None:
             if self._assigned_ is not None and name not in self._assigned_ and field.has_default:
                 self._assign_field_(name, field.initial(schema.options.strict))

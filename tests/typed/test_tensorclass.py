@@ -429,3 +429,19 @@ def test_a_lazy_stack_of_instances_grows_like_a_list():
     with pytest.raises(ValueError, match="no such field"):
         stack.append(TensorDict(y=torch.zeros(1)))
     assert not hasattr(stack[0], "append")
+
+
+def test_assigning_a_container_checks_it_and_changes_nothing_on_failure():
+    class Holder(TensorClass):
+        data: TensorDict | None
+
+    holder = Holder(data=None, batch_size=[2], names=["t"])
+    holder.data = TensorDict(x=torch.ones(2, 3))
+    assert (holder.data.batch_size, holder.data.names) == ((2,), ["t"])
+    with pytest.raises(RuntimeError, match="'data', 'x'"):
+        holder.data = TensorDict(x=torch.ones(3))
+    assert holder.data["x"].shape == (2, 3)
+    with holder.lock_(), pytest.raises(RuntimeError, match="locked"):
+        holder.data = TensorDict()
+    holder.data = None
+    assert holder.data is None and not list(holder.keys())

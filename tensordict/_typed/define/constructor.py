@@ -265,16 +265,18 @@ def around_custom(cls: type[Typed], custom: Init) -> Init:
 
     @functools.wraps(custom)
     def __init__(self: Typed, /, *args: Value, **kwargs: Value) -> None:
-        layout = {name: kwargs.get(name) if name in layout_names else None for name in LAYOUT}
-        own = {k: v for k, v in kwargs.items() if k not in LAYOUT or k in passed_on}
+        layout = {name: kwargs[name] for name in layout_names if name in kwargs}
+        if layout:
+            kwargs = {k: v for k, v in kwargs.items() if k not in LAYOUT or k in passed_on}
         outermost = self._source_ is None
         if outermost:
             _set(self, "_source_", build.dense({}, (), None, None))
             _set(self, "_assigned_", set())
-        lay_out(self, layout["batch_size"], layout["device"], layout["names"])
-        getattr(cls, USER_INIT)(self, *args, **own)
+        if layout:
+            lay_out(self, layout.get("batch_size"), layout.get("device"), layout.get("names"))
+        getattr(cls, USER_INIT)(self, *args, **kwargs)
         if outermost:
-            _complete(self, bool(layout["lock"]))
+            _complete(self, bool(layout.get("lock")))
 
     added = [
         Parameter(n, Parameter.KEYWORD_ONLY, default=LAYOUT[n])
@@ -291,7 +293,7 @@ def _complete(instance: Typed, lock: bool) -> None:
     store, insists = instance._source_, schema.options.init or schema.has_custom_init
     lock, store._locked_ = lock or store._locked_ or schema.options.frozen, False
     for name, field in schema.fields.items():
-        if name in assigned or name in instance._keys_():
+        if name in assigned or store._has_(name):
             continue
         if insists and not field.optional:
             raise TypeError(f"{schema.name}.__init__() did not set the required field {name!r}.")
