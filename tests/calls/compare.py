@@ -50,6 +50,10 @@ def main():
         for call, scene in cases:
             expected, found = ask_both((peer, ours), "observe", call.code, scene)
             refused += isinstance(expected, str)
+            for worker, answer in ((peer, expected), (ours, found)):
+                if isinstance(answer, str) and "partner" in call.variables:
+                    worker.process.communicate()  # Its two ranks may no longer be in step.
+                    worker.start()
             for difference in differences(call, scene, expected, found):
                 reasons = [declared for declared in DECLARED if declared.covers(difference)]
                 used.update(reasons[:1])

@@ -64,7 +64,7 @@ DECLARED = [
         "get_at|separates|split_keys",
         "lazy",
     ),
-    Declared("`separates`", "keys", "separates", "strings"),
+    Declared("`separates`", "keys|member keys", "separates", "strings"),
     Declared(
         "`unsqueeze`, `expand` or `stack(out=...)` of one `NonTensorData`",
         "non tensor class",
