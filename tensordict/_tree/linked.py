@@ -18,10 +18,7 @@ from tensordict._core.types import Value
 from tensordict._tree.write import rows
 
 _SHORT = 256  # So many rows are copied in about a microsecond.
-_CHANGES = (
-    *("append", "clear", "extend", "insert", "pop", "remove", "reverse", "sort"),
-    *("__delitem__", "__iadd__", "__imul__"),
-)
+_CHANGES = ("clear", "reverse", "sort", "__delitem__", "__iadd__", "__imul__")
 
 
 class LinkedList(list[Any]):  # Any: the rows hold whatever the user stored.
@@ -51,6 +48,33 @@ class LinkedList(list[Any]):  # Any: the rows hold whatever the user stored.
             source = item if self._key is None else {self._key: item}
             rows.write(holder, at, source, rows.Missing.RAISE)
         super().__setitem__(index, value)
+
+    # Unlike those of a list, these five take keywords.
+
+    def append(self, object: Value) -> None:
+        """Add a value at the end of the list."""
+        self._is_intact = False
+        super().append(object)
+
+    def extend(self, object: Iterable[Value]) -> None:
+        """Add values at the end of the list."""
+        self._is_intact = False
+        super().extend(object)
+
+    def insert(self, index: SupportsIndex, object: Value) -> None:
+        """Add a value to the list, before position `index`."""
+        self._is_intact = False
+        super().insert(index, object)
+
+    def pop(self, index: SupportsIndex = -1) -> Value:
+        """Take a value out of the list, and return it."""
+        self._is_intact = False
+        return super().pop(index)
+
+    def remove(self, value: Value) -> None:
+        """Take the first equal value out of the list."""
+        self._is_intact = False
+        super().remove(value)
 
     def tolist(self) -> list[Value]:
         """Return the values in plain lists, as a tensor does."""

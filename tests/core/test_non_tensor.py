@@ -188,3 +188,13 @@ def test_unbatched_writes_and_stacks(unbatched):
     assert repr(UnbatchedTensor(Z(2))) == "UnbatchedTensor(tensor([0., 0.]))"
     with pytest.warns(UserWarning, match="only the first"):
         torch.stack([unbatched, unbatched.clone()])
+
+
+def test_a_linked_list_takes_keywords_and_its_length_is_its_own():
+    td = TensorDict(text=["a", "b"], batch_size=[2])
+    values = td["text"]
+    values.append(object="c")
+    values.extend(object=["d"])
+    values.insert(index=0, object="e")
+    values.remove(value="b")
+    assert (values.pop(index=1), values, td["text"]) == ("a", ["e", "c", "d"], ["a", "b"])
