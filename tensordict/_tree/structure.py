@@ -257,7 +257,8 @@ class _Densify(Rebuild):
         return leaf._map_(self.fn)
 
     def stack(self, node: Node, others: Others, path: KeyPath) -> Node | None:
-        if self.common_keys:
+        # A field that is left out would read as None, as if no member had set it.
+        if self.common_keys and node._source_ is None:
             node = without(node, partial_keys(node), path)
         return self.level(node, others, path)
 
@@ -278,7 +279,8 @@ def without(stack: Node, partial: list[str], path: KeyPath) -> Node:
 def densified(node: N, fn: Callable[[Tensor], Tensor], common_keys: bool = False) -> N:
     """Read a tree into dense containers, passing each tensor through `fn`.
 
-    A key that only some members of a lazy stack have raises or, with `common_keys`, warns.
+    A key that only some members of a lazy stack have raises. With `common_keys` it warns, unless
+    the stack is typed.
     """
     return _Densify(fn, common_keys).whole(node)
 

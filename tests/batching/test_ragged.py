@@ -1,4 +1,5 @@
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -101,7 +102,12 @@ def test_a_partly_set_scalar_is_never_dropped_in_silence(cls):
     with pytest.raises(KeyError, match=r"Only some members.*'score'"):
         batch.densify()
     for stack in (batch, batch.pad([0, 0])):
-        with pytest.warns(UserWarning, match=r"Only some members.*'score'"):
+        told = (
+            partial(pytest.warns, UserWarning)
+            if cls is TensorDict
+            else partial(pytest.raises, KeyError)
+        )
+        with told(match=r"Only some members.*'score'"):
             stack.contiguous()
 
 
