@@ -107,13 +107,13 @@ class Typed(Wrapper):
         settle(type(self))
         schema = self._schema_
         field = schema.fields[name]
-        if type(entry) is field.hint.container and entry._is_dense_:
-            return entry
         if entry is None:
             if self._assigned_ is not None and name not in self._assigned_ and field.has_default:
                 self._assign_field_(name, field.initial(schema.options.strict))
                 return self._field_value_(name, self._entries_.get(name))
             return self._absent_value_(field)
+        if type(entry) is field.hint.container and entry._is_dense_:
+            return entry
         if not entry._is_leaf_:
             return self._typed_child_(field, entry)
         value = objects.read(self, schema, field, entry)
