@@ -50,6 +50,7 @@ def test_loading_into_held_params_keeps_them_trained():
     assert list(dict(holder.named_buffers())) == ["extra.steps"]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="This torch has no TorchScript.")
 def test_a_scripted_module_takes_weights():
     with pytest.warns(DeprecationWarning):
         module = torch.jit.script(nn.Sequential(nn.Linear(2, 1)))

@@ -28,12 +28,21 @@ EXPECTED = {
 }
 
 
+# torch 2.16 refuses its own jagged tensors in the safe mode, whoever holds them.
+ALLOWED = {getattr(thing, "__name__", "") for thing in torch.serialization.get_safe_globals()}
+REFUSED_BY_TORCH = [] if "_rebuild_njt" in ALLOWED else ["jagged.safe"]
+
+
 def loaded(name, version="0.15.7"):
     return FORMS[name.split(".")[1]][1](ARCHIVES[version].read(name))
 
 
 @pytest.mark.parametrize(("version", "name"), EXPECTED)
 def test_it_loads_and_goes_on_as_one_of_ours(version, name):
+    if name in REFUSED_BY_TORCH:
+        with pytest.raises(pickle.UnpicklingError, match="_rebuild_njt"):
+            loaded(name, version)
+        return
     thing = loaded(name, version)
     assert seen(thing) == EXPECTED[version, name]
     if not name.startswith("row_view"):  # That is pickled as its rows.
@@ -71,10 +80,12 @@ def test_the_safe_mode_needs_no_other_import():
     program = (
         "import io, sys, zipfile, torch, tensordict\n"
         "samples = zipfile.ZipFile(sys.argv[1])\n"
-        "for name in samples.namelist():\n"
+        "for name in [n for n in samples.namelist() if n not in sys.argv[2:]]:\n"
         "    name.endswith('.safe') and torch.load(io.BytesIO(samples.read(name)))\n"
     )
-    subprocess.run([sys.executable, "-c", program, ARCHIVES["0.15.7"].filename], check=True)
+    subprocess.run(
+        [sys.executable, "-c", program, ARCHIVES["0.15.7"].filename, *REFUSED_BY_TORCH], check=True
+    )
 
 
 @pytest.mark.parametrize("group", ["/", "/inner"])

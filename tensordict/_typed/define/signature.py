@@ -241,4 +241,5 @@ def _in_declared_order(
             deprecations.positional_order(type(self).__name__, declared[:count])
         return init(self, **dict(zip(declared[:count], args, strict=True)), **kwargs)
 
+    __init__.__annotations__ = init.__annotations__  # From Python 3.14 on, `wraps` does not.
     return __init__

@@ -62,6 +62,7 @@ def _checked(cls: type[Typed], init: Callable[..., None]) -> Callable[..., None]
                 raise
         init(self, *args, **kwargs)
 
+    __init__.__annotations__ = init.__annotations__  # From Python 3.14 on, `wraps` does not.
     return __init__
 
 
