@@ -14,20 +14,18 @@ from tensordict._core.entries.non_tensor import NonTensorNode
 from tensordict._core.entries.unbatched import UnbatchedTensor
 from tensordict._core.errors import show_key
 from tensordict._core.index import normalize
-from tensordict._core.layout import numel
+from tensordict._core.layout import CPU, numel
 from tensordict._core.node import Described, Entry, EntryInfo, Node, as_child, entry_shape, kind_of
 from tensordict._core.types import KeyPath, Shape
 from tensordict._io.storages import bytes_of
 from tensordict._io.values import NotEncodableError
-
-_CPU = torch.device("cpu")
 
 
 def info_of(leaf: Leaf, batch: Shape, device: torch.device | None) -> EntryInfo:
     """What a leaf will read as."""
     if leaf.dtype is not None:
         cls = UnbatchedTensor if leaf.metadata else Tensor
-        return EntryInfo(leaf.shape, leaf.dtype, device or _CPU, cls)
+        return EntryInfo(leaf.shape, leaf.dtype, device or CPU, cls)
     if follows_rows(leaf, batch):
         return EntryInfo(leaf.shape, None, None, build.non_tensor_stack)
     return EntryInfo(batch, None, None, build.meta_data if leaf.metadata else build.non_tensor_data)

@@ -12,6 +12,8 @@ from torch import Tensor
 from tensordict._core.errors import ArgumentError, DimensionError
 from tensordict._core.types import DeviceLike, Names, NamesLike, Shape, ShapeLike
 
+CPU = torch.device("cpu")
+
 
 def as_shape(size: ShapeLike | None) -> Shape:
     """Validate a batch size. It is kept as a tuple, which is cheaper to slice than a Size."""
@@ -61,16 +63,13 @@ def int_arguments(args: Sequence[ShapeLike], keyword: ShapeLike | None = None) -
     return tuple([n if isinstance(n, (int, torch.SymInt)) else operator.index(n) for n in given])  # type: ignore[misc]  # As above.
 
 
-_CPU = torch.device("cpu")
-
-
 def as_device(device: DeviceLike | None) -> torch.device | None:
     """Return the device as its tensors report it. Only a CPU keeps an index that they drop."""
     if device is None:
         return None
     if not isinstance(device, torch.device):
         device = torch.device(device)
-    if device != _CPU and device.index is None:  # Reading its type is slow.
+    if device != CPU and device.index is None:  # Reading its type is slow.
         if device.type == "cuda" and torch.cuda.is_available():
             return torch.device("cuda", torch.cuda.current_device())
         if device.type == "mps":

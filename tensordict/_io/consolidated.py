@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tensordict._core import build, locking
 from tensordict._core.backing import Backing
+from tensordict._core.layout import CPU
 from tensordict._core.node import N, Node, Reason, unwrapped
 from tensordict._core.types import PathLike, Shape
 from tensordict._io import atomic, building, footer, storages
@@ -20,7 +21,7 @@ from tensordict._io.format import Glimpse, LoadOptions, Opened, SaveOptions
 from tensordict._io.nested import assemble
 from tensordict._io.progress import on_threads, progress_bar
 from tensordict._io.sharing import MappedFile, guarded
-from tensordict._io.storages import CPU, DeviceError
+from tensordict._io.storages import DeviceError
 from tensordict._io.stored import (
     SavedBytes,
     SavedGroup,

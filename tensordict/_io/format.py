@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import torch
 
+from tensordict._core.layout import CPU
 from tensordict._core.node import Node
 from tensordict._core.types import KeyPath, PathLike
-from tensordict._io.storages import CPU, Mode
+from tensordict._io.storages import Mode
 from tensordict._io.stored import SavedTree
 
 

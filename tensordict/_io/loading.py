@@ -12,13 +12,13 @@ from torch import Tensor
 from tensordict._core import errors, locking
 from tensordict._core.backing import Backing
 from tensordict._core.errors import DimensionError, show_key
+from tensordict._core.layout import CPU
 from tensordict._core.node import Changes, N, Node, as_child, unwrapped
 from tensordict._core.types import PathLike
 from tensordict._io import sharing, storages
 from tensordict._io.building import TreeBuilder
 from tensordict._io.format import Format, LoadOptions, Opened
 from tensordict._io.sharing import Shared
-from tensordict._io.storages import CPU
 from tensordict._io.stored import SavedGroup, SavedTensor, SavedTree
 from tensordict._torch.tensors import fake_mode, real_tensors
 from tensordict._tree import walk

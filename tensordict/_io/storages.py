@@ -24,6 +24,7 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
+from tensordict._core.layout import CPU
 from tensordict._core.types import PathLike, Shape
 from tensordict._io.values import StaleHandleError, damaged
 from tensordict._pickle import pickled_as
@@ -31,7 +32,6 @@ from tensordict._torch.tensors import shared_storage, version_of
 
 Mode: TypeAlias = Literal["r", "r+"] | None
 
-CPU = torch.device("cpu")
 
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _FS_IOC_GETVERSION = 0x80087601

@@ -9,6 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from tensordict._core import build, locking
+from tensordict._core.layout import CPU
 from tensordict._core.node import Entry, Node, Reason, Route, unwrapped
 from tensordict._core.types import KeyPath
 from tensordict._io import atomic, sharing
@@ -20,7 +21,6 @@ from tensordict._io.memmap.manifests import MANIFEST
 from tensordict._io.memmap.mapped import MemoryMappedTensor
 from tensordict._io.memmap.reader import Reader, records_of
 from tensordict._io.sharing import Shared
-from tensordict._io.storages import CPU
 from tensordict._io.stored import SavedBytes, SavedGroup, blocks_in, tree_of
 from tensordict._io.values import outdated
 from tensordict._tree import walk

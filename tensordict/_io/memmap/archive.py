@@ -18,6 +18,7 @@ from typing import IO
 import torch
 from torch import Tensor
 
+from tensordict._core.layout import CPU
 from tensordict._core.node import Node
 from tensordict._core.types import PathLike
 from tensordict._io import atomic, storages
@@ -30,7 +31,7 @@ from tensordict._io.memmap.manifests import MANIFEST
 from tensordict._io.memmap.reader import Reader
 from tensordict._io.progress import on_threads, progress_bar
 from tensordict._io.sharing import guarded
-from tensordict._io.storages import CPU, Mode, bytes_of
+from tensordict._io.storages import Mode, bytes_of
 from tensordict._io.stored import SavedBytes, SavedTensor, SavedTree, blocks_in, items_in
 from tensordict._io.stored_json import check_size
 from tensordict._io.values import damaged

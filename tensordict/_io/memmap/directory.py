@@ -10,6 +10,7 @@ from pathlib import Path
 from torch import Tensor
 
 from tensordict._core import locking
+from tensordict._core.layout import CPU
 from tensordict._core.node import Node, unwrapped
 from tensordict._core.types import KeyPath, PathLike
 from tensordict._io import atomic, building, progress, sharing, storages
@@ -22,7 +23,7 @@ from tensordict._io.memmap.mapped import MemoryMappedTensor
 from tensordict._io.memmap.reader import Reader
 from tensordict._io.progress import Advance
 from tensordict._io.sharing import Shared
-from tensordict._io.storages import CPU, Origin
+from tensordict._io.storages import Origin
 from tensordict._io.stored import (
     SavedBytes,
     SavedItem,
