@@ -84,7 +84,7 @@ def isolated() -> Iterator[None]:
     with restoring(), _uncompiled(), contextlib.ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         for gpu in (torch.cuda, torch.accelerator):  # All tensors stay on the CPU.
-            stack.enter_context(mock.patch.object(gpu, "synchronize"))
+            stack.enter_context(mock.patch.object(gpu, "synchronize", lambda device=None: None))
         random.seed(0)
         np.random.seed(0)
         torch.default_generator.manual_seed(0)
