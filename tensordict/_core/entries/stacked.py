@@ -285,7 +285,7 @@ def _for_members(op: BatchOp, dim: int, new_dim: int) -> BatchOp:
 
 
 def _one_step(op: BatchOp, old: Shape) -> Callable[[Tensor, Shape], Tensor] | None:
-    """One call into torch in place of three, for an operation that is told completely."""
+    """One call into torch in place of three, for a member. None if no single call does it."""
     if op.reorder is not None:
         return shapes.reordering(old, op.moved, op.reorder).leaf
     if op.copies or op.moved:
